@@ -1,0 +1,40 @@
+cmake_minimum_required(VERSION 3.18)
+project(qspec LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+find_package(Threads REQUIRED)
+
+add_library(core STATIC
+  csrc/cache.cpp csrc/dispatch.cpp csrc/model.cpp csrc/pool.cpp csrc/sampler.cpp csrc/weights.cpp
+  csrc/isa/portable/kernels.cpp)
+target_include_directories(core PUBLIC csrc)
+target_link_libraries(core PUBLIC Threads::Threads)
+# Left free to fuse multiplies and adds, the compiler would round a row differently in each tile.
+target_compile_options(core PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
+
+# Only these files may use more than the base instruction set; dispatch.cpp picks one at run time.
+function(add_instruction_set name)
+  target_sources(core PRIVATE csrc/isa/${name}/kernels.cpp)
+  set_source_files_properties(csrc/isa/${name}/kernels.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endfunction()
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_instruction_set(neon -march=armv8.2-a+dotprod)
+endif()
+
+if(SKBUILD)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native csrc/bindings.cpp)
+  target_link_libraries(_native PRIVATE core)
+  install(TARGETS _native LIBRARY DESTINATION qspec_llm/backends)
+else()
+  # The kernels without Python, for the tests under emulation and sanitizers.
+  add_executable(driver tests/native/driver.cpp)
+  target_link_libraries(driver PRIVATE core)
+endif()

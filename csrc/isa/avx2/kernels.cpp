@@ -1,0 +1,70 @@
+// AVX2 with FMA and F16C.
+#include <immintrin.h>
+
+#include <utility>
+
+#include "../../jobs.h"
+
+namespace qspec {
+namespace {
+
+constexpr char kName[] = "avx2";
+constexpr int kLanes = 8, kTileRows = 4, kTileQueries = 3;
+#include "../../kernels/vectors.h"
+
+QSPEC_INLINE F fused(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
+QSPEC_INLINE F widen(H x) { return _mm256_cvtph_ps(__m128i(x)); }
+QSPEC_INLINE H narrow(F x) { return H(_mm256_cvtps_ph(x, 0)); }
+QSPEC_INLINE bool any_above(F a, F b) { return _mm256_movemask_ps(F(a > b)); }
+
+// Stops the compiler from regrouping a chain of additions, which spills registers.
+QSPEC_INLINE I in_order(I sum) {
+  asm("" : "+x"(sum));
+  return sum;
+}
+QSPEC_INLINE I add_word_products(I sum, I a, I b) {
+  return in_order(sum + I(_mm256_madd_epi16(__m256i(a), __m256i(b))));
+}
+QSPEC_INLINE I byte_products(I a, I b) { return I(_mm256_maddubs_epi16(__m256i(a), __m256i(b))); }
+#include "../../kernels/words.h"
+
+template <int Bits>
+struct ByteDot;
+
+// A unit's products fit 16-bit lanes (8 * 2 * 15 * 128), so they are widened once a unit.
+template <>
+struct ByteDot<4> {
+  static constexpr int kSteps = 2;
+  struct Sum {
+    I words, total;
+  };
+  static QSPEC_INLINE Sum start(int32_t zero) { return {I{}, splat(zero)}; }
+  static QSPEC_INLINE I unpack(I packed, int step) { return packed >> 4 * step & 0x0f0f0f0f; }
+  static QSPEC_INLINE I fetch(const char* x) { return PlainSum::fetch(x); }
+  static QSPEC_INLINE Sum add(Sum sum, I weights, I x) {
+    return {in_order(I(Words(sum.words) + Words(byte_products(weights, x)))), sum.total};
+  }
+  static QSPEC_INLINE Sum settle(Sum sum) {
+    return {I{}, add_word_products(sum.total, sum.words, splat(0x00010001))};
+  }
+  static QSPEC_INLINE I finish(Sum sum) { return sum.total; }
+};
+
+// Whole bytes would saturate vpmaddubsw, so each nibble is multiplied apart.
+template <>
+struct ByteDot<8> : PlainSum {
+  static constexpr int kSteps = 1;
+  static QSPEC_INLINE I unpack(I packed, int) { return packed; }
+  static QSPEC_INLINE I add(I sum, I weights, I x) {
+    sum = add_word_products(sum, byte_products(weights & 0x0f0f0f0f, x), splat(0x00010001));
+    return add_word_products(sum, byte_products(weights >> 4 & 0x0f0f0f0f, x), splat(0x00100010));
+  }
+};
+
+template <int Bits, bool Wide>
+using Dot = std::conditional_t<Wide, WordDot<Bits>, ByteDot<Bits>>;
+#include "../../kernels/table.h"
+
+}  // namespace
+extern const Kernels kAvx2 = kTable;
+}  // namespace qspec

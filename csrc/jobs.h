@@ -1,0 +1,116 @@
+// What the kernels are handed. Plain data only: an inline function here would be compiled once
+// per instruction set, and the linker could keep the copy that an older processor cannot run.
+#pragma once
+#include <cstddef>
+#include <cstdint>
+
+namespace qspec {
+
+constexpr int kPageTokens = 16;
+constexpr int kSlabPages = 16;  // Pages stored side by side for each layer and head.
+constexpr int kSpanPages = 16;  // Attention is split along the context at multiples of this.
+constexpr int kUnit = 32;       // Columns in the smallest group.
+constexpr int kMaxTileRows = 12;
+
+enum class Code { kInt4, kInt8, kHalf, kBfloat, kFloat };
+enum class Epilogue { kStore, kAdd, kSwiglu, kGate };
+
+// What a kernel needs beside the codes of one block of one row's activations.
+struct BlockMeta {
+  float scale;
+  int32_t zero;  // Cancels the bias of the unsigned weight codes.
+  float sum;     // Of the dequantized block: multiplies the weights' offsets.
+};
+
+// Neighbouring columns that share a format.
+struct Run {
+  Code code;
+  int columns, group, block;  // `group` columns share a weight scale, `block` an activation scale.
+  bool wide_scales, offsets;
+  size_t tile_offset;  // Bytes from the start of a packed tile.
+  size_t row_offset;   // Bytes from the start of a prepared row.
+};
+
+// A tile is two vectors of outputs. Per run and group it holds scales, offsets, then codes, with
+// one output in each 32-bit lane, so that no kernel ever sums across lanes.
+struct Packed {
+  const char* data;
+  const Run* runs;
+  int run_count, inputs, outputs, tiles;
+  size_t tile_bytes, row_bytes;
+};
+
+struct LinearJob {
+  Packed weights;
+  int bits;
+  const int32_t* permutation;
+  const float* gain;  // Norm weight times input scale, after the permutation.
+  float eps;          // Negative for no norm.
+  int hadamard;
+  const float* bias;  // In tile order.
+  Epilogue epilogue;
+  const float* source;
+  float* target;
+  size_t source_stride, target_stride;
+  char* prepared;
+  int rows, row_groups;  // Group g holds rows [g * rows / row_groups, (g + 1) * rows / row_groups).
+};
+
+struct Heads {
+  int count, kv_count, dim, padded_dim;
+};
+
+// One layer and KV head of the pool. A key page is [dim][token], a value page [token][dim].
+struct HeadCache {
+  uint16_t* base;
+  size_t slab_stride, page_size;
+};
+
+struct StoreJob {
+  Heads heads;
+  int rotary_dim;
+  const float *query_norm, *key_norm;
+  float eps;
+};
+
+// Some queries of one sequence against one KV head. Query i is head i % group of row i / group.
+struct AttendJob {
+  Heads heads;
+  HeadCache cache;
+  const float* queries;
+  float* target;
+  size_t query_stride, target_stride;
+  int first_query, query_count, start, window;
+  const int32_t* pages;
+  // The pages read are `blocks`, then every page from `tail` on.
+  const int32_t* blocks;
+  int block_count, tail, first_span, span_count;
+  float* partials;  // [span][query][padded_dim + kPartialExtra]
+  float* scores;    // Per page, or null.
+  int first_scored_query;
+};
+constexpr int kPartialExtra = 32;  // The mass of each page, the maximum, the sum, padding.
+
+struct TopTwo {
+  int index;
+  float best, second;
+};
+
+struct Kernels {
+  const char* name;
+  int lanes, tile_rows;
+  void (*prepare)(const LinearJob&, int row, float* scratch);
+  void (*multiply)(const LinearJob&, int tile);
+  void (*store_kv)(const StoreJob&, float* qkv, int kv_head, const float* rotation,
+                   const HeadCache&, int page, int slot);
+  void (*attend)(const AttendJob&, int span);
+  void (*merge)(const AttendJob&);
+  // Rows of logits are padded with -inf to a multiple of 32.
+  TopTwo (*top_two)(const float* x, int n);
+  int (*next_above)(const float* x, int from, int n, float threshold);
+  float (*exponentiate)(const float* x, int n, float maximum, float temperature, float* out);
+  TopTwo (*race)(const float* weights, int n, float cutoff, uint64_t key);
+  float (*read)(const char* data, size_t bytes);
+};
+
+}  // namespace qspec

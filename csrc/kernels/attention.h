@@ -1,0 +1,207 @@
+// Attention over one span of pages, and the merge of spans. Spans start at fixed positions and
+// every sum runs in token order, so prefill, verify and decode give a row the same bits.
+
+constexpr int kSpanTokens = kSpanPages * kPageTokens;
+constexpr int kPageVectors = kPageTokens / kLanes;
+constexpr int kSetPages = 4 / kPageVectors;  // Pages whose scores fill four vectors.
+constexpr int kPagesAhead = 4;
+constexpr int kMaximumAt = kSpanPages, kSumAt = kSpanPages + 1;
+
+struct Span {
+  int count;
+  int first_token[kSpanPages];
+  // Keys, values, then the next span's keys: the order of reading, so also of prefetching.
+  const uint16_t* stream[2 * kSpanPages + 2 * kPagesAhead];
+};
+
+QSPEC_INLINE int listed_page(const AttendJob& job, int entry) {
+  return entry < job.block_count ? job.blocks[entry] : job.tail + entry - job.block_count;
+}
+QSPEC_INLINE int position_of(const AttendJob& job, int query) {
+  return job.start + (job.first_query + query) / (job.heads.count / job.heads.kv_count);
+}
+QSPEC_INLINE size_t offset_of(const AttendJob& job, int query, size_t stride) {
+  const int group = job.heads.count / job.heads.kv_count, index = job.first_query + query;
+  return index / group * stride + index % group * job.heads.dim;
+}
+QSPEC_INLINE float* partial_of(const AttendJob& job, int span, int query) {
+  return job.partials +
+         (size_t(span) * job.query_count + query) * (job.heads.padded_dim + kPartialExtra);
+}
+QSPEC_INLINE float score_factor(const AttendJob& job) {
+  return kLog2e / __builtin_sqrtf(float(job.heads.dim));
+}
+
+template <int Queries>
+QSPEC_INLINE void score_keys(const Span& span, int pages, int dim, const float* const* queries,
+                             float (*scores)[kSpanTokens]) {
+  for (int page = 0; page < pages; page += kSetPages) {
+    // Past the last page the stream holds values; those scores are never read.
+    const uint16_t* const* keys = span.stream + page;
+    F sums[Queries][4] = {};
+    // While this set is read side by side, the pages ahead are fetched one after another.
+    for (int part = 0; part < kSetPages; part++) {
+      const uint16_t* ahead = keys[kPagesAhead + part];
+      const int end = (part + 1) * dim / kSetPages;
+      for (int d = part * dim / kSetPages; d < end; d++, ahead += kSetPages * kPageTokens) {
+        for (int line = 0; line < kSetPages * kPageTokens; line += 32) prefetch(ahead + line);
+        F key[4];
+        QSPEC_UNROLL
+        for (int v = 0; v < 4; v++)
+          key[v] =
+              widen(load<H>(keys[v / kPageVectors] + d * kPageTokens + v % kPageVectors * kLanes));
+        QSPEC_UNROLL
+        for (int q = 0; q < Queries; q++) {
+          const F x = splat(queries[q][d]);
+          QSPEC_UNROLL
+          for (int v = 0; v < 4; v++) sums[q][v] = fused(key[v], x, sums[q][v]);
+        }
+      }
+    }
+    QSPEC_UNROLL
+    for (int q = 0; q < Queries; q++)
+      for (int v = 0; v < 4; v++) store(scores[q] + page * kPageTokens + v * kLanes, sums[q][v]);
+  }
+}
+
+// Turns one query's scores into unnormalised weights, zero outside what it may see.
+void weigh(const AttendJob& job, const Span& span, int pages, int query, float* scores,
+           float* extra) {
+  const int last = position_of(job, query), first = job.window ? last - job.window + 1 : 0;
+  F top = splat(-kInfinity);
+  for (int v = 0; v < pages * kPageVectors; v++) {
+    const int token = span.first_token[v / kPageVectors] + v % kPageVectors * kLanes;
+    F x = load<F>(scores + v * kLanes);
+    if (token < first || token + kLanes - 1 > last) {
+      const U distance = U(token + lane_numbers(Lanes{}) - first);
+      x = distance <= uint32_t(last - first) ? x : splat(-kInfinity);
+      store(scores + v * kLanes, x);
+    }
+    top = greater(top, x);
+  }
+  const float maximum = greater(max_of(top), -3e38f), factor = score_factor(job);
+  const bool scored = job.scores && query >= job.first_scored_query;
+  F total{};
+  for (int page = 0; page < pages; page++) {
+    F mass{};
+    for (int v = page * kPageVectors; v < (page + 1) * kPageVectors; v++) {
+      const F weight = exp2_of((load<F>(scores + v * kLanes) - maximum) * factor);
+      store(scores + v * kLanes, weight);
+      mass += weight;
+    }
+    total += mass;
+    if (scored) extra[page] = sum_of(mass);
+  }
+  for (int page = pages; scored && page < kSpanPages; page++) extra[page] = 0;
+  extra[kMaximumAt] = maximum;
+  extra[kSumAt] = sum_of(total);
+}
+
+template <int Queries, int Vectors>
+QSPEC_INLINE void mix_values(const Span& span, int tokens, int width, int column,
+                             const float (*weights)[kSpanTokens], float* const* out) {
+  F sums[Queries][Vectors] = {};
+  for (int first = 0; first < tokens; first += kPageTokens) {
+    const uint16_t* const* page = span.stream + span.count + first / kPageTokens;
+    const uint16_t *values = page[0] + column, *ahead = page[kPagesAhead] + column;
+    // Slots past the last token may hold anything, even NaN, so they are not read.
+    const int end = lesser(tokens, first + kPageTokens);
+    for (int token = first; token < end; token++, values += width, ahead += width) {
+      F value[Vectors];
+      QSPEC_UNROLL
+      for (int v = 0; v < Vectors; v++) value[v] = widen(load<H>(values + v * kLanes));
+      for (int line = 0; line < Vectors * kLanes; line += 32) prefetch(ahead + line);
+      QSPEC_UNROLL
+      for (int q = 0; q < Queries; q++) {
+        const F weight = splat(weights[q][token]);
+        QSPEC_UNROLL
+        for (int v = 0; v < Vectors; v++) sums[q][v] = fused(value[v], weight, sums[q][v]);
+      }
+    }
+  }
+  QSPEC_UNROLL
+  for (int q = 0; q < Queries; q++)
+    for (int v = 0; v < Vectors; v++) store(out[q] + column + v * kLanes, sums[q][v]);
+}
+
+template <int Queries = kTileQueries>
+void attend_tile(const AttendJob& job, const Span& span, int index, int first, int count) {
+  if constexpr (Queries > 1)
+    if (count < Queries) return attend_tile<Queries - 1>(job, span, index, first, count);
+  const int last = position_of(job, first + Queries - 1), width = job.heads.padded_dim;
+  int pages = span.count;
+  while (pages && span.first_token[pages - 1] > last) pages--;
+  const float* queries[Queries];
+  float* out[Queries];
+  for (int q = 0; q < Queries; q++) {
+    queries[q] = job.queries + offset_of(job, first + q, job.query_stride);
+    out[q] = partial_of(job, index, first + q);
+  }
+  alignas(64) float scores[Queries][kSpanTokens];
+  score_keys<Queries>(span, pages, job.heads.dim, queries, scores);
+  for (int q = 0; q < Queries; q++) weigh(job, span, pages, first + q, scores[q], out[q] + width);
+  if (!pages) return;
+  const int tokens =
+      (pages - 1) * kPageTokens + lesser(kPageTokens, last + 1 - span.first_token[pages - 1]);
+  int column = 0;
+  for (; column + 4 * kLanes <= width; column += 4 * kLanes)
+    mix_values<Queries, 4>(span, tokens, width, column, scores, out);
+  for (; column < width; column += kLanes)
+    mix_values<Queries, 1>(span, tokens, width, column, scores, out);
+}
+
+void attend(const AttendJob& job, int index) {
+  const int last_page = position_of(job, job.query_count - 1) / kPageTokens;
+  const int entries = job.block_count + last_page + 1 - job.tail;
+  const int first = (job.first_span + index) * kSpanPages;
+  Span span;
+  span.count = lesser(kSpanPages, entries - first);
+  for (int i = 0; i < span.count; i++) {
+    const int page = listed_page(job, first + i);
+    span.first_token[i] = page * kPageTokens;
+    span.stream[i] = key_page(job.cache, job.pages[page]);
+    span.stream[span.count + i] = value_page(job.cache, job.pages[page]);
+  }
+  for (int i = 0; i < 2 * kPagesAhead; i++) {
+    const int page = listed_page(job, lesser(first + span.count + i, entries - 1));
+    span.stream[2 * span.count + i] = key_page(job.cache, job.pages[page]);
+  }
+  const int tiles = (job.query_count + kTileQueries - 1) / kTileQueries;
+  for (int tile = 0; tile < tiles; tile++) {
+    const int query = tile * job.query_count / tiles;
+    attend_tile(job, span, index, query, (tile + 1) * job.query_count / tiles - query);
+  }
+}
+
+void merge(const AttendJob& job) {
+  const int width = job.heads.padded_dim;
+  for (int query = 0; query < job.query_count; query++) {
+    float maximum = -kInfinity, total = 0;
+    for (int span = 0; span < job.span_count; span++)
+      maximum = greater(maximum, partial_of(job, span, query)[width + kMaximumAt]);
+    for (int span = 0; span < job.span_count; span++) {
+      float* extra = partial_of(job, span, query) + width;
+      extra[kMaximumAt] = exp2_of(splat((extra[kMaximumAt] - maximum) * score_factor(job)))[0];
+      total += extra[kMaximumAt] * extra[kSumAt];
+    }
+    float* out = job.target + offset_of(job, query, job.target_stride);
+    for (int column = 0; column < job.heads.dim; column += kLanes) {
+      F sum{};
+      for (int span = 0; span < job.span_count; span++) {
+        const float* partial = partial_of(job, span, query);
+        if (partial[width + kSumAt] != 0)
+          sum = fused(load<F>(partial + column), splat(partial[width + kMaximumAt]), sum);
+      }
+      write_outputs(Epilogue::kStore, sum / total, out + column, job.heads.dim - column);
+    }
+    if (!job.scores || query < job.first_scored_query) continue;
+    const int pages = position_of(job, query) / kPageTokens + 1;
+    for (int span = 0; span < job.span_count; span++) {
+      const float* extra = partial_of(job, span, query) + width;
+      const int first = (job.first_span + span) * kSpanPages;
+      const float share = extra[kMaximumAt] / total;
+      for (int page = first; page < lesser(pages, first + kSpanPages); page++)
+        job.scores[page] += extra[page - first] * share;
+    }
+  }
+}

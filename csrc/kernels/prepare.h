@@ -1,0 +1,101 @@
+// One row's way into a linear op: norm, permutation, input scales, Hadamard, quantization.
+
+template <int Distance = 1>
+QSPEC_INLINE F butterflies(F v) {
+  const F other = shuffle<partner<Distance>>(v, Lanes{});
+  v = (lane_numbers(Lanes{}) & Distance) != 0 ? other - v : v + other;
+  if constexpr (2 * Distance < kLanes) return butterflies<2 * Distance>(v);
+  else return v;
+}
+
+void hadamard(float* x, int n, int block) {
+  for (int i = 0; i < n; i += kLanes) store(x + i, butterflies(load<F>(x + i)));
+  for (int half = kLanes; half < block; half *= 2)
+    for (int base = 0; base < n; base += 2 * half)
+      for (int i = base; i < base + half; i += kLanes) {
+        const F a = load<F>(x + i), b = load<F>(x + i + half);
+        store(x + i, a + b);
+        store(x + i + half, a - b);
+      }
+}
+
+float inverse_rms(const float* x, int n, float eps) {
+  F squares{};
+  int i = 0;
+  for (; i + kLanes <= n; i += kLanes) squares = fused(load<F>(x + i), load<F>(x + i), squares);
+  float total = sum_of(squares);
+  for (; i < n; i++) total += x[i] * x[i];
+  return 1.0f / __builtin_sqrtf(total / float(n) + eps);
+}
+
+// The rows of a group are interleaved unit by unit, so that a kernel reads them as one stream.
+template <bool Wide>
+void quantize(const Run& run, const float* x, float factor, float limit, char* out, int row,
+              int rows) {
+  constexpr int kBytes = Wide ? 2 : 1;
+  char* metas = out + size_t(2) * run.columns * rows + row * sizeof(BlockMeta);
+  const int32_t centre = run.code == Code::kInt4 ? 8 : 128;
+  for (int first = 0; first < run.columns; first += run.block) {
+    F high = load<F>(x + first), low = high;
+    for (int i = first + kLanes; i < first + run.block; i += kLanes) {
+      high = greater(high, load<F>(x + i));
+      low = lesser(low, load<F>(x + i));
+    }
+    // The largest value takes the most negative code, the one that has no positive twin.
+    const float top = max_of(high), bottom = -max_of(-low);
+    const float peak = top > -bottom ? top : bottom;
+    const float inverse = __builtin_fabsf(peak) > 1e-30f ? -limit / peak : 0.0f;
+    I total{};
+    for (int i = first; i < first + run.block; i += kLanes) {
+      const F scaled = greater(lesser(load<F>(x + i) * inverse, splat(limit - 1)), splat(-limit));
+      const I codes = I(scaled + kRounder) - kRounderBits;
+      total += codes;
+      char* to = out + (size_t(i / kUnit * rows + row) * kUnit + i % kUnit) * kBytes;
+      if constexpr (Wide) store_wide(to, codes);
+      else store(to, __builtin_convertvector(codes, B));
+    }
+    const int32_t sum = sum_of(total);
+    const float scale = peak / -limit * factor;
+    store(metas, BlockMeta{scale, -centre * sum, scale * float(sum)});
+    metas += rows * sizeof(BlockMeta);
+  }
+}
+
+QSPEC_INLINE int group_start(const LinearJob& job, int group) {
+  return group * job.rows / job.row_groups;
+}
+
+void prepare(const LinearJob& job, int row, float* x) {
+  const Packed& weights = job.weights;
+  const int n = weights.inputs;
+  const float* source = job.source + row * job.source_stride;
+  if (job.permutation)
+    for (int i = 0; i < n; i++) x[i] = source[job.permutation[i]] * job.gain[i];
+  else
+    for (int i = 0; i < n; i += kLanes) store(x + i, load<F>(source + i) * load<F>(job.gain + i));
+
+  // Factors common to the row go into the scales; they cannot change a code.
+  float factor = job.eps < 0 ? 1.0f : inverse_rms(source, n, job.eps);
+  if (job.hadamard) {
+    hadamard(x, n, job.hadamard);
+    factor /= __builtin_sqrtf(float(job.hadamard));
+  }
+
+  const int group = ((row + 1) * job.row_groups - 1) / job.rows;
+  const int first = group_start(job, group), rows = group_start(job, group + 1) - first;
+  for (const Run* run = weights.runs; run < weights.runs + weights.run_count; run++) {
+    char* out = job.prepared + first * weights.row_bytes + rows * run->row_offset;
+    if (run->code > Code::kInt8) {
+      for (int i = 0; i < run->columns; i += kLanes)
+        store(out + 4 * (size_t(i / kUnit * rows + row - first) * kUnit + i % kUnit),
+              load<F>(x + i) * factor);
+    } else if (job.bits == 16) {
+      // 127 * 256, so that a code also splits into two signed bytes.
+      quantize<true>(*run, x, factor, 32512, out, row - first, rows);
+    } else {
+      const bool narrow = job.bits == 4 && run->code == Code::kInt4;
+      quantize<false>(*run, x, factor, narrow ? 8 : 128, out, row - first, rows);
+    }
+    x += run->columns;
+  }
+}

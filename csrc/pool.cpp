@@ -1,0 +1,101 @@
+#include "pool.h"
+
+#include <unistd.h>
+
+#include <chrono>
+
+namespace qspec {
+namespace {
+
+// Long enough to bridge the Python between two passes.
+constexpr auto kSpinTime = std::chrono::milliseconds(2);
+constexpr int kSpinsBeforeYield = 512;
+
+void relax(int spins) {
+  if (spins > kSpinsBeforeYield) return std::this_thread::yield();
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace
+
+Pool::Pool(int threads) : size_(threads), process_(getpid()), stretches_(threads) {
+  try {
+    for (int thread = 1; thread < threads; thread++)
+      crew_->workers.emplace_back([this, thread] { work(thread); });
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+Pool::~Pool() {
+  if (getpid() == process_) stop();
+  else static_cast<void>(crew_.release());
+}
+
+void Pool::stop() {
+  {
+    std::lock_guard lock(crew_->mutex);
+    stopping_ = true;
+    epoch_++;
+  }
+  crew_->wake.notify_all();
+  for (auto& worker : crew_->workers) worker.join();
+}
+
+void Pool::run(int count, const void* body, Call call) {
+  body_ = body;
+  call_ = call;
+  remaining_.store(count, std::memory_order_relaxed);
+  for (int thread = 0; thread < size_; thread++) {
+    const uint64_t first = uint64_t(count) * thread / size_;
+    const uint64_t end = uint64_t(count) * (thread + 1) / size_;
+    stretches_[thread].range.store(end << 32 | first, std::memory_order_release);
+  }
+  epoch_++;
+  if (sleepers_ && getpid() == process_) {
+    std::lock_guard lock(crew_->mutex);
+    crew_->wake.notify_all();
+  }
+  drain(0);
+  for (int spins = 0; remaining_.load(std::memory_order_acquire); spins++) relax(spins);
+}
+
+void Pool::drain(int thread) {
+  int done = 0;
+  for (int offset = 0; offset < size_; offset++) {
+    auto& range = stretches_[(thread + offset) % size_].range;
+    uint64_t seen = range.load(std::memory_order_relaxed);
+    while (uint32_t(seen) < seen >> 32) {
+      // Helpers take from the far end, away from what the owner has prefetched.
+      const uint64_t rest = offset ? seen - (uint64_t(1) << 32) : seen + 1;
+      if (!range.compare_exchange_weak(seen, rest, std::memory_order_acquire)) continue;
+      call_(body_, int(offset ? rest >> 32 : uint32_t(seen)), thread);
+      done++;
+      seen = rest;
+    }
+  }
+  if (done) remaining_.fetch_sub(done, std::memory_order_release);
+}
+
+void Pool::work(int thread) {
+  for (uint64_t seen = 0; !stopping_;) {
+    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+    for (int spins = 0; epoch_ == seen && !stopping_; spins++) {
+      relax(spins);
+      if (spins <= kSpinsBeforeYield || std::chrono::steady_clock::now() < deadline) continue;
+      std::unique_lock lock(crew_->mutex);
+      sleepers_++;
+      crew_->wake.wait(lock, [&] { return epoch_ != seen || stopping_; });
+      sleepers_--;
+    }
+    seen = epoch_;
+    drain(thread);
+  }
+}
+
+}  // namespace qspec

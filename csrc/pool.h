@@ -1,0 +1,61 @@
+#pragma once
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace qspec {
+
+// Persistent workers that spin briefly, then sleep. Each starts on its own stretch of the items,
+// which keeps memory streams long, then helps the others. A loop ends when its items are done,
+// not when every worker has turned up, so a worker that lost its core holds no one up.
+class Pool {
+ public:
+  explicit Pool(int threads);
+  ~Pool();
+  int size() const { return size_; }
+
+  // Calls body(item, thread) for each item in [0, count). The body must not throw.
+  template <class Body>
+  void for_each(int count, const Body& body) {
+    if (count <= 1 || size_ == 1) {
+      for (int item = 0; item < count; item++) body(item, 0);
+      return;
+    }
+    run(count, &body, [](const void* f, int item, int thread) {
+      (*static_cast<const Body*>(f))(item, thread);
+    });
+  }
+
+ private:
+  using Call = void (*)(const void*, int, int);
+  struct alignas(128) Stretch {
+    std::atomic<uint64_t> range{0};  // The end in the high half, the next item in the low.
+  };
+  // Left behind in a forked child, where the workers do not exist and the lock may be held.
+  struct Crew {
+    std::vector<std::thread> workers;
+    std::mutex mutex;
+    std::condition_variable wake;
+  };
+  void run(int count, const void* body, Call call);
+  void drain(int thread);
+  void work(int thread);
+  void stop();
+
+  const int size_;
+  const int process_;
+  std::vector<Stretch> stretches_;
+  std::unique_ptr<Crew> crew_ = std::make_unique<Crew>();
+  alignas(128) std::atomic<uint64_t> epoch_{0};
+  const void* body_ = nullptr;
+  Call call_ = nullptr;
+  std::atomic<int> sleepers_{0};
+  std::atomic<bool> stopping_{false};
+  alignas(128) std::atomic<int> remaining_{0};
+};
+
+}  // namespace qspec
