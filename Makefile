@@ -1,0 +1,36 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+PROMPT ?= Why is the sky blue?
+BIN := .venv/bin
+NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
+
+.PHONY: run test lint install dev clean
+
+run: install
+	$(BIN)/qspec generate $(MODEL) --chat --draft a4 -p "$(PROMPT)"
+
+test: dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+install: .venv/.installed
+dev: .venv/.dev
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "QSpec needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: $(NATIVE) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -e .
+	@touch $@
+
+.venv/.dev: $(NATIVE) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -e '.[dev]'
+	@touch $@ .venv/.installed
+
+clean:
+	rm -rf .venv build

@@ -1,0 +1,3 @@
+from qspec_llm.cli import main
+
+main()

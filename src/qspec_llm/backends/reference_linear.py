@@ -1,0 +1,62 @@
+"""What a linear op means at each activation width."""
+
+import numpy as np
+
+from qspec_llm.matrix import Floats, Matrix, Run, butterflies
+
+CODE_LIMITS = {4: 8, 8: 128, 16: 127 * 256}
+"""Codes run from -limit to limit - 1. The widest also splits into two signed bytes."""
+
+
+def inverse_rms(x: Floats, eps: float) -> Floats:
+    squares = np.square(x, dtype=np.float64).mean(axis=-1, keepdims=True)
+    factor: Floats = (1 / np.sqrt(squares + eps)).astype(np.float32)
+    return factor
+
+
+def quantize_activations(x: Floats, bits: int, block: int) -> tuple[Floats, Floats]:
+    """Integer codes [rows, blocks, block] and their scales [rows, blocks].
+
+    A block's largest value takes the most negative code, the one that has no positive twin.
+    """
+    limit = np.float32(CODE_LIMITS[bits])
+    blocks = x.reshape(len(x), x.shape[1] // block, block)
+    high, low = blocks.max(axis=-1), blocks.min(axis=-1)
+    peak = np.where(high > -low, high, low)
+    inverse = np.divide(-limit, peak, out=np.zeros_like(peak), where=abs(peak) > 1e-30)
+    return np.rint(np.clip(blocks * inverse[..., None], -limit, limit - 1)), peak / -limit
+
+
+def linear(x: Floats, matrix: Matrix, norm: Floats | None, eps: float, bits: int) -> Floats:
+    # Factors common to a row cannot change its codes, so they are applied last.
+    factor = np.float32(1) if norm is None else inverse_rms(x, eps)
+    if matrix.permutation is not None:
+        x = x[:, matrix.permutation]
+    x = x * matrix.gain(norm)
+    if matrix.hadamard:
+        x, factor = butterflies(x, matrix.hadamard), factor / np.float32(matrix.hadamard**0.5)
+    y, first = np.zeros((len(x), matrix.shape[0])), 0
+    for run in matrix.runs:
+        # Activations are never narrower than the weights that they meet.
+        _add_products(y, x[:, first : first + run.columns], run, max(bits, run.bits))
+        first += run.columns
+    return (y * factor).astype(np.float32)
+
+
+def _add_products(y: np.ndarray, x: Floats, run: Run, bits: int) -> None:
+    if run.scales is None:
+        weights = run.dequantize()
+        for row, inputs in enumerate(x):  # One at a time: a matrix product may reorder the sums.
+            y[row] += weights @ inputs
+        return
+    codes, scales = quantize_activations(x, bits, run.block)
+    signed = run.signed_codes()
+    for block in range(run.columns // run.block):
+        first = block * run.block
+        inputs = codes[:, block].astype(np.float64)
+        # Integers this small are summed exactly in float64, in whatever order.
+        sums = inputs @ signed[:, first : first + run.block].T.astype(np.float64)
+        sums *= run.scales[:, first // run.group]
+        if run.offsets is not None:
+            sums += inputs.sum(axis=1, keepdims=True) * run.offsets[:, first // run.group]
+        y += sums * scales[:, block, None]

@@ -1,0 +1,99 @@
+"""The rows of one pass, and what comes back from it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+PAGE_TOKENS = 16
+SCORED_ROWS = 8
+"""How many of a segment's last rows count towards its page scores."""
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How a back end turns one sequence's logits into tokens. The default is greedy."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    stream: int = 0
+    """64 bits from the seed and choice. With position and token id, it keys the noise."""
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    prompt_length: int = 0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    banned: tuple[int, ...] = ()
+    banned_until: int = 0
+    """The first position at which the banned tokens may be chosen."""
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+
+GREEDY = Sampling()
+
+
+@dataclass(slots=True)
+class Segment:
+    """Consecutive tokens of one sequence."""
+
+    tokens: Sequence[int]
+    start: int
+    pages: Sequence[int]
+    outputs: int = 1
+    """How many of the last rows get logits."""
+    sampling: Sampling = GREEDY
+    history: Sequence[int] = ()
+    """Every token up to the segment's end, when there are penalties."""
+    logprobs: int = -1
+    """Alternatives to report with a chosen token; -1 for no log-probabilities."""
+    targets: Sequence[int] = ()
+    """The first output rows score these tokens and choose none."""
+    prompt_logprobs: int = -1
+    """As `logprobs`, for the rows that have targets."""
+    masks: NDArray[np.int32] | None = None
+    """[choosing rows, ceil(vocab / 32)]. A set bit allows a token."""
+    blocks: NDArray[np.int32] | None = None
+    """[layers, KV heads, count], ascending: the pages before `tail` that attention reads."""
+    tail: int = 0
+    """Attention reads every page from this one on. Pages count from the sequence's start."""
+    scores: NDArray[np.float32] | None = None
+    """[layers, KV heads, pages], filled with the attention that each page got."""
+
+
+class Choice(NamedTuple):
+    token: int
+    """-1 when no token had a finite logit."""
+    margin: float
+    """By how much, in logits, it beat the runner-up."""
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+class PassResult(NamedTuple):
+    choices: list[Choice]
+    """One for each output row, in order."""
+    seconds: float
+    attention_seconds: float
+
+
+class Constraint(Protocol):
+    """A grammar's state for one sequence. Only `advance` changes it."""
+
+    def allowed(self, drafts: Sequence[int]) -> int:
+        """How many of these next tokens the grammar accepts."""
+
+    def masks(self, drafts: Sequence[int]) -> NDArray[np.int32]:
+        """The mask before each of these accepted tokens, and after the last."""
+
+    def advance(self, token: int) -> None: ...

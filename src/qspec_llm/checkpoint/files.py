@@ -1,0 +1,40 @@
+"""Reads the small text files of a model folder."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from qspec_llm.errors import ModelError
+
+MAX_TEXT_BYTES = 256 << 20
+
+
+def read_text(path: Path) -> str:
+    if not path.is_file():
+        raise ModelError(f"{path} is missing")
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise ModelError(f"{path} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB")
+    try:
+        return path.read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ModelError(f"{path} is not UTF-8 text: {error}") from None
+
+
+def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    if optional and not path.exists():
+        return {}
+    text = read_text(path)
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ModelError(f"{path} must hold a JSON object")
+    return value
+
+
+def file_in(folder: Path, name: object) -> Path:
+    """A file that an index names. It cannot point outside the folder."""
+    if not isinstance(name, str) or Path(name).name != name or name in ("", ".."):
+        raise ModelError(f"{folder} lists {name!r:.80}, which is not a plain file name")
+    return folder / name

@@ -1,0 +1,80 @@
+"""Reads safetensors files one tensor at a time."""
+
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from qspec_llm.errors import ModelError
+from qspec_llm.matrix import BFLOAT16
+
+DTYPES: dict[str, np.dtype[Any]] = {"BF16": BFLOAT16} | {
+    name: np.dtype(f"<{name[0].lower()}{int(name[1:]) // 8}")
+    for name in ("F16", "F32", "U8", "I8", "I16", "I32", "I64")
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+
+class TensorFiles:
+    """The library checks each header. Bytes are read, not mapped, so none stay resident."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self.paths = list(paths)
+        self.entries: dict[str, Entry] = {}
+        for path in self.paths:
+            self.entries.update(_entries(path))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.entries
+
+    def entry(self, name: str) -> Entry:
+        if name not in self.entries:
+            where = self.paths[0] if len(self.paths) == 1 else self.paths[0].parent
+            raise ModelError(f"{where} has no tensor {name}")
+        return self.entries[name]
+
+    def read(self, name: str, shape: tuple[int, ...] | None = None) -> NDArray[Any]:
+        entry = self.entry(name)
+        if shape is not None and entry.shape != shape:
+            raise ModelError(
+                f"{name} in {entry.path} has shape {entry.shape}, but the config implies {shape}"
+            )
+        if entry.dtype not in DTYPES:
+            raise ModelError(f"{name} in {entry.path} has the unsupported type {entry.dtype}")
+        dtype = DTYPES[entry.dtype]
+        size = math.prod(entry.shape) * dtype.itemsize
+        data = np.fromfile(entry.path, np.uint8, size, offset=entry.offset)
+        if len(data) < size:
+            raise ModelError(f"{entry.path} was cut short while it was being read")
+        return data.view(dtype).reshape(entry.shape)
+
+
+def _entries(path: Path) -> dict[str, Entry]:
+    if not path.is_file():
+        raise ModelError(f"{path} is missing")
+    try:
+        with safe_open(path, "np"):
+            pass
+    except SafetensorError as error:
+        raise ModelError(f"{path} is cut short or is not a safetensors file ({error})") from None
+    with path.open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+    header.pop("__metadata__", None)
+    return {
+        name: Entry(path, item["dtype"], tuple(item["shape"]), 8 + size + item["data_offsets"][0])
+        for name, item in header.items()
+    }

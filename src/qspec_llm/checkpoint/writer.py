@@ -1,0 +1,119 @@
+"""Writes a QSpec checkpoint, all of it or none."""
+
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
+from qspec_llm.assets import TextAssets
+from qspec_llm.checkpoint import format as layout
+from qspec_llm.errors import InputError, QSpecError
+from qspec_llm.matrix import Floats, Matrix
+
+SHARD_BYTES = 256 << 20
+"""Tensors wait in memory until they fill a shard, so this bounds what writing costs."""
+
+
+class CheckpointWriter:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._pending: dict[str, NDArray[Any]] = {}
+        self._shards: list[str] = []
+        self._matrices: dict[str, Any] = {}
+        self._checksums: dict[str, str] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._matrices
+
+    def add_matrix(self, name: str, matrix: Matrix) -> None:
+        self._matrices[name] = {"bits": [r.bits for r in matrix.runs], "hadamard": matrix.hadamard}
+        for index, run in enumerate(matrix.runs):
+            for part, array in run.arrays().items():
+                self._add(f"{name}.{index}.{part}", array)
+        if matrix.permutation is not None:
+            self._add(f"{name}.permutation", matrix.permutation)
+        if matrix.input_scale is not None:
+            self._add(f"{name}.input_scale", matrix.input_scale)
+
+    def add_vector(self, name: str, vector: Floats) -> None:
+        self._add(name, vector)
+
+    def finish(
+        self, config: Mapping[str, Any], text: TextAssets, quantization: Mapping[str, Any]
+    ) -> None:
+        self._flush()
+        (self._folder / layout.TOKENIZER).write_bytes(text.tokenizer_json.encode())
+        self._checksums[layout.TOKENIZER] = layout.text_checksum(text.tokenizer_json)
+        description = {
+            "format": layout.FORMAT,
+            "version": layout.VERSION,
+            "quantization": dict(quantization),
+            "config": dict(config),
+            "text": {
+                "chat_template": text.chat_template,
+                "special_tokens": dict(text.special_tokens),
+                "eos_token_ids": list(text.eos_token_ids),
+            },
+            "shards": self._shards,
+            "matrices": self._matrices,
+            "checksums": self._checksums,
+        }
+        description["fingerprint"] = layout.fingerprint(description)
+        (self._folder / layout.DESCRIPTION).write_text(json.dumps(description, indent=1) + "\n")
+
+    def _add(self, name: str, array: NDArray[Any]) -> None:
+        self._pending[name] = np.ascontiguousarray(array)
+        self._checksums[name] = layout.tensor_checksum(array)
+        if sum(waiting.nbytes for waiting in self._pending.values()) >= SHARD_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._pending:
+            self._shards.append(f"weights-{len(self._shards) + 1:05}.safetensors")
+            path = self._folder / self._shards[-1]
+            save_file(self._pending, path)
+            # The library writes through a private temporary file, whatever the umask says.
+            path.chmod(self._folder.stat().st_mode & 0o666)
+            self._pending.clear()
+
+
+def check_destination(destination: Path) -> None:
+    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+        raise InputError(f"{destination} already exists; name a new or empty folder")
+
+
+@contextmanager
+def write_checkpoint(destination: Path) -> Iterator[CheckpointWriter]:
+    """Builds the checkpoint beside `destination`, and renames it once it is safely on disk."""
+    check_destination(destination)
+    destination = destination.resolve()
+    staging = destination.with_name(f".{destination.name}.{secrets.token_hex(4)}.partial")
+    try:
+        staging.mkdir(parents=True)
+        yield CheckpointWriter(staging)
+        for path in (*staging.iterdir(), staging):
+            _sync(path)
+        staging.rename(destination)
+        _sync(destination.parent)
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise QSpecError(f"cannot write {destination}: {cause}") from None
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

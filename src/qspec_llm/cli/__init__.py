@@ -1,0 +1,49 @@
+"""The `qspec` command."""
+
+import logging
+import os
+import signal
+import sys
+
+import typer
+
+from qspec_llm.cli.bench import bench
+from qspec_llm.cli.chat import chat
+from qspec_llm.cli.generate import generate
+from qspec_llm.cli.info import info
+from qspec_llm.cli.quantize import quantize
+from qspec_llm.errors import QSpecError
+
+app = typer.Typer(
+    help="Run 4-bit language models that draft and verify with one set of weights.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (generate, chat, quantize, bench, info):
+    app.command()(command)
+
+
+def main() -> None:
+    logging.basicConfig(format="%(message)s")
+    # As Ctrl-C does, this unwinds the stack, which removes half-written files.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except MemoryError:
+        _fail("out of memory")
+    except (QSpecError, OSError) as error:
+        _fail(str(error))
+    except SystemExit as stop:
+        if stop.code == 130:
+            print("qspec: interrupted", file=sys.stderr)
+        raise
+
+
+def _fail(message: str) -> None:
+    print(f"qspec: error: {message}", file=sys.stderr)
+    sys.exit(2)

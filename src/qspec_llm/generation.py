@@ -1,0 +1,144 @@
+"""One choice of a request as its tokens are committed: text, stops and log-probabilities."""
+
+import hashlib
+from collections.abc import Iterable
+
+from qspec_llm.batch import Choice, Constraint, Sampling
+from qspec_llm.errors import QSpecError
+from qspec_llm.params import SamplingParams
+from qspec_llm.results import (
+    CompletionOutput,
+    FinishReason,
+    Logprob,
+    Piece,
+    RequestOutput,
+    Source,
+    TokenLogprobs,
+)
+from qspec_llm.scheduling.sequence import Sequence
+from qspec_llm.text.stream import Detokenizer, StopMatcher
+from qspec_llm.text.tokenizer import Tokenizer
+
+MIN_TEMPERATURE = 1e-5
+"""Anything lower is greedy."""
+
+
+class Generation:
+    def __init__(
+        self,
+        request: RequestOutput,
+        params: SamplingParams,
+        seed: int,
+        max_length: int,
+        vocab: int,
+        tokenizer: Tokenizer | None,
+        constraint: Constraint | None,
+    ) -> None:
+        """Adds the next choice to `request`."""
+        prompt, index = request.prompt_token_ids, len(request.outputs)
+        self.request, self.params = request, params
+        self.output = CompletionOutput(index, logprobs=None if params.logprobs is None else [])
+        request.outputs.append(self.output)
+
+        ends = set(params.stop_token_ids or ())
+        if tokenizer and not params.ignore_eos:
+            ends |= {token for token in tokenizer.eos_token_ids if 0 <= token < vocab}
+        stream = hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest()
+        sampling = Sampling(
+            temperature=params.temperature if params.temperature >= MIN_TEMPERATURE else 0.0,
+            top_k=params.top_k,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            stream=int.from_bytes(stream, "little"),
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            repetition_penalty=params.repetition_penalty,
+            prompt_length=len(prompt),
+            logit_bias=tuple((params.logit_bias or {}).items()),
+            banned=tuple(ends) if params.min_tokens else (),
+            banned_until=len(prompt) + params.min_tokens,
+        )
+        self.sequence = Sequence(
+            list(prompt),
+            len(prompt),
+            max_length,
+            sampling,
+            frozenset(ends),
+            constraint,
+            params.draft,
+        )
+        if params.prompt_logprobs is not None and index == 0:
+            request.prompt_logprobs = [None]
+            self.sequence.unscored = 0 if len(prompt) > 1 else None
+        self._text = tokenizer and Detokenizer(tokenizer, prompt, params.skip_special_tokens)
+        self._stops = StopMatcher(params.stop or ())
+
+    def score_prompt(self, choices: list[Choice]) -> None:
+        scores = self.request.prompt_logprobs
+        assert scores is not None
+        scores += map(_logprobs, choices)
+        self.sequence.unscored = (
+            len(scores) - 1 if len(scores) < self.sequence.prompt_length else None
+        )
+
+    def extend(self, choices: Iterable[tuple[Choice, Source]]) -> Piece:
+        """Commits tokens one by one, so that an end inside a run of drafts is honoured."""
+        output, sequence = self.output, self.sequence
+        piece = Piece(self.request.request_id, output.index)
+        piece.logprobs = None if output.logprobs is None else []
+        reason: FinishReason | None = (
+            "length" if len(sequence.tokens) >= sequence.max_length else None
+        )
+        for choice, source in choices:
+            if reason:
+                break
+            try:
+                reason = self._commit(choice, source, piece)
+            except QSpecError as error:
+                self.request.error, reason = str(error), "error"
+        if reason:
+            piece.text += self._close()
+        piece.finish_reason = output.finish_reason = reason
+        output.text += piece.text
+        output.token_ids += piece.token_ids
+        output.sources += piece.sources
+        if output.logprobs is not None:
+            output.logprobs += piece.logprobs or ()
+        return piece
+
+    def _commit(self, choice: Choice, source: Source, piece: Piece) -> FinishReason | None:
+        sequence, token = self.sequence, choice.token
+        if token < 0:
+            raise QSpecError(
+                "no token can be chosen: all are ruled out, or the logits are not finite"
+            )
+        sequence.tokens.append(token)
+        piece.token_ids.append(token)
+        piece.sources.append(source)
+        if piece.logprobs is not None:
+            piece.logprobs.append(_logprobs(choice))
+        if token in sequence.end_tokens:
+            self.output.stop_reason = token if token in (self.params.stop_token_ids or ()) else None
+            return "stop"
+        if sequence.constraint is not None:
+            sequence.constraint.advance(token)
+        if self._text:
+            text = self._text.push(token)
+            stoppable = len(sequence.tokens) > sequence.sampling.banned_until
+            piece.text += self._stops.push(text) if stoppable else text
+            if self._stops.matched is not None:
+                self.output.stop_reason = self._stops.matched
+                return "stop"
+        return "length" if len(sequence.tokens) >= sequence.max_length else None
+
+    def _close(self) -> str:
+        if not self._text or self._stops.matched is not None:
+            return ""
+        return self._stops.flush() + self._text.flush()
+
+
+def _logprobs(choice: Choice) -> TokenLogprobs:
+    """The token itself first, then the likeliest in order."""
+    entries = {choice.token: Logprob(choice.logprob)}
+    entries.update((t, Logprob(value, rank)) for rank, (t, value) in enumerate(choice.top, 1))
+    return entries

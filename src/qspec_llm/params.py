@@ -1,0 +1,105 @@
+"""The options of one request."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from qspec_llm import checks
+from qspec_llm.errors import InputError
+
+MAX_CHOICES = 1024
+MAX_LOGPROBS = 1024
+MAX_STOPS = 256
+MAX_STOP_LENGTH = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to choose tokens and when to stop. Names and defaults are vLLM's."""
+
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    n: int = 1
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] | None = None
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    skip_special_tokens: bool = True
+    draft: bool = True
+    """False keeps this request out of drafting, which changes its speed and nothing else."""
+
+    def __post_init__(self) -> None:
+        for name, low, high, optional in (
+            # No tokens at all make sense only when the prompt is what gets scored.
+            ("max_tokens", 1 if self.prompt_logprobs is None else 0, 2**31 - 1, True),
+            ("min_tokens", 0, 2**30, False),
+            ("top_k", -1, 2**31 - 1, False),
+            ("seed", -(2**63), 2**64 - 1, True),
+            ("n", 1, MAX_CHOICES, False),
+            ("logprobs", 0, MAX_LOGPROBS, True),
+            ("prompt_logprobs", 0, MAX_LOGPROBS, True),
+        ):
+            if not optional or getattr(self, name) is not None:
+                self._set(name, checks.integer(name, getattr(self, name), low, high))
+        for name, least, most, above in (
+            ("temperature", 0, 1e4, False),
+            ("top_p", 0, 1, True),
+            ("min_p", 0, 1, False),
+            ("presence_penalty", -2, 2, False),
+            ("frequency_penalty", -2, 2, False),
+            ("repetition_penalty", 1e-3, 1e3, False),
+        ):
+            self._set(name, checks.number(name, getattr(self, name), least, most, above=above))
+        for name in ("ignore_eos", "skip_special_tokens", "draft"):
+            checks.flag(name, getattr(self, name))
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InputError(
+                f"min_tokens ({self.min_tokens}) is more than max_tokens ({self.max_tokens})"
+            )
+        self._set("stop", _stops(self.stop))
+        ids = _listed("stop_token_ids", self.stop_token_ids)
+        self._set("stop_token_ids", tuple(checks.integer("a stop token id", i, 0) for i in ids))
+        self._set("logit_bias", _biases(self.logit_bias))
+
+    def _set(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)
+
+
+def _listed(name: str, values: object) -> tuple[object, ...]:
+    if values is not None and not isinstance(values, Iterable):
+        raise InputError(f"{name} must be a list, got {values!r:.80}")
+    return () if values is None else tuple(values)
+
+
+def _stops(stop: object) -> tuple[object, ...]:
+    stops = (stop,) if isinstance(stop, str) else _listed("stop", stop)
+    if len(stops) > MAX_STOPS:
+        raise InputError(f"stop has {len(stops)} strings; the limit is {MAX_STOPS}")
+    for text in stops:
+        if not isinstance(text, str) or not 0 < len(text) <= MAX_STOP_LENGTH:
+            raise InputError(
+                f"each stop must be a string of 1 to {MAX_STOP_LENGTH} characters, got {text!r:.80}"
+            )
+    return stops
+
+
+def _biases(biases: object) -> dict[int, float] | None:
+    if biases is None:
+        return None
+    if not isinstance(biases, Mapping):
+        raise InputError(f"logit_bias must map token ids to numbers, got {biases!r:.80}")
+    return {
+        checks.integer("a logit_bias token id", token, 0): checks.number(
+            "a logit_bias value", bias, -100, 100
+        )
+        for token, bias in biases.items()
+    }

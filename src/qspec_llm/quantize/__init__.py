@@ -1,0 +1,1 @@
+"""Turns an unquantized model into a checkpoint."""

@@ -1,0 +1,1 @@
+"""Which sequences run in a round, and in which pages. Integers only, no tensors."""

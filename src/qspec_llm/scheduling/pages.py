@@ -1,0 +1,69 @@
+"""The pages of the KV pool, and the prefix cache among them."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+
+
+def page_key(parent: bytes, tokens: list[int]) -> bytes:
+    """Stands for a page's tokens and all before them. A collision would change an answer."""
+    return hashlib.blake2b(parent + array("i", tokens).tobytes(), digest_size=16).digest()
+
+
+class PagePool:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._users: dict[int, int] = {}
+        self._free: list[int] = []
+        self._untouched = 0
+        self._by_key: dict[bytes, int] = {}
+        self._keys: dict[int, bytes] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()  # Cached and unused, oldest first.
+
+    @property
+    def in_use(self) -> int:
+        return len(self._users)
+
+    @property
+    def available(self) -> int:
+        return self.size - len(self._users)
+
+    def take(self) -> int:
+        # Pages that were used before come first, since untouched ones cost no memory yet.
+        if self._free:
+            page = self._free.pop()
+        elif self._untouched < self.size:
+            page = self._untouched
+            self._untouched += 1
+        else:
+            page, _ = self._idle.popitem(last=False)
+            del self._by_key[self._keys.pop(page)]
+        self._users[page] = 1
+        return page
+
+    def release(self, pages: list[int]) -> None:
+        # Last page first, so that a prefix is evicted from its end.
+        for page in reversed(pages):
+            self._users[page] -= 1
+            if self._users[page]:
+                continue
+            del self._users[page]
+            if page in self._keys:
+                self._idle[page] = None
+            else:
+                self._free.append(page)
+
+    def find(self, key: bytes) -> int | None:
+        return self._by_key.get(key)
+
+    def is_idle(self, page: int) -> bool:
+        return page in self._idle
+
+    def share(self, page: int) -> None:
+        self._idle.pop(page, None)
+        self._users[page] = self._users.get(page, 0) + 1
+
+    def publish(self, page: int, key: bytes) -> None:
+        """Offers a full page that the verifier wrote to later prompts."""
+        if key not in self._by_key:
+            self._by_key[key], self._keys[page] = page, key

@@ -1,0 +1,48 @@
+"""The state of one choice of one request."""
+
+from dataclasses import dataclass, field
+
+from qspec_llm.batch import GREEDY, Constraint, Sampling, Segment
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    tokens: list[int]
+    """The prompt, then the output."""
+    prompt_length: int
+    max_length: int
+    sampling: Sampling = GREEDY
+    end_tokens: frozenset[int] = frozenset()
+    constraint: Constraint | None = None
+    may_draft: bool = True
+    unscored: int | None = None
+    """The first position whose logits are still needed to score the prompt."""
+
+    verified: int = 0
+    """The watermark: how many positions the verifier has written. What lies beyond is scratch."""
+    pages: list[int] = field(default_factory=list)
+    page_keys: list[bytes] = field(default_factory=list)
+    published: int = 0
+    """How many leading pages have been offered to the prefix cache."""
+    cached_tokens: int | None = None
+    """Prompt tokens found in the prefix cache when it first ran."""
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.verified
+
+    def segment(self, count: int, drafts: list[int], skip: int = 0) -> Segment:
+        """The next `count` known tokens and then `drafts`, less the first `skip` of them all."""
+        start, end = self.verified, self.verified + count
+        tokens = (self.tokens[start:end] + drafts)[skip:]
+        segment = Segment(tokens, start + skip, self.pages, 0, self.sampling)
+        if end == len(self.tokens):
+            segment.outputs = 1 + len(drafts) - skip
+            if self.sampling.has_penalties:
+                segment.history = self.tokens + drafts
+            if self.constraint is not None:
+                segment.masks = self.constraint.masks(drafts)[skip:]
+        if self.unscored is not None:
+            segment.targets = self.tokens[self.unscored + 1 : end + 1]
+            segment.outputs += len(segment.targets)
+        return segment

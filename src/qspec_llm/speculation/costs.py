@@ -1,0 +1,131 @@
+"""What a pass costs on this machine, learned from the passes that run anyway."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+MEMORY = 600
+"""Passes after which a measurement is forgotten, so that what it ruled out is tried again."""
+EXACT_ROWS = 64
+UNTRIED_SHARE = 0.5
+"""Until it has run, a narrower pass is assumed to cost this share of the verifier's."""
+ATTENTION_OVERHEAD = 32
+"""The fixed cost of one sequence's attention, in cached tokens."""
+
+
+class Work(NamedTuple):
+    """The size of a pass."""
+
+    rows: int
+    reads: int
+    """Cached tokens that attention reads, summed over the sequences."""
+    row_reads: int
+    """The same, counted once for each row."""
+
+    @classmethod
+    def of(cls, sizes: list[tuple[int, int]]) -> "Work":
+        """From each sequence's rows and the cached tokens that they see."""
+        rows = reads = row_reads = 0
+        for count, context in sizes:
+            rows += count
+            reads += context + ATTENTION_OVERHEAD
+            row_reads += count * (context + ATTENTION_OVERHEAD)
+        return cls(rows, reads, row_reads)
+
+    def plus_row(self, context: int) -> "Work":
+        return Work(self.rows + 1, self.reads, self.row_reads + context + ATTENTION_OVERHEAD)
+
+
+@dataclass(slots=True)
+class _Point:
+    cost: float
+    samples: int
+    last_seen: int
+
+
+class _Curve:
+    """Cost against rows. Between its points it gives the least that the cost could be."""
+
+    def __init__(self) -> None:
+        self.points: dict[int, _Point] = {}
+        self._rows: list[int] = []
+
+    def at(self, rows: int) -> float:
+        if point := self.points.get(rows):
+            return point.cost
+        # More rows never cost less in all, nor more apiece.
+        index, cost = bisect_left(self._rows, rows), 0.0
+        if index:
+            cost = self.points[self._rows[index - 1]].cost
+        if index < len(self._rows):
+            cost = max(cost, self.points[self._rows[index]].cost * rows / self._rows[index])
+        return cost
+
+    def record(self, rows: int, cost: float, now: int) -> float:
+        """Returns the ratio of this cost to a settled estimate, or 1."""
+        if rows > EXACT_ROWS:
+            rounded = 1 << rows.bit_length() - 1
+            rows, cost = max(rounded, EXACT_ROWS + 1), cost * rounded / rows
+        point = self.points.get(rows)
+        if point is None:
+            self.points[rows] = _Point(cost, 1, now)
+            self._rows = sorted(self.points)
+            return 1.0
+        point.samples += 1
+        point.last_seen = now
+        ratio = cost / point.cost
+        if point.samples <= 3 and ratio < 1:  # A cold or interrupted pass is only ever too slow.
+            point.cost = cost
+            return 1.0
+        ratio = min(max(ratio, 0.7), 1.3)
+        point.cost *= ratio ** max(1 / point.samples, 0.08)
+        return ratio if point.samples > 3 else 1.0
+
+    def forget(self, now: int) -> None:
+        # A single measurement may be a fluke, so it is kept for less time.
+        self.points = {
+            rows: point
+            for rows, point in self.points.items()
+            if now - point.last_seen < MEMORY * min(point.samples + 1, 4) // 4
+        }
+        self._rows = sorted(self.points)
+
+
+class PassCosts:
+    """Seconds, as linear layers by width and rows plus attention by rows and cached tokens.
+
+    What has not been measured is guessed low, so that it gets tried and then is measured.
+    """
+
+    def __init__(self, verifier_bits: int) -> None:
+        self._verifier_bits = verifier_bits
+        self._linear: defaultdict[int, _Curve] = defaultdict(_Curve)
+        self._attention = _Curve()
+        self._load = 1.0
+        """Scales every cost, so that a busier machine does not make idle options look cheap."""
+        self._passes = 0
+
+    @property
+    def known(self) -> bool:
+        return bool(self._linear[self._verifier_bits].points)
+
+    def predict(self, bits: int, work: Work) -> float:
+        linear = self._linear[bits].at(work.rows)
+        if bits != self._verifier_bits and work.rows not in self._linear[bits].points:
+            linear = max(linear, UNTRIED_SHARE * self._linear[self._verifier_bits].at(work.rows))
+        rows, remainder = divmod(work.row_reads, work.reads)
+        attention = self._attention.at(rows) * (work.reads - remainder)
+        if remainder:
+            attention += self._attention.at(rows + 1) * remainder
+        return (linear + attention) * self._load
+
+    def record(self, bits: int, work: Work, seconds: float, attention_seconds: float) -> None:
+        self._passes += 1
+        linear = max(seconds - attention_seconds, 1e-9) / self._load
+        attention = max(attention_seconds, 1e-12) / self._load / work.reads
+        self._attention.record(round(work.row_reads / work.reads), attention, self._passes)
+        self._load *= self._linear[bits].record(work.rows, linear, self._passes) ** 0.25
+        if self._passes % 50 == 0:
+            for curve in (self._attention, *self._linear.values()):
+                curve.forget(self._passes)

@@ -1,0 +1,221 @@
+"""Decides which drafts to make. It holds no tensors: only costs, odds and counts.
+
+One rule covers every choice: do something when the tokens that it is expected to add exceed
+what its time would yield at the current rate of decoding.
+"""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from qspec_llm.options import DraftSpec
+from qspec_llm.speculation.costs import PassCosts, Work
+from qspec_llm.speculation.odds import Odds
+
+log = logging.getLogger(__name__)
+
+MAX_PASSES = 12
+BUDGETS = {256: 0.90, 512: 0.93, 1024: 0.955, 2048: 0.975}
+"""Cached tokens that a sparse draft may read, with the agreement assumed until it is measured."""
+WIDTH_PRIORS = {4: 0.94, 8: 0.99, 16: 1.0}
+MARGINS = (0.1, 0.25, 0.5, 1.0, 2.0, 4.0)
+MARGIN_DOUBT = (5.0, 4.0, 2.5, 1.2, 0.5, 0.2, 0.05)
+"""How much likelier than average a rejection is assumed to be, in each class of margin."""
+PASS_HURDLE = 1.05
+"""A draft pass must win clearly, since its cost is known only roughly."""
+ROW_HURDLE = 0.04
+"""Tokens that an extra row must be expected to add even where it measures as free."""
+REPLAN_ROUNDS = 8
+FADE_ROUNDS = 400
+
+
+class Variant(NamedTuple):
+    """A kind of draft pass."""
+
+    bits: int
+    budget: int | None = None
+
+    def __str__(self) -> str:
+        return f"a{self.bits}" + (f"+sparse({self.budget})" if self.budget else "")
+
+    def reads(self, context: int) -> int:
+        return min(context, self.budget or context)
+
+
+@dataclass(slots=True)
+class Prospect:
+    """One sequence's drafts so far in a round."""
+
+    context: int
+    sampled: bool
+    drafts: int = 0
+    survival: float = 1.0
+    """The chance that all of them will be kept."""
+
+
+class Planner:
+    def __init__(self, spec: DraftSpec, verifier_bits: int) -> None:
+        self.spec = spec
+        self.costs = PassCosts(verifier_bits)
+        self.reason = "nothing has been measured yet"
+        self.choices: Counter[str] = Counter()
+        """Rounds, by what they drafted with."""
+        self._bits = verifier_bits
+        self._odds = Odds()
+        self._rounds = 0
+        self._variant: Variant | None = None
+        self._planned = (-REPLAN_ROUNDS, 0)
+        self._gained = self._spent = 4.0
+        self._lookup_yield = 0.0
+        self._plain_rate = self._rate = 0.0
+
+    def begin(self, prospects: list[Prospect]) -> Variant | None:
+        """Starts a round, and says which draft pass to use in it, if any."""
+        self._rounds += 1
+        if self._rounds % FADE_ROUNDS == 0:
+            self._odds.fade()
+        plain = self.costs.predict(self._bits, _verify_work(prospects))
+        self._plain_rate = len(prospects) / max(plain, 1e-9)
+        self._rate = self._plain_rate * max(1.0, self._gained / self._spent)
+        when, size = self._planned
+        if self._rounds - when >= REPLAN_ROUNDS or size != len(prospects):
+            self._planned = (self._rounds, len(prospects))
+            self._variant = self._best_variant(prospects, plain)
+        return self._variant
+
+    def worth_a_pass(
+        self, variant: Variant, everyone: list[Prospect], able: list[Prospect], guessed: list[float]
+    ) -> list[bool]:
+        """Which of `able` should draft again, given the tokens that lookup expects to give each."""
+        verify = _verify_work(everyone)
+        row = self._row_cost(verify, len(able))
+        gains = []
+        for prospect, free in zip(able, guessed, strict=True):
+            agreement = self.agreement(variant, prospect) ** (1 + free)
+            gain = prospect.survival * (agreement * (1 + free + self._lookup_yield) - free)
+            gains.append(gain - self._rate * row)
+        # The likeliest sequences share a pass; an unsure one stays only where its row is cheap.
+        order = sorted(range(len(able)), key=gains.__getitem__, reverse=True)
+        best, best_count, total, sizes = 0.0, 0, 0.0, []
+        for count, index in enumerate(order, 1):
+            total += gains[index]
+            sizes.append((1, variant.reads(able[index].context)))
+            cost = PASS_HURDLE * self.costs.predict(variant.bits, Work.of(sizes))
+            if total - self._rate * cost > best:
+                best, best_count = total - self._rate * cost, count
+        chosen = set(order[:best_count])
+        return [index in chosen for index in range(len(able))]
+
+    def rows_worth_adding(
+        self, bits: int, work: Work, contexts: list[int], chances: list[list[float]]
+    ) -> list[int]:
+        """How many of each sequence's guesses to add to a pass, given their falling chances."""
+        ranked = sorted(((c, i) for i, row in enumerate(chances) for c in row), reverse=True)
+        counts = [0] * len(chances)
+        if not ranked or not self.costs.known:
+            return counts
+        base = cost = self.costs.predict(bits, work)
+        best, best_count, total = 0.0, 0, 0.0
+        for count, (chance, index) in enumerate(ranked, 1):
+            work = work.plus_row(contexts[index])
+            total += chance - ROW_HURDLE
+            cost = max(base, self.costs.predict(bits, work))
+            surplus = total - self._rate * (cost - base)
+            if surplus > best:
+                best, best_count = surplus, count
+            elif surplus < best - 1:
+                break
+        for _, index in ranked[:best_count]:
+            counts[index] += 1
+        return counts
+
+    def agreement(self, variant: Variant, prospect: Prospect, margin: float | None = None) -> float:
+        """The chance that the verifier keeps a token of this draft pass."""
+        kind = _kind(variant, prospect)
+        prior = WIDTH_PRIORS[kind[0]] * BUDGETS.get(kind[1] or 0, 1.0)
+        overall = self._odds.chance(kind, prior)
+        if margin is None:
+            return overall
+        sureness = _sureness(margin)
+        prior = max(0.3 * overall, 1 - (1 - overall) * MARGIN_DOUBT[sureness])
+        return self._odds.chance((kind, sureness), prior)
+
+    def record_draft(self, variant: Variant, prospect: Prospect, margin: float, kept: bool) -> None:
+        kind = _kind(variant, prospect)
+        self._odds.record(kind, kept)
+        self._odds.record((kind, _sureness(margin)), kept)
+
+    def record_lookup(self, expected: float) -> None:
+        # Capped, because a long match goes on whether or not a pass is made.
+        self._lookup_yield += (min(expected, 1.0) - self._lookup_yield) / 32
+
+    def end(self, choice: str, tokens: int, seconds: float) -> None:
+        """Closes a round that gave `tokens` tokens."""
+        self.choices[choice] += 1
+        self._gained = 0.9 * self._gained + tokens
+        self._spent = 0.9 * self._spent + min(seconds * self._plain_rate, 2.0 * tokens + 8)
+
+    def _row_cost(self, work: Work, rows: int) -> float:
+        """Seconds that a row adds to the verify pass, taken over a few to smooth the noise."""
+        rows = max(rows, 2)
+        context = work.row_reads // work.rows
+        more = Work(work.rows + rows, work.reads, work.row_reads + rows * context)
+        extra = self.costs.predict(self._bits, more) - self.costs.predict(self._bits, work)
+        return max(extra, 0.0) / rows
+
+    def _variants(self, longest: int) -> list[Variant]:
+        spec = self.spec
+        budgets = [budget for budget in BUDGETS if 1.5 * budget <= longest]
+        if not spec.auto:
+            allowed: list[int | None] = [*budgets] if spec.sparse and budgets else [None]
+            return [Variant(spec.bits or self._bits, b) for b in allowed] if spec.has_pass else []
+        widths = [bits for bits in (8, 4, 16) if bits <= self._bits]
+        variants = [Variant(bits, budget) for bits in widths for budget in (None, *budgets)]
+        return [variant for variant in variants if variant != Variant(self._bits)]
+
+    def _best_variant(self, prospects: list[Prospect], plain: float) -> Variant | None:
+        variants = self._variants(max(prospect.context for prospect in prospects))
+        if not variants or not self.costs.known:
+            return None if self.spec.auto or not variants else variants[0]
+        size, typical = len(prospects), max(prospects, key=lambda prospect: prospect.context)
+        verify = _verify_work(prospects)
+        verifying = [
+            self.costs.predict(self._bits, Work(size * n, verify.reads, verify.row_reads * n))
+            for n in range(2, 10)
+        ]
+        options = []
+        for variant in variants:
+            work = Work.of([(1, variant.reads(prospect.context)) for prospect in prospects])
+            cost, agreement = (
+                self.costs.predict(variant.bits, work),
+                self.agreement(variant, typical),
+            )
+            tokens = 1.0
+            for passes, checking in enumerate(verifying, 1):
+                tokens += agreement**passes
+                speed = tokens * plain / (passes * cost * PASS_HURDLE + max(checking, plain))
+                options.append((speed, passes, cost, agreement, variant))
+        speed, passes, cost, agreement, variant = max(options, key=lambda option: option[0])
+        pays = speed > 1 or not self.spec.auto
+        self.reason = (
+            f"at batch {size}, the best draft pass is {variant}: it costs {cost / plain:.2f} of a "
+            f"plain step and agrees {agreement:.0%} of the time, so {passes} a round should give "
+            f"{speed:.2f}x" + ("" if pays else ", and none is made")
+        )
+        if (variant if pays else None) != self._variant:
+            log.info("planner: %s", self.reason)
+        return variant if pays else None
+
+
+def _verify_work(prospects: list[Prospect]) -> Work:
+    return Work.of([(1 + prospect.drafts, prospect.context) for prospect in prospects])
+
+
+def _kind(variant: Variant, prospect: Prospect) -> tuple[int, int | None, bool]:
+    sparse = variant.reads(prospect.context) < prospect.context
+    return variant.bits, variant.budget if sparse else None, prospect.sampled
+
+
+def _sureness(margin: float) -> int:
+    return sum(margin >= edge for edge in MARGINS)

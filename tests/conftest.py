@@ -1,0 +1,35 @@
+import os
+
+import pytest
+from hypothesis import settings
+from support import SMOL
+
+from qspec_llm import LLM
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    """Keeps the tests out of the user's cache. QSPEC_TEST_CACHE saves quantizing on each run."""
+    folder = os.environ.get("QSPEC_TEST_CACHE") or tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("QSPEC_CACHE", str(folder))
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of an unquantized random Llama. Copy it before changing it."""
+    import tiny  # PyTorch is slow to load, and many tests do without it.
+
+    folder = tmp_path_factory.mktemp("tiny")
+    tiny.save_model(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smol_off(cache):
+    """The real model with drafts off and no prefix cache: what every other run must equal."""
+    return LLM(SMOL, draft="off", enable_prefix_caching=False)
