@@ -5,15 +5,20 @@ from typing import Any
 
 from qspec_llm.errors import ModelError
 from qspec_llm.models.config import Config
-from qspec_llm.models.llama import llama
+from qspec_llm.models.decoder import decoder
+from qspec_llm.models.families import FAMILIES
 from qspec_llm.program import Program
 
 
 def build_program(config: Mapping[str, Any], max_model_len: int | None = None) -> Program:
     kind = config.get("model_type")
-    if kind != "llama":
-        raise ModelError(f"the architecture {kind!r:.80} is not supported; QSpec runs: llama")
-    program = llama(Config(config))
+    if not isinstance(kind, str) or kind not in FAMILIES:
+        raise ModelError(
+            f"the architecture {kind!r:.80} is not supported; "
+            f"QSpec runs dense text models of these types: {', '.join(FAMILIES)}"
+        )
+    fields = Config(config)
+    program = decoder(fields, FAMILIES[kind](fields), max_model_len)
     if max_model_len is not None and max_model_len > program.max_positions:
         raise ModelError(
             f"max_model_len is {max_model_len}, but the model has {program.max_positions} positions"

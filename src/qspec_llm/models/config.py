@@ -1,10 +1,14 @@
 """Typed reading of a config.json."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from qspec_llm import checks
 from qspec_llm.errors import InputError, ModelError
+
+MAX_POSITIONS = 2**24
+"""Rotary angles take a position as a 32-bit float, which counts no further."""
 
 
 class Config:
@@ -12,20 +16,38 @@ class Config:
 
     def __init__(self, fields: Mapping[str, Any]) -> None:
         self.fields = {name: value for name, value in fields.items() if value is not None}
+        self.nulls = fields.keys() - self.fields.keys()
 
-    def size(self, name: str, default: int | None = None, limit: int = 2**22) -> int:
-        try:
-            return checks.integer(name, self.fields.get(name, default), 1, limit)
-        except InputError as error:
-            raise ModelError(f"in the model's config, {error}") from None
+    def size(
+        self, name: str, default: int | None = None, limit: int = 2**22, *, least: int = 1
+    ) -> int:
+        with _blaming_the_model():
+            return checks.integer(name, self.fields.get(name, default), least, limit)
 
     def number(self, name: str, default: float | None = None) -> float:
-        try:
+        with _blaming_the_model():
             return checks.number(name, self.fields.get(name, default), 0, 1e30, above=True)
-        except InputError as error:
-            raise ModelError(f"in the model's config, {error}") from None
+
+    def numbers(self, name: str, length: int) -> list[float]:
+        values = self.fields.get(name)
+        if not isinstance(values, list) or len(values) != length:
+            raise ModelError(f"in the model's config, {name} must be a list of {length} numbers")
+        with _blaming_the_model():
+            return [checks.number(name, value, 0, 1e30, above=True) for value in values]
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        with _blaming_the_model():
+            return checks.flag(name, self.fields.get(name, default))
 
     def require(self, name: str, *supported: object) -> None:
         """Refuses a field that would change the arithmetic in a way that is not implemented."""
         if self.fields.get(name, supported[0]) not in supported:
             raise ModelError(f"the model's {name} of {self.fields[name]!r:.80} is not supported")
+
+
+@contextmanager
+def _blaming_the_model() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise ModelError(f"in the model's config, {error}") from None

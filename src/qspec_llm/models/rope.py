@@ -1,17 +1,116 @@
-"""The frequencies of rotary position embeddings."""
+"""The frequencies of rotary position embeddings, and the ways of stretching them."""
+
+import math
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from qspec_llm.errors import ModelError
-from qspec_llm.models.config import Config
+from qspec_llm.models.config import MAX_POSITIONS, Config
+
+SCALINGS = ("default", "linear", "llama3", "yarn", "longrope")
+ORIGINAL = "original_max_position_embeddings"
+Doubles = NDArray[np.float64]
 
 
-def rotary_frequencies(config: Config, head_dim: int) -> tuple[float, ...]:
+class Rotary(NamedTuple):
+    frequencies: Doubles
+    scale: float
+    positions: int
+
+
+def rotary(
+    config: Config, head_dim: int, partial: bool, positions: int, max_model_len: int | None
+) -> Rotary:
+    """`positions` stands in where the config has no max_position_embeddings."""
+    rope, kind = _settings(config)
+    if not partial:
+        rope.require("partial_rotary_factor", 1)
+    width = int(head_dim * rope.number("partial_rotary_factor", 1))
+    theta = rope.number("rope_theta", 10000)
+    if width % 2 or not 0 < width <= head_dim or theta <= 1:
+        raise ModelError(
+            f"the model's rope_theta ({theta:g}) must be above 1, and its partial_rotary_factor "
+            f"must leave an even part of a head ({width} of {head_dim})"
+        )
+    frequencies, scale = theta ** (-np.arange(0, width, 2) / width), 1.0
+    positions = config.size("max_position_embeddings", positions, MAX_POSITIONS)
+    original = rope.size(ORIGINAL, positions, MAX_POSITIONS, least=2) if kind in SCALINGS[2:] else 0
+    with np.errstate(all="ignore"):
+        if kind == "linear":
+            frequencies /= rope.number("factor")
+            positions = max(positions, int(positions * rope.number("factor")))
+        elif kind == "llama3":
+            frequencies = _llama3(rope, frequencies, original)
+        elif kind == "yarn":
+            factor = rope.number("factor", positions / original)
+            frequencies, scale = _yarn(rope, frequencies, original, factor, theta)
+            positions = max(positions, int(original * factor))
+        elif kind == "longrope":
+            # Chosen once: switching as a sequence grows would make keys depend on chunking.
+            long = (max_model_len or positions) > original
+            frequencies /= rope.numbers("long_factor" if long else "short_factor", width // 2)
+            factor = max(rope.number("factor", positions / original), 1)
+            scale = rope.number("attention_factor", math.sqrt(1 + math.log(factor, original)))
+    if not (np.all(frequencies < 1e6) and scale < 1e6):
+        raise ModelError(f"the model's {kind} rope_scaling gives rotations that are out of range")
+    return Rotary(frequencies, scale, min(positions, MAX_POSITIONS))
+
+
+def _settings(config: Config) -> tuple[Config, str]:
+    """The RoPE fields under every spelling, with the precedence that transformers gives them."""
     given = config.fields.get("rope_scaling") or config.fields.get("rope_parameters") or {}
-    if not isinstance(given, dict):
-        raise ModelError(f"the model's rope_scaling of {given!r:.80} is not an object")
-    rope = Config({"rope_type": given.get("type"), **config.fields, **given})
-    rope.require("rope_type", "default")
-    rope.require("partial_rotary_factor", 1)
-    frequencies = rope.number("rope_theta", 10000.0) ** (-np.arange(0, head_dim, 2) / head_dim)
-    return tuple(frequencies.tolist())
+    if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
+        raise ModelError(f"the model's rope_scaling of {given!r:.80} is not supported")
+    fields = {name: config.fields.get(name) for name in ("rope_theta", "partial_rotary_factor")}
+    fields |= Config(given).fields
+    if ORIGINAL in config.fields:
+        fields[ORIGINAL] = config.fields[ORIGINAL]
+    kind = fields.get("rope_type", fields.get("type", "default"))
+    if kind in ("su", "yarn") and "long_factor" in fields:  # Phi-3's earlier names.
+        kind = "longrope"
+    if kind not in SCALINGS:
+        raise ModelError(
+            f"the model's rope_scaling has the rope_type {kind!r:.80}, which is not supported; "
+            f"QSpec runs: {', '.join(SCALINGS)}"
+        )
+    rope = Config(fields)
+    for name in ("mrope_section", "long_mscale", "short_mscale"):
+        rope.require(name, None)
+    return rope, kind
+
+
+def _llama3(rope: Config, frequencies: Doubles, original: int) -> Doubles:
+    low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    if high < low:
+        raise ModelError("the model's high_freq_factor is below its low_freq_factor")
+    turns = original * frequencies / (2 * math.pi)
+    return _slowed(frequencies, rope.number("factor"), (high - turns) / (high - low))
+
+
+def _yarn(
+    rope: Config, frequencies: Doubles, original: int, factor: float, theta: float
+) -> tuple[Doubles, float]:
+    pairs = len(frequencies)
+    # The pairs that turn beta_fast and beta_slow times over the original context.
+    first, last = (
+        pairs * (math.log(original / (2 * math.pi), theta) - math.log(turns, theta))
+        for turns in (rope.number("beta_fast", 32), rope.number("beta_slow", 1))
+    )
+    if rope.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0.0), min(last, 2.0 * pairs - 1)
+    share = (np.arange(pairs) - float(first)) / float(last - first or 0.001)
+
+    growth = 0.1 * math.log(max(factor, 1))
+    scale = 1 + growth
+    if rope.fields.get("mscale") and rope.fields.get("mscale_all_dim"):
+        scale = (1 + growth * rope.number("mscale")) / (1 + growth * rope.number("mscale_all_dim"))
+    return _slowed(frequencies, factor, share), rope.number("attention_factor", scale)
+
+
+def _slowed(frequencies: Doubles, factor: float, share: Doubles) -> Doubles:
+    """Each frequency as it is where `share` is 0 or less, and over `factor` where 1 or more."""
+    share = share.clip(0, 1)
+    return frequencies * (1 - share + share / factor)
