@@ -35,6 +35,6 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
 
 def file_in(folder: Path, name: object) -> Path:
     """A file that an index names. It cannot point outside the folder."""
-    if not isinstance(name, str) or Path(name).name != name or name in ("", ".."):
+    if not isinstance(name, str) or Path(name).name != name or name in ("", "..") or "\0" in name:
         raise ModelError(f"{folder} lists {name!r:.80}, which is not a plain file name")
     return folder / name

@@ -7,13 +7,36 @@ from pathlib import Path
 from qspec_llm.errors import ModelError
 
 # Neither pickles nor code are ever fetched.
-SMALL_FILES = ("*.json", "chat_template.jinja")
-WEIGHT_FILES = ("model*.safetensors", "weights-*.safetensors")
+SMALL_FILES = ("*.json", "chat_template.jinja", "additional_chat_templates/*.jinja")
+WEIGHT_FILES = ("model*.safetensors", "gptq_model*.safetensors", "weights-*.safetensors")
+HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
 
 
 def check_hub_id(model: str) -> None:
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model, re.ASCII):
-        raise ModelError(f"{model!r:.200} is neither a folder here nor a hub id like owner/name")
+    if not HUB_ID.fullmatch(model) or (":" not in model and model.endswith(".gguf")):
+        raise ModelError(
+            f"{model!r:.200} is neither a folder or file here nor a hub id like owner/name"
+        )
+
+
+def download_gguf(model: str, revision: str | None) -> Path:
+    """`model` is owner/name:Q4_0, or owner/name:file.gguf. Returns the file, or its first part."""
+    repository, _, wanted = model.partition(":")
+    stem = "".join(f"[{c.lower()}{c.upper()}]" if c.isalpha() else c for c in wanted)
+    if wanted.endswith(".gguf"):
+        patterns = [re.sub(r"-\d{5}-of-", "-*-of-", wanted)]
+    else:
+        patterns = [f"*[-._]{stem}{end}.gguf" for end in ("", "-*-of-*")]
+    folder = download(repository, revision, patterns)
+    found = sorted({path for pattern in patterns for path in folder.glob(pattern)})
+    found = [path for path in found if not re.search(r"-(?!00001)\d{5}-of-", path.name)]
+    if len(found) != 1:
+        names = "".join(f", {path.name}" for path in found)
+        raise ModelError(
+            f"{repository} has {len(found)} GGUF files that match {wanted}{names}; "
+            f"name one, as in {repository}:FILE.gguf"
+        )
+    return found[0]
 
 
 def download(model: str, revision: str | None, patterns: Sequence[str]) -> Path:
@@ -23,7 +46,10 @@ def download(model: str, revision: str | None, patterns: Sequence[str]) -> Path:
     check_hub_id(model)
     try:
         folder = snapshot_download(
-            model, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"]
+            model,
+            revision=revision,
+            allow_patterns=list(patterns),
+            ignore_patterns=["*/*.json", "*/*.safetensors", "*/*.gguf"],
         )
     except errors.GatedRepoError:
         cause = "it is gated; accept its terms on the hub and set HF_TOKEN"

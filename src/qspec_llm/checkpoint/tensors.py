@@ -18,6 +18,7 @@ DTYPES: dict[str, np.dtype[Any]] = {"BF16": BFLOAT16} | {
     name: np.dtype(f"<{name[0].lower()}{int(name[1:]) // 8}")
     for name in ("F16", "F32", "U8", "I8", "I16", "I32", "I64")
 }
+FLOATS = ("F16", "BF16", "F32")
 
 
 @dataclass(frozen=True)
@@ -40,26 +41,44 @@ class TensorFiles:
     def __contains__(self, name: str) -> bool:
         return name in self.entries
 
-    def entry(self, name: str) -> Entry:
+    def entry(self, name: str, shape: tuple[int, ...] | None = None) -> Entry:
         if name not in self.entries:
             where = self.paths[0] if len(self.paths) == 1 else self.paths[0].parent
             raise ModelError(f"{where} has no tensor {name}")
-        return self.entries[name]
-
-    def read(self, name: str, shape: tuple[int, ...] | None = None) -> NDArray[Any]:
-        entry = self.entry(name)
+        entry = self.entries[name]
         if shape is not None and entry.shape != shape:
             raise ModelError(
                 f"{name} in {entry.path} has shape {entry.shape}, but the config implies {shape}"
             )
+        return entry
+
+    def typed(self, name: str, shape: tuple[int, ...], *dtypes: str) -> Entry:
+        entry = self.entry(name, shape)
+        if entry.dtype not in dtypes:
+            raise ModelError(
+                f"{name} in {entry.path} has type {entry.dtype}, not {' or '.join(dtypes)}"
+            )
+        return entry
+
+    def read(
+        self, name: str, shape: tuple[int, ...] | None = None, rows: range | None = None
+    ) -> NDArray[Any]:
+        entry = self.entry(name, shape)
         if entry.dtype not in DTYPES:
             raise ModelError(f"{name} in {entry.path} has the unsupported type {entry.dtype}")
-        dtype = DTYPES[entry.dtype]
-        size = math.prod(entry.shape) * dtype.itemsize
-        data = np.fromfile(entry.path, np.uint8, size, offset=entry.offset)
-        if len(data) < size:
-            raise ModelError(f"{entry.path} was cut short while it was being read")
-        return data.view(dtype).reshape(entry.shape)
+        dtype, shape, offset = DTYPES[entry.dtype], entry.shape, entry.offset
+        if rows is not None:
+            shape = (len(rows), *shape[1:])
+            offset += rows.start * math.prod(shape[1:]) * dtype.itemsize
+        data = read_bytes(entry.path, offset, math.prod(shape) * dtype.itemsize)
+        return data.view(dtype).reshape(shape)
+
+
+def read_bytes(path: Path, offset: int, size: int) -> NDArray[np.uint8]:
+    data = np.fromfile(path, np.uint8, size, offset=offset)
+    if len(data) < size:
+        raise ModelError(f"{path} was cut short while it was being read")
+    return data
 
 
 def _entries(path: Path) -> dict[str, Entry]:

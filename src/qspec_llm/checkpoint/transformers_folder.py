@@ -1,69 +1,119 @@
 """Reads a model folder as transformers saves it."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from qspec_llm.assets import ModelAssets, TextAssets
-from qspec_llm.checkpoint.files import file_in, read_json, read_text
-from qspec_llm.checkpoint.tensors import TensorFiles
+from qspec_llm.assets import ModelAssets
+from qspec_llm.checkpoint.files import file_in, read_json
+from qspec_llm.checkpoint.foreign import ForeignWeights, Rounder, in_pieces, to_eight_bits
+from qspec_llm.checkpoint.packed import PackedMatrix, Scheme, read_scheme
+from qspec_llm.checkpoint.tensors import FLOATS, TensorFiles
+from qspec_llm.checkpoint.tokenizer_files import read_text_assets
 from qspec_llm.errors import ModelError
 from qspec_llm.matrix import Floats, Matrix, Run
 
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
-class FloatWeights:
+
+class FloatWeights(ForeignWeights):
     def __init__(self, tensors: TensorFiles) -> None:
         self.tensors = tensors
+
+    def stored_type(self, name: str, shape: tuple[int, int]) -> str:
+        return self.tensors.typed(f"{name}.weight", shape, *FLOATS).dtype
 
     def matrix(self, name: str, shape: tuple[int, int]) -> Matrix:
         return Matrix((Run(16, self.tensors.read(f"{name}.weight", shape)),))
 
     def vector(self, name: str, length: int) -> Floats:
-        return self.tensors.read(name, (length,)).astype(np.float32)
+        self.tensors.typed(name, (length,), *FLOATS)
+        return self.tensors.read(name).astype(np.float32)
 
 
-def read_folder(folder: Path, name: str) -> ModelAssets:
+class PackedWeights(FloatWeights):
+    """Packed matrices keep their values. Those that were left as floats go to 8 bits."""
+
+    def __init__(self, tensors: TensorFiles, scheme: Scheme, rounder: Rounder) -> None:
+        super().__init__(tensors)
+        self._scheme, self._rounder = scheme, rounder
+
+    def stored_type(self, name: str, shape: tuple[int, int]) -> str:
+        if packed := self._packed(name, shape):
+            return f"INT{packed.bits}"
+        return super().stored_type(name, shape)
+
+    def matrix(self, name: str, shape: tuple[int, int]) -> Matrix:
+        if packed := self._packed(name, shape):
+            return packed.read()
+
+        def convert(rows: range) -> Run:
+            weights = self.tensors.read(f"{name}.weight", shape, rows)
+            return to_eight_bits(name, weights, self._rounder)
+
+        return Matrix((in_pieces(shape, convert),))
+
+    def _packed(self, name: str, shape: tuple[int, int]) -> PackedMatrix | None:
+        if f"{name}.{self._scheme.codes}" not in self.tensors:
+            return None
+        return PackedMatrix(self.tensors, name, shape, self._scheme)
+
+
+def read_folder(folder: Path, name: str, rounder: Rounder | None = None) -> ModelAssets:
+    """A folder that another tool quantized needs `rounder` for the tensors it left as floats."""
+    config = read_folder_config(folder)
+    scheme = read_scheme(config)
+    tensors = open_tensors(folder)
+    if config.get("tie_word_embeddings") and HEAD in tensors:
+        if EMBEDDING not in tensors:
+            tensors.entries[EMBEDDING] = tensors.entries[HEAD]
+        elif not _same_values(tensors, EMBEDDING, HEAD):  # As in transformers, the tensors win.
+            config["tie_word_embeddings"] = False
+    text = read_text_assets(folder, config)
+    if scheme is None:
+        return ModelAssets(name, config, FloatWeights(tensors), text, None)
+    if rounder is None:
+        raise ModelError(f"{name} is already quantized; start from the original model")
+    weights = PackedWeights(tensors, scheme, rounder)
+    return ModelAssets(name, config, weights, text, {"method": scheme.method})
+
+
+def read_folder_config(folder: Path) -> dict[str, Any]:
+    """config.json, with the settings that early AutoGPTQ and AutoAWQ kept beside it."""
     config = read_json(folder / "config.json")
-    if config.get("quantization_config"):
-        raise ModelError(f"{name} was quantized by another tool; use the unquantized model")
-    weights = FloatWeights(open_tensors(folder))
-    return ModelAssets(name, config, weights, read_text_assets(folder, config), None)
+    for file, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
+        if not config.get("quantization_config") and (folder / file).exists():
+            config["quantization_config"] = {"quant_method": method} | read_json(folder / file)
+    return config
 
 
 def open_tensors(folder: Path) -> TensorFiles:
-    index = folder / "model.safetensors.index.json"
-    if (folder / "model.safetensors").exists() or not index.exists():
-        return TensorFiles([folder / "model.safetensors"])
-    shards = read_json(index).get("weight_map")
-    if not isinstance(shards, dict) or not shards:
-        raise ModelError(f"{index} has no weight_map")
-    return TensorFiles(sorted({file_in(folder, shard) for shard in shards.values()}))
+    whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if whole.exists():
+        return TensorFiles([whole])
+    if index.exists():
+        shards = read_json(index).get("weight_map")
+        if not isinstance(shards, dict) or not shards:
+            raise ModelError(f"{index} has no weight_map")
+        return TensorFiles(sorted({file_in(folder, shard) for shard in shards.values()}))
+    if len(named := list(folder.glob("gptq_model*.safetensors"))) == 1:
+        return TensorFiles(named)
+    pickle = min((path.name for path in folder.iterdir() if path.suffix in PICKLES), default=None)
+    raise ModelError(
+        f"{whole} is missing, and so is {index.name}; QSpec reads weights only from safetensors"
+        + (f", since a pickle such as {pickle} can run code" if pickle else "")
+    )
 
 
-def read_text_assets(folder: Path, config: Mapping[str, Any]) -> TextAssets:
-    settings = read_json(folder / "special_tokens_map.json", optional=True)
-    for key, value in read_json(folder / "tokenizer_config.json", optional=True).items():
-        if value is not None:
-            settings[key] = value
-    special = {}
-    for key, value in settings.items():
-        content = value.get("content") if isinstance(value, dict) else value
-        if key.endswith("_token") and isinstance(content, str):
-            special[key] = content
-
-    template = settings.get("chat_template")
-    if (folder / "chat_template.jinja").exists():
-        template = read_text(folder / "chat_template.jinja")
-
-    ends: list[int] = []
-    for source in (read_json(folder / "generation_config.json", optional=True), config):
-        ids = source.get("eos_token_id")
-        ends += [i for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int)]
-    return TextAssets(
-        read_text(folder / "tokenizer.json"),
-        template if isinstance(template, str) else None,
-        special,
-        tuple(dict.fromkeys(ends)),
+def _same_values(tensors: TensorFiles, first: str, second: str) -> bool:
+    shape = tensors.entry(first).shape
+    if len(shape) != 2 or 0 in shape or tensors.entry(second).shape != shape:
+        return True  # One of them is no head, and the config says to use the other.
+    rows = range(shape[0])
+    pieces = (rows[start : start + 1024] for start in rows[::1024])
+    return all(
+        np.array_equal(*(tensors.read(n, rows=piece).astype(np.float32) for n in (first, second)))
+        for piece in pieces
     )

@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError
+from jinja2 import TemplateError, nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from qspec_llm.errors import InputError, ModelError
@@ -17,14 +19,16 @@ class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         # The settings and helpers that templates written for transformers rely on.
         environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=["jinja2.ext.loopcontrols", _Generation],
         )
         environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _refuse
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         try:
             self._template = environment.from_string(source)
-        except TemplateError as error:
+        except (TemplateError, RecursionError, SyntaxError) as error:
             raise ModelError(f"the model's chat template cannot be read: {error}") from None
         self._defaults = {
             **special_tokens,
@@ -41,6 +45,17 @@ class ChatTemplate:
             return self._template.render({**self._defaults, **(variables or {}), "messages": plain})
         except Exception as error:  # A template is a program, and can fail in any way.
             raise InputError(f"the chat template refused the conversation: {error}") from None
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's words for training, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
 
 
 def _plain(message: object, index: int) -> dict[str, Any]:

@@ -1,0 +1,82 @@
+"""What the readers of other tools' files share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qspec_llm.errors import ModelError
+from qspec_llm.matrix import Floats, Matrix, Run
+from qspec_llm.program import Program
+
+Rounder = Callable[[NDArray[Any], int, int], Run]
+"""Takes weights, bits and a group size."""
+PIECE_WEIGHTS = 1 << 23
+"""Converted at a time, so that a large head is never whole in 32-bit floats."""
+
+
+class ForeignWeights(ABC):
+    """Weights in a file that another tool wrote."""
+
+    @abstractmethod
+    def matrix(self, name: str, shape: tuple[int, int]) -> Matrix: ...
+
+    @abstractmethod
+    def vector(self, name: str, length: int) -> Floats: ...
+
+    @abstractmethod
+    def stored_type(self, name: str, shape: tuple[int, int]) -> str:
+        """Checks a matrix against the headers, reading none of it, and names its type."""
+
+    def check(self, program: Program) -> dict[str, str]:
+        """Refuses files that do not hold the program's tensors. Returns each matrix's type."""
+        types = {name: self.stored_type(name, shape) for name, shape in program.matrices().items()}
+        for name, length in program.vectors().items():
+            finite(name, self.vector(name, length))
+        return types
+
+
+def finite(name: str, values: NDArray[Any]) -> NDArray[Any]:
+    with np.errstate(invalid="ignore"):
+        if not np.isfinite(values).all():
+            raise ModelError(f"{name} holds values that are not finite")
+    return values
+
+
+def exact_run(
+    name: str, bits: int, codes: NDArray[np.uint8], scales: Floats, offsets: Floats | None = None
+) -> Run:
+    """A run with the given values, in as few bytes as hold them all."""
+    arrays = [scales] if offsets is None or not offsets.any() else [scales, offsets]
+    with np.errstate(over="ignore"):
+        narrow = [finite(name, array).astype(np.float16) for array in arrays]
+    return Run(bits, codes, *(narrow if all(map(np.array_equal, arrays, narrow)) else arrays))
+
+
+def to_eight_bits(name: str, weights: NDArray[Any], rounder: Rounder) -> Run:
+    if weights.shape[1] % 32:
+        raise ModelError(f"{name} has a width of {weights.shape[1]}, which is no multiple of 32")
+    values = finite(name, weights.astype(np.float32, copy=False))
+    return rounder(values, 8, 32 if weights.shape[1] % 64 else 64)
+
+
+def in_pieces(shape: tuple[int, int], convert: Callable[[range], Run]) -> Run:
+    """One run from pieces of a few rows each. Their scales may differ in type."""
+    rows, step = range(shape[0]), max(1, PIECE_WEIGHTS // shape[1])
+    first = convert(rows[:step])
+    if step >= len(rows):
+        return first
+    codes = np.empty((len(rows), first.codes.shape[1]), first.codes.dtype)
+    scales, offsets = [], []
+    for start in rows[::step]:
+        piece = convert(rows[start : start + step]) if start else first
+        codes[start : start + step] = piece.codes
+        if piece.scales is not None:
+            scales.append(piece.scales)
+            offsets.append(np.zeros_like(piece.scales) if piece.offsets is None else piece.offsets)
+    if not scales:
+        return Run(first.bits, codes)
+    shifted = np.concatenate(offsets) if any(part.any() for part in offsets) else None
+    return Run(first.bits, codes, np.concatenate(scales), shifted)

@@ -1,0 +1,179 @@
+"""Reads the container of a GGUF file, believing no count or offset until it is checked.
+
+The `gguf` package's reader trusts them, and takes seconds over a large vocabulary.
+"""
+
+import math
+import mmap
+import re
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qspec_llm.checkpoint.tensors import read_bytes
+from qspec_llm.errors import ModelError
+
+MAGIC = b"GGUF"
+SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+STRING, ARRAY = 8, 9
+MAX_HEADER_BYTES = 128 << 20
+MAX_ENTRIES = 1 << 16
+"""Of tensors, and of metadata fields."""
+MAX_ITEMS = 1 << 22
+"""Of all arrays together. The largest vocabularies need a quarter of this."""
+PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
+
+
+@dataclass(frozen=True)
+class Tensor:
+    path: Path
+    kind: str
+    shape: tuple[int, ...]
+    """Outermost first, as NumPy has it."""
+    offset: int
+    size: int
+
+    def read(self, rows: range | None = None) -> NDArray[np.uint8]:
+        """The stored bytes, or those of some rows as [rows, bytes]."""
+        if rows is None:
+            return read_bytes(self.path, self.offset, self.size)
+        width = self.size // self.shape[0]
+        data = read_bytes(self.path, self.offset + rows.start * width, len(rows) * width)
+        return data.reshape(len(rows), width)
+
+
+@dataclass(frozen=True)
+class GgufFile:
+    path: Path
+    fields: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+    def field(self, name: str, kind: type, default: Any = None) -> Any:
+        value = self.fields.get(name, default)
+        if type(value) is not kind:
+            found = "is missing" if value is None else f"is {value!r:.60}, not a {kind.__name__}"
+            raise ModelError(f"in {self.path}, {name} {found}")
+        return value
+
+
+def is_gguf(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return path.suffix.lower() == ".gguf" or file.read(4) == MAGIC
+
+
+def open_gguf(path: Path) -> GgufFile:
+    """A whole file, or all the parts of the split one that `path` is among."""
+    file = _open_part(path)
+    if (count := file.field("split.count", int, 0)) <= 1:
+        return file
+    if not PART.search(path.name):
+        raise ModelError(f"{path} is one of {count} parts, whose names must end in -0000N-of-0000M")
+    parts = [
+        _open_part(path.with_name(PART.sub(f"-{number:05}-of-{count:05}", path.name)))
+        for number in range(1, count + 1)
+    ]
+    return GgufFile(path, parts[0].fields, {n: t for p in parts for n, t in p.tensors.items()})
+
+
+def _open_part(path: Path) -> GgufFile:
+    if not path.is_file():
+        raise ModelError(f"{path} is missing")
+    with path.open("rb") as file:
+        if file.read(4) != MAGIC:
+            raise ModelError(f"{path} is not a GGUF file")
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return _Header(path, data).parse()
+
+
+class _Header:
+    def __init__(self, path: Path, data: mmap.mmap) -> None:
+        self._path, self._data = path, data
+        self._at, self._end = len(MAGIC), min(len(data), MAX_HEADER_BYTES)
+        self._items_left = MAX_ITEMS
+
+    def parse(self) -> GgufFile:
+        if (version := self._scalar("I")) not in (2, 3):
+            raise ModelError(
+                f"{self._path} has GGUF version {version}; QSpec reads little-endian 2 and 3"
+            )
+        tensor_count, field_count = self._scalar("Q"), self._scalar("Q")
+        if max(tensor_count, field_count) > MAX_ENTRIES:
+            self._refuse(f"it claims {tensor_count} tensors and {field_count} fields")
+        fields = {self._string(): self._value(self._scalar("I")) for _ in range(field_count)}
+        listed = [self._tensor() for _ in range(tensor_count)]
+        alignment = fields.get("general.alignment", 32)
+        if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
+            self._refuse(f"its alignment of {alignment!r:.40} is not a power of two")
+
+        tensors = {}
+        free = start = -(-self._at // alignment) * alignment
+        for offset, name, kind, shape, size in sorted(listed):
+            if name in tensors or offset % alignment or start + offset < free:
+                self._refuse(f"{name!r:.80} is listed twice, misaligned or overlaps another tensor")
+            if (free := start + offset + size) > len(self._data):
+                self._refuse(f"{name!r:.80} ends at byte {free} of {len(self._data)}")
+            tensors[name] = Tensor(self._path, kind, shape, start + offset, size)
+        return GgufFile(self._path, fields, tensors)
+
+    def _tensor(self) -> tuple[int, str, str, tuple[int, ...], int]:
+        name, rank = self._string(), self._scalar("I")
+        if not 1 <= rank <= 4:
+            self._refuse(f"{name!r:.80} claims {rank} dimensions")
+        shape = tuple(reversed([self._scalar("Q") for _ in range(rank)]))
+        number, offset = self._scalar("I"), self._scalar("Q")
+        library = gguf_package()
+        if number not in library.GGML_QUANT_SIZES:
+            raise ModelError(f"{name!r:.80} in {self._path} has the unknown tensor type {number}")
+        kind = library.GGMLQuantizationType(number).name
+        weights, size = library.GGML_QUANT_SIZES[number]
+        if 0 in shape or shape[-1] % weights:
+            self._refuse(f"{name!r:.80} has shape {shape}, which {kind} cannot hold")
+        return offset, name, kind, shape, math.prod(shape) // weights * size
+
+    def _value(self, kind: int) -> Any:
+        if kind == STRING:
+            return self._string()
+        if kind != ARRAY:
+            return self._scalar(self._format(kind))
+        kind, count = self._scalar("I"), self._scalar("Q")
+        self._items_left -= count
+        if self._items_left < 0:
+            self._refuse(f"an array claims {count} items")
+        if kind == STRING:
+            return [self._string() for _ in range(count)]
+        layout = f"<{count}{self._format(kind)}"
+        return list(struct.unpack(layout, self._take(struct.calcsize(layout))))
+
+    def _format(self, kind: int) -> str:
+        if kind not in SCALARS:
+            self._refuse(f"a field has the unknown type {kind}")
+        return SCALARS[kind]
+
+    def _scalar(self, layout: str) -> Any:
+        return struct.unpack(f"<{layout}", self._take(struct.calcsize(f"<{layout}")))[0]
+
+    def _string(self) -> str:
+        return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")
+
+    def _take(self, size: int) -> bytes:
+        start, self._at = self._at, self._at + size
+        if self._at > self._end:
+            self._refuse(f"its header runs past byte {self._end}")
+        return self._data[start : self._at]
+
+    def _refuse(self, cause: str) -> NoReturn:
+        raise ModelError(f"{self._path} is cut short or damaged: {cause}")
+
+
+def gguf_package() -> Any:
+    try:
+        import gguf
+    except ImportError:
+        raise ModelError("GGUF files need an extra: pip install 'qspec-llm[gguf]'") from None
+    return gguf
