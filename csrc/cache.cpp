@@ -98,6 +98,7 @@ void Cache::attend(const std::vector<Segment>& segments, int layer, int window, 
       job.block_count = int(segment.blocks.size() / (size_t(layers_) * heads_.kv_count));
       job.blocks = segment.blocks.data() + list * job.block_count;
       job.tail = segment.tail;
+      job.last_head = kv_head + 1 == heads_.kv_count;
       // From the end, so that the scored rows fall in one job.
       for (int end = queries; end > 0; end -= kJobQueries) {
         job.first_query = std::max(0, end - kJobQueries);

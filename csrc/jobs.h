@@ -10,7 +10,7 @@ constexpr int kPageTokens = 16;
 constexpr int kSlabPages = 16;  // Pages stored side by side for each layer and head.
 constexpr int kSpanPages = 16;  // Attention is split along the context at multiples of this.
 constexpr int kUnit = 32;       // Columns in the smallest group.
-constexpr int kMaxTileRows = 12;
+constexpr int kMaxHeadDim = 256;
 
 enum class Code { kInt4, kInt8, kHalf, kBfloat, kFloat };
 enum class Epilogue { kStore, kAdd, kSwiglu, kGate };
@@ -34,7 +34,7 @@ struct Run {
 // A tile is two vectors of outputs. Per run and group it holds scales, offsets, then codes, with
 // one output in each 32-bit lane, so that no kernel ever sums across lanes.
 struct Packed {
-  const char* data;
+  const char* const* tile_data;
   const Run* runs;
   int run_count, inputs, outputs, tiles;
   size_t tile_bytes, row_bytes;
@@ -88,6 +88,7 @@ struct AttendJob {
   float* partials;  // [span][query][padded_dim + kPartialExtra]
   float* scores;    // Per page, or null.
   int first_scored_query;
+  bool last_head;
 };
 constexpr int kPartialExtra = 32;  // The mass of each page, the maximum, the sum, padding.
 

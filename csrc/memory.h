@@ -41,7 +41,7 @@ class Arena {
   char* take(size_t bytes) {
     bytes = round_up(bytes, 64);
     if (bytes > left_) {
-      left_ = std::max(bytes, size_t(256) << 20);
+      left_ = std::max(bytes, size_t(128) << 20);
       next_ = regions_.emplace_back(std::make_unique<Region>(left_))->data();
     }
     left_ -= bytes;

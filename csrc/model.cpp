@@ -30,11 +30,13 @@ Model::Model(const std::string& isa, int threads, Shape shape)
   const Shape& s = shape_;
   for (const int size : {s.layers, s.heads, s.kv_heads, s.head_dim})
     require(size > 0 && size <= 4096, "layers, heads and head size must be between 1 and 4096");
+  require(s.head_dim <= kMaxHeadDim, "heads wider than 256 are not supported");
   require(s.heads % s.kv_heads == 0, "the KV heads must divide the heads");
   require(2 * s.frequencies.size() <= size_t(s.head_dim), "too many rotary frequencies");
   for (const int width : s.widths) require(width > 0 && width <= 1 << 22, "bad buffer width");
   require(!s.widths.empty() && s.widths.back() == s.vocab, "the last buffer must hold the logits");
   heads_ = {s.heads, s.kv_heads, s.head_dim, int(round_up(s.head_dim, 16))};
+  arenas_.resize(threads);
   buffers_.resize(s.widths.size());
   for (int thread = 0; thread < threads; thread++) samplers_.emplace_back(kernels_, s.vocab);
 }
@@ -62,7 +64,7 @@ const Weights& Model::weights_at(int index) const {
 
 int Model::add_weights(const std::vector<StoredRun>& runs, int outputs, bool gated) {
   const Packed& packed =
-      weights_.emplace_back(runs, outputs, gated, kernels_.lanes, arena_, pool_).packed();
+      weights_.emplace_back(runs, outputs, gated, kernels_.lanes, arenas_, pool_).packed();
   weight_bytes_ += packed.tiles * packed.tile_bytes;
   return int(weights_.size()) - 1;
 }

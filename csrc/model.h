@@ -67,7 +67,7 @@ class Model {
   Shape shape_;
   Heads heads_;
   Pool pool_;
-  Arena arena_;
+  std::vector<Arena> arenas_;
   std::deque<Weights> weights_;
   std::vector<std::function<void(Pass&)>> ops_;
   std::unique_ptr<Cache> cache_;

@@ -52,8 +52,7 @@ void Pool::run(int count, const void* body, Call call) {
   call_ = call;
   remaining_.store(count, std::memory_order_relaxed);
   for (int thread = 0; thread < size_; thread++) {
-    const uint64_t first = uint64_t(count) * thread / size_;
-    const uint64_t end = uint64_t(count) * (thread + 1) / size_;
+    const uint64_t first = first_item(count, thread), end = first_item(count, thread + 1);
     stretches_[thread].range.store(end << 32 | first, std::memory_order_release);
   }
   epoch_++;

@@ -17,6 +17,7 @@ class Pool {
   explicit Pool(int threads);
   ~Pool();
   int size() const { return size_; }
+  int first_item(int count, int thread) const { return int(int64_t(count) * thread / size_); }
 
   // Calls body(item, thread) for each item in [0, count). The body must not throw.
   template <class Body>

@@ -51,7 +51,7 @@ char* transpose(const char* const* rows, int width, size_t first, int count, cha
 }  // namespace
 
 Weights::Weights(const std::vector<StoredRun>& runs, int outputs, bool gated, int lanes,
-                 Arena& arena, Pool& pool)
+                 std::span<Arena> arenas, Pool& pool)
     : gated_(gated), lanes_(lanes) {
   require(!runs.empty() && outputs > 0 && outputs <= kMaxWidth, "a matrix has no runs or rows");
   require(!gated || outputs % 2 == 0, "a gated matrix needs an even number of rows");
@@ -79,11 +79,15 @@ Weights::Weights(const std::vector<StoredRun>& runs, int outputs, bool gated, in
   packed_.run_count = int(runs_.size());
   packed_.outputs = outputs;
   packed_.tiles = (outputs + 2 * lanes - 1) / (2 * lanes);
-  char* data = arena.take(packed_.tiles * packed_.tile_bytes);
-  packed_.data = data;
+  for (int thread = 0; thread < pool.size(); thread++) {
+    const int count = pool.first_item(packed_.tiles, thread + 1) - int(tiles_.size());
+    char* data = arenas[thread].take(count * packed_.tile_bytes);
+    for (int tile = 0; tile < count; tile++) tiles_.push_back(data + tile * packed_.tile_bytes);
+  }
+  packed_.tile_data = tiles_.data();
   pool.for_each(packed_.tiles, [&](int tile, int) {
     for (size_t i = 0; i < runs.size(); i++)
-      pack(runs[i], tile, data + tile * packed_.tile_bytes + runs_[i].tile_offset);
+      pack(runs[i], tile, tiles_[tile] + runs_[i].tile_offset);
   });
 }
 
@@ -125,7 +129,7 @@ void Weights::pack(const StoredRun& run, int tile, char* to) const {
 
 void Weights::dequantize_row(int row, float* out) const {
   const int width = 2 * lanes_, lane = row % width;
-  const char* at = packed_.data + row / width * packed_.tile_bytes;
+  const char* at = tiles_[row / width];
   const auto next_float = [&](Code code) {
     const int bytes = bits_of(code) / 8;
     at += width * bytes;

@@ -22,8 +22,9 @@ struct StoredRun {
 class Weights {
  public:
   // A gated matrix is a gate above an up projection; each tile then holds a vector of both.
-  Weights(const std::vector<StoredRun>& runs, int outputs, bool gated, int lanes, Arena& arena,
-          Pool& pool);
+  // Each thread's tiles go to its own arena, so that it reads one unbroken stream in a pass.
+  Weights(const std::vector<StoredRun>& runs, int outputs, bool gated, int lanes,
+          std::span<Arena> arenas, Pool& pool);
   Weights(const Weights&) = delete;
 
   const Packed& packed() const { return packed_; }
@@ -36,6 +37,7 @@ class Weights {
   void pack(const StoredRun& stored, int tile, char* to) const;
 
   std::vector<Run> runs_;
+  std::vector<char*> tiles_;
   Packed packed_{};
   bool gated_;
   int lanes_;

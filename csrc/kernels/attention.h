@@ -4,14 +4,28 @@
 constexpr int kSpanTokens = kSpanPages * kPageTokens;
 constexpr int kPageVectors = kPageTokens / kLanes;
 constexpr int kSetPages = 4 / kPageVectors;  // Pages whose scores fill four vectors.
-constexpr int kPagesAhead = 4;
 constexpr int kMaximumAt = kSpanPages, kSumAt = kSpanPages + 1;
 
+// Fetches the pages that are read next, a little from every other one in turn, then the rest:
+// several streams fill the memory bus better than one.
+struct Fetcher {
+  const uint16_t* const* pages;
+  int count, page_size, index = 0, offset = 0;
+  QSPEC_INLINE void advance() {
+    if (index >= count) return;
+    for (int line = 0; line < 4 * kLanes; line += 32) prefetch(pages[index] + offset + line);
+    if ((index += 2) < count) return;
+    index &= 1;
+    if ((offset += 4 * kLanes) < page_size) return;
+    offset = 0;
+    index = index ? count : 1;
+  }
+};
+
 struct Span {
-  int count;
+  int count, next_count;
   int first_token[kSpanPages];
-  // Keys, values, then the next span's keys: the order of reading, so also of prefetching.
-  const uint16_t* stream[2 * kSpanPages + 2 * kPagesAhead];
+  const uint16_t *keys[kSpanPages], *values[kSpanPages], *next_keys[kSpanPages];
 };
 
 QSPEC_INLINE int listed_page(const AttendJob& job, int entry) {
@@ -33,31 +47,27 @@ QSPEC_INLINE float score_factor(const AttendJob& job) {
 }
 
 template <int Queries>
-QSPEC_INLINE void score_keys(const Span& span, int pages, int dim, const float* const* queries,
-                             float (*scores)[kSpanTokens]) {
+__attribute__((noinline)) void score_keys(const Span& span, int pages, int dim,
+                                          const float* queries, Fetcher ahead,
+                                          float (*scores)[kSpanTokens]) {
   for (int page = 0; page < pages; page += kSetPages) {
-    // Past the last page the stream holds values; those scores are never read.
-    const uint16_t* const* keys = span.stream + page;
+    const uint16_t* keys[kSetPages];
+    for (int i = 0; i < kSetPages; i++) keys[i] = span.keys[lesser(page + i, pages - 1)];
     F sums[Queries][4] = {};
-    // While this set is read side by side, the pages ahead are fetched one after another.
-    for (int part = 0; part < kSetPages; part++) {
-      const uint16_t* ahead = keys[kPagesAhead + part];
-      const int end = (part + 1) * dim / kSetPages;
-      for (int d = part * dim / kSetPages; d < end; d++, ahead += kSetPages * kPageTokens) {
-        for (int line = 0; line < kSetPages * kPageTokens; line += 32) prefetch(ahead + line);
-        F key[4];
+    int d = 0;
+    do {
+      ahead.advance();
+      F key[4];
+      QSPEC_UNROLL
+      for (int v = 0; v < 4; v++)
+        key[v] = widen(load<H>(keys[v / kPageVectors] + d * kPageTokens + v % kPageVectors * kLanes));
+      QSPEC_UNROLL
+      for (int q = 0; q < Queries; q++) {
+        const F x = splat(queries[q * kMaxHeadDim + d]);
         QSPEC_UNROLL
-        for (int v = 0; v < 4; v++)
-          key[v] =
-              widen(load<H>(keys[v / kPageVectors] + d * kPageTokens + v % kPageVectors * kLanes));
-        QSPEC_UNROLL
-        for (int q = 0; q < Queries; q++) {
-          const F x = splat(queries[q][d]);
-          QSPEC_UNROLL
-          for (int v = 0; v < 4; v++) sums[q][v] = fused(key[v], x, sums[q][v]);
-        }
+        for (int v = 0; v < 4; v++) sums[q][v] = fused(key[v], x, sums[q][v]);
       }
-    }
+    } while (++d < dim);
     QSPEC_UNROLL
     for (int q = 0; q < Queries; q++)
       for (int v = 0; v < 4; v++) store(scores[q] + page * kPageTokens + v * kLanes, sums[q][v]);
@@ -98,27 +108,28 @@ void weigh(const AttendJob& job, const Span& span, int pages, int query, float* 
 }
 
 template <int Queries, int Vectors>
-QSPEC_INLINE void mix_values(const Span& span, int tokens, int width, int column,
-                             const float (*weights)[kSpanTokens], float* const* out) {
+__attribute__((noinline)) void mix_values(const Span& span, int tokens, int width, int column,
+                                          const float (*weights)[kSpanTokens], Fetcher& fetcher,
+                                          float* const* out) {
   F sums[Queries][Vectors] = {};
-  for (int first = 0; first < tokens; first += kPageTokens) {
-    const uint16_t* const* page = span.stream + span.count + first / kPageTokens;
-    const uint16_t *values = page[0] + column, *ahead = page[kPagesAhead] + column;
-    // Slots past the last token may hold anything, even NaN, so they are not read.
-    const int end = lesser(tokens, first + kPageTokens);
-    for (int token = first; token < end; token++, values += width, ahead += width) {
-      F value[Vectors];
+  Fetcher ahead = fetcher;
+  const uint16_t* values = nullptr;
+  // Slots past the last token may hold anything, even NaN, so they are not read.
+  int token = 0;
+  do {
+    values = token % kPageTokens ? values + width : span.values[token / kPageTokens] + column;
+    ahead.advance();
+    F value[Vectors];
+    QSPEC_UNROLL
+    for (int v = 0; v < Vectors; v++) value[v] = widen(load<H>(values + v * kLanes));
+    QSPEC_UNROLL
+    for (int q = 0; q < Queries; q++) {
+      const F weight = splat(weights[q][token]);
       QSPEC_UNROLL
-      for (int v = 0; v < Vectors; v++) value[v] = widen(load<H>(values + v * kLanes));
-      for (int line = 0; line < Vectors * kLanes; line += 32) prefetch(ahead + line);
-      QSPEC_UNROLL
-      for (int q = 0; q < Queries; q++) {
-        const F weight = splat(weights[q][token]);
-        QSPEC_UNROLL
-        for (int v = 0; v < Vectors; v++) sums[q][v] = fused(value[v], weight, sums[q][v]);
-      }
+      for (int v = 0; v < Vectors; v++) sums[q][v] = fused(value[v], weight, sums[q][v]);
     }
-  }
+  } while (++token < tokens);
+  fetcher = ahead;
   QSPEC_UNROLL
   for (int q = 0; q < Queries; q++)
     for (int v = 0; v < Vectors; v++) store(out[q] + column + v * kLanes, sums[q][v]);
@@ -131,23 +142,27 @@ void attend_tile(const AttendJob& job, const Span& span, int index, int first, i
   const int last = position_of(job, first + Queries - 1), width = job.heads.padded_dim;
   int pages = span.count;
   while (pages && span.first_token[pages - 1] > last) pages--;
-  const float* queries[Queries];
+  alignas(64) float queries[Queries * kMaxHeadDim], scores[Queries][kSpanTokens];
   float* out[Queries];
   for (int q = 0; q < Queries; q++) {
-    queries[q] = job.queries + offset_of(job, first + q, job.query_stride);
+    __builtin_memcpy(queries + q * kMaxHeadDim,
+                     job.queries + offset_of(job, first + q, job.query_stride), 4 * job.heads.dim);
     out[q] = partial_of(job, index, first + q);
   }
-  alignas(64) float scores[Queries][kSpanTokens];
-  score_keys<Queries>(span, pages, job.heads.dim, queries, scores);
+  // The first tile of queries fetches for the others.
+  const int page_size = int(job.cache.page_size);
+  Fetcher next_keys{span.next_keys, first ? 0 : span.next_count, page_size};
+  score_keys<Queries>(span, pages, job.heads.dim, queries,
+                      {span.values, first ? 0 : span.count, page_size}, scores);
   for (int q = 0; q < Queries; q++) weigh(job, span, pages, first + q, scores[q], out[q] + width);
   if (!pages) return;
   const int tokens =
       (pages - 1) * kPageTokens + lesser(kPageTokens, last + 1 - span.first_token[pages - 1]);
   int column = 0;
   for (; column + 4 * kLanes <= width; column += 4 * kLanes)
-    mix_values<Queries, 4>(span, tokens, width, column, scores, out);
+    mix_values<Queries, 4>(span, tokens, width, column, scores, next_keys, out);
   for (; column < width; column += kLanes)
-    mix_values<Queries, 1>(span, tokens, width, column, scores, out);
+    mix_values<Queries, 1>(span, tokens, width, column, scores, next_keys, out);
 }
 
 void attend(const AttendJob& job, int index) {
@@ -159,12 +174,19 @@ void attend(const AttendJob& job, int index) {
   for (int i = 0; i < span.count; i++) {
     const int page = listed_page(job, first + i);
     span.first_token[i] = page * kPageTokens;
-    span.stream[i] = key_page(job.cache, job.pages[page]);
-    span.stream[span.count + i] = value_page(job.cache, job.pages[page]);
+    span.keys[i] = key_page(job.cache, job.pages[page]);
+    span.values[i] = value_page(job.cache, job.pages[page]);
   }
-  for (int i = 0; i < 2 * kPagesAhead; i++) {
-    const int page = listed_page(job, lesser(first + span.count + i, entries - 1));
-    span.stream[2 * span.count + i] = key_page(job.cache, job.pages[page]);
+  // After its last span, a thread most likely moves on to the next head's first.
+  const bool last = first + span.count == entries;
+  const int next = last ? job.first_span * kSpanPages : first + span.count;
+  span.next_count = last && job.last_head ? 0 : lesser(kSpanPages, entries - next);
+  for (int i = 0; i < span.next_count; i++) {
+    const int entry = next + i;
+    const int page = last && entry < job.block_count ? job.blocks[job.block_count + entry]
+                                                     : listed_page(job, entry);
+    span.next_keys[i] =
+        key_page(job.cache, job.pages[page]) + last * 2 * kSlabPages * job.cache.page_size;
   }
   const int tiles = (job.query_count + kTileQueries - 1) / kTileQueries;
   for (int tile = 0; tile < tiles; tile++) {

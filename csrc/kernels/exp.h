@@ -1,6 +1,7 @@
-// 2^x to about one part in 10^7. It is zero below 2^-60, which keeps slow denormals out of sums.
+// 2^x for x up to 64, to about one part in 10^7. It is zero below 2^-60, which keeps slow
+// denormals out of sums.
 QSPEC_INLINE F exp2_of(F x) {
-  const F clamped = lesser(greater(x, splat(-64.0f)), splat(64.0f));
+  const F clamped = greater(splat(-64.0f), x);  // In this order, NaN stays NaN.
   const F shifted = clamped + kRounder;
   const F f = clamped - (shifted - kRounder);
   F p = splat(1.5403530e-4f);
@@ -11,5 +12,5 @@ QSPEC_INLINE F exp2_of(F x) {
   p = fused(p, f, splat(6.9314718e-1f));
   p = fused(p, f, splat(1.0f));
   const F power = p * F((U(shifted) + 127u) << 23);
-  return x < -60.0f ? F{} : (x == x ? power : x);
+  return x < -60.0f ? F{} : power;
 }

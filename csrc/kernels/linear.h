@@ -2,79 +2,87 @@
 // are added in column order, so a row's result cannot depend on its neighbours.
 
 constexpr int kPair = 2 * sizeof(I);
-constexpr int kPrefetchBytes = 4096;
 
-// Walks ahead of the weights. With several row groups, each fetches its share of the next tile.
+// While one 32 KiB window of weights is read in order, this fetches the next, a little from each
+// of its eight memory pages in turn. One core gets a quarter more bandwidth from eight streams.
 struct Lookahead {
-  const char* at;
-  int shift;
-  QSPEC_INLINE void advance(int bytes) {
-    for (int line = 0; line < bytes; line += 64) prefetch(at + (line >> shift));
-    at += bytes >> shift;
+  uintptr_t at;
+  int step;  // For each pair of vectors. Row groups share a tile's fetching, so it may be less.
+  QSPEC_INLINE void advance(bool whole_pair = true) {
+    constexpr uintptr_t kPage = 4096, kWindow = 8 * kPage, kPiece = kPair < 64 ? 64 : kPair;
+    const uintptr_t to = (at | (kWindow - 1)) + 1 + at / kPiece % 8 * kPage + (at / 8 & (kPage - kPiece));
+    for (uintptr_t line = 0; line < kPiece; line += 64) prefetch(reinterpret_cast<char*>(to + line));
+    at += whole_pair ? step : step / 2;
   }
 };
 
 QSPEC_INLINE void load_scales(bool wide, const char*& w, Lookahead& ahead, F (&out)[2]) {
   for (int t = 0; t < 2; t++)
     out[t] = wide ? load<F>(w + t * sizeof(F)) : widen(load<H>(w + t * sizeof(H)));
-  if (wide) w += kPair, ahead.advance(kPair);
-  else w += kPair / 2, ahead.advance(kPair / 2);
+  w += wide ? kPair : kPair / 2;
+  ahead.advance(wide);
 }
 
 template <int Bits, bool Wide, int Rows>
 __attribute__((noinline)) void multiply_codes(const Run& run, const char* w, const char* x,
-                                              Lookahead ahead, F (*__restrict totals)[2]) {
+                                              Lookahead ahead, F (*totals)[2]) {
   using D = Dot<Bits, Wide>;
   constexpr int kRowBytes = kUnit * (Wide ? 2 : 1), kVectorBytes = kRowBytes / Bits;
   const auto* meta = reinterpret_cast<const BlockMeta*>(x + size_t(2) * run.columns * Rows);
-  const int group = run.group, block = run.block;
+  const int group = run.group, block = run.block, vectors = block / kUnit * Bits;
   const bool wide_scales = run.wide_scales, has_offsets = run.offsets;
-  for (int left = run.columns; left > 0; left -= group) {
-    F scales[2], offsets[2] = {};
-    load_scales(wide_scales, w, ahead, scales);
-    if (has_offsets) load_scales(wide_scales, w, ahead, offsets);
-    for (int done = 0; done < group; done += block, meta += Rows) {
-      typename D::Sum sums[Rows][2];
-      QSPEC_UNROLL
-      for (int r = 0; r < Rows; r++) sums[r][0] = sums[r][1] = D::start(meta[r].zero);
-      int column = 0;
-      do {
+  F scales[2] = {}, offsets[2] = {};
+  for (int left = run.columns, left_in_group = 0; left > 0; left -= block, meta += Rows) {
+    if ((left_in_group -= block) < 0) {
+      left_in_group += group;
+      load_scales(wide_scales, w, ahead, scales);
+      if (has_offsets) load_scales(wide_scales, w, ahead, offsets);
+    }
+    typename D::Sum sums[Rows][2];
+    QSPEC_UNROLL
+    for (int r = 0; r < Rows; r++) sums[r][0] = sums[r][1] = D::start(meta[r].zero);
+    // One flat loop: around a nested one, GCC shuffles every sum from register to register.
+    int v = 0;
 #pragma GCC unroll 1
-        for (int v = 0; v < Bits; v++, w += kPair, x += kVectorBytes) {
-          ahead.advance(kPair);
-          const I packed[2] = {load<I>(w), load<I>(w + sizeof(I))};
-          QSPEC_UNROLL
-          for (int step = 0; step < D::kSteps; step++) {
-            const auto first = D::unpack(packed[0], step), second = D::unpack(packed[1], step);
-            QSPEC_UNROLL
-            for (int r = 0; r < Rows; r++) {
-              const auto inputs = D::fetch(x + r * kRowBytes + step * (kVectorBytes / D::kSteps));
-              sums[r][0] = D::add(sums[r][0], first, inputs);
-              sums[r][1] = D::add(sums[r][1], second, inputs);
-            }
-          }
+    do {
+      ahead.advance();
+      const I packed[2] = {load<I>(w), load<I>(w + sizeof(I))};
+      QSPEC_UNROLL
+      for (int step = 0; step < D::kSteps; step++) {
+        const auto first = D::unpack(packed[0], step), second = D::unpack(packed[1], step);
+        QSPEC_UNROLL
+        for (int r = 0; r < Rows; r++) {
+          const auto inputs = D::fetch(x + r * kRowBytes + step * (kVectorBytes / D::kSteps));
+          sums[r][0] = D::add(sums[r][0], first, inputs);
+          sums[r][1] = D::add(sums[r][1], second, inputs);
         }
-        x += (Rows - 1) * kRowBytes;
+      }
+      w += kPair;
+      const bool unit_ends = ++v % Bits == 0;
+      x += kVectorBytes + unit_ends * (Rows - 1) * kRowBytes;
+      if (unit_ends) {
         QSPEC_UNROLL
         for (int r = 0; r < Rows; r++)
           for (int t = 0; t < 2; t++) sums[r][t] = D::settle(sums[r][t]);
-      } while ((column += kUnit) < block);
-      QSPEC_UNROLL
+      }
+    } while (v < vectors);
+    asm("" ::: "memory");  // Or GCC keeps a second copy of the totals on the stack.
+    QSPEC_UNROLL
+    for (int r = 0; r < Rows; r++) {
+      const F scale = splat(meta[r].scale);
+      for (int t = 0; t < 2; t++)
+        totals[r][t] = fused(to_float(D::finish(sums[r][t])), scales[t] * scale, totals[r][t]);
+    }
+    if (has_offsets)
       for (int r = 0; r < Rows; r++)
         for (int t = 0; t < 2; t++)
-          totals[r][t] =
-              fused(to_float(D::finish(sums[r][t])), scales[t] * meta[r].scale, totals[r][t]);
-      if (has_offsets)
-        for (int r = 0; r < Rows; r++)
-          for (int t = 0; t < 2; t++)
-            totals[r][t] = fused(offsets[t], splat(meta[r].sum), totals[r][t]);
-    }
+          totals[r][t] = fused(offsets[t], splat(meta[r].sum), totals[r][t]);
   }
 }
 
 template <int Rows>
 __attribute__((noinline)) void multiply_floats(const Run& run, const char* w, const char* x,
-                                               Lookahead ahead, F (*__restrict totals)[2]) {
+                                               Lookahead ahead, F (*totals)[2]) {
   const Code code = run.code;
   F sums[Rows][2] = {};
   for (int unit = 0; unit < run.columns; unit += kUnit, x += 4 * kUnit * (Rows - 1))
@@ -83,7 +91,8 @@ __attribute__((noinline)) void multiply_floats(const Run& run, const char* w, co
       if (code == Code::kBfloat) {
         for (int t = 0; t < 2; t++)
           column[t] = F(__builtin_convertvector(load<H>(w + t * sizeof(H)), U) << 16);
-        w += kPair / 2, ahead.advance(kPair / 2);
+        w += kPair / 2;
+        ahead.advance(false);
       } else {
         load_scales(code == Code::kFloat, w, ahead, column);
       }
@@ -110,7 +119,7 @@ QSPEC_INLINE void multiply_run(int rows, bool wide, const Run& run, const char* 
   kernel(run, w, x, ahead, totals);
 }
 
-QSPEC_INLINE F silu(F x) { return x / (1.0f + exp2_of(x * -kLog2e)); }
+QSPEC_INLINE F silu(F x) { return x / (1.0f + exp2_of(lesser(splat(64.0f), x * -kLog2e))); }
 
 QSPEC_INLINE void write_outputs(Epilogue epilogue, F y, float* to, int count) {
   F old{};
@@ -125,8 +134,8 @@ QSPEC_INLINE void write_outputs(Epilogue epilogue, F y, float* to, int count) {
 
 void multiply(const LinearJob& job, int tile) {
   const Packed& weights = job.weights;
-  const char* w = weights.data + tile * weights.tile_bytes;
-  const int shift = lesser(31 - __builtin_clz(job.row_groups), 4);
+  const char* w = weights.tile_data[tile];
+  const int groups = job.row_groups, step = (kPair + groups - 1) / groups;
   F bias[2] = {};
   if (job.bias) __builtin_memcpy(bias, job.bias + tile * 2 * kLanes, sizeof bias);
   for (int group = 0; group < job.row_groups; group++) {
@@ -134,9 +143,8 @@ void multiply(const LinearJob& job, int tile) {
     F totals[kTileRows][2];
     for (int r = 0; r < rows; r++) totals[r][0] = bias[0], totals[r][1] = bias[1];
     for (const Run* run = weights.runs; run < weights.runs + weights.run_count; run++) {
-      const size_t share = (group & ((1 << shift) - 1)) * weights.tile_bytes + run->tile_offset;
-      const Lookahead ahead{w + (shift ? weights.tile_bytes : kPrefetchBytes) + (share >> shift),
-                            shift};
+      const size_t share = (group * weights.tile_bytes + run->tile_offset) / groups;
+      const Lookahead ahead{uintptr_t(w) + (groups > 1 ? weights.tile_bytes : 0) + share, step};
       const char* x = job.prepared + first * weights.row_bytes + rows * run->row_offset;
       multiply_run(rows, job.bits == 16, *run, w + run->tile_offset, x, ahead, totals);
     }

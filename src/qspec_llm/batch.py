@@ -70,6 +70,12 @@ class Segment:
     scores: NDArray[np.float32] | None = None
     """[layers, KV heads, pages], filled with the attention that each page got."""
 
+    @property
+    def tokens_read(self) -> int:
+        """Cached tokens that attention reads for the last row."""
+        skipped = self.tail - (0 if self.blocks is None else self.blocks.shape[-1])
+        return self.start + len(self.tokens) - skipped * PAGE_TOKENS
+
 
 class Choice(NamedTuple):
     token: int

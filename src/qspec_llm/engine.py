@@ -4,7 +4,8 @@ import itertools
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Self
+from dataclasses import replace
+from typing import Any, Self
 
 from qspec_llm import checks, machine
 from qspec_llm.assets import ModelAssets
@@ -16,6 +17,7 @@ from qspec_llm.models import build_program
 from qspec_llm.options import PRECISIONS, DraftSpec, EngineOptions
 from qspec_llm.params import SamplingParams
 from qspec_llm.results import Piece, RequestOutput, Source, Stats
+from qspec_llm.scheduling.pages import PagePool
 from qspec_llm.scheduling.scheduler import Scheduler
 from qspec_llm.scheduling.sequence import Sequence
 from qspec_llm.speculation.drafter import Draft, Drafter
@@ -38,20 +40,28 @@ class Engine:
     """For one thread at a time, except `check` and `stats`."""
 
     def __init__(
-        self, backend: Backend, options: EngineOptions, tokenizer: Tokenizer | None = None
+        self,
+        backend: Backend,
+        options: EngineOptions,
+        tokenizer: Tokenizer | None = None,
+        pool: PagePool | None = None,
     ) -> None:
         self.backend, self.options, self.tokenizer = backend, options, tokenizer
         self.bits = PRECISIONS[options.precision]
-        self.max_model_len, pages = _size_cache(backend, options)
-        self.kv_cache_tokens = pages * PAGE_TOKENS
-        backend.allocate_cache(pages)
+        self.max_model_len = options.max_model_len or backend.program.max_positions
+        if pool is None:
+            self.max_model_len, pages = _size_cache(backend, options)
+            backend.allocate_cache(pages)
+            pool = PagePool(pages)
+        self.kv_cache_tokens = pool.size * PAGE_TOKENS
         self.scheduler = Scheduler(
-            pages,
+            pool,
             options.max_num_seqs,
             options.max_num_batched_tokens,
             options.enable_prefix_caching,
         )
-        self.drafter = self.new_drafter(options.draft)
+        spec = DraftSpec.parse(options.draft)
+        self.drafter = Drafter(spec, options.spec_tokens, backend.program, self.bits)
         self._generations: dict[Sequence, Generation] = {}
         self._request_ids = itertools.count()
         self._totals = Counter(dict.fromkeys(TOTALS, 0))
@@ -64,9 +74,15 @@ class Engine:
         backend = open_backend(options.device, program, model.weights, options.threads)
         return cls(backend, options, tokenizer)
 
-    def new_drafter(self, draft: str) -> Drafter:
-        spec = DraftSpec.parse(draft)
-        return Drafter(spec, self.options.spec_tokens, self.backend.program, self.bits)
+    def twin(self, **changes: Any) -> Self:
+        """An engine with other drafting options, over the same weights and cache pages.
+
+        This is for comparing the two: only one of them may be inside a call at a time.
+        """
+        options = replace(self.options, max_model_len=self.max_model_len, **changes)
+        if options.precision != self.options.precision:
+            raise InputError("engines that share a cache must have the same precision")
+        return type(self)(self.backend, options, self.tokenizer, self.scheduler.pool)
 
     @property
     def busy(self) -> bool:

@@ -1,6 +1,8 @@
 """The native CPU back end: hands a Program to csrc/ once, then makes one call a pass."""
 
 import os
+import subprocess
+import sys
 import time
 from typing import Any
 
@@ -29,9 +31,14 @@ def chosen_instruction_set() -> str:
 
 
 def read_bandwidth(threads: int) -> float:
-    """Bytes a second, over a buffer far larger than any cache."""
+    """Bytes a second, over a buffer far larger than any cache.
+
+    A child process measures it, so that the buffer does not count as this one's peak memory.
+    """
     size = min(1 << 30, machine.free_memory() // 4)
-    return _native.read_bandwidth(chosen_instruction_set(), threads, size)
+    call = f"read_bandwidth({chosen_instruction_set()!r}, {threads}, {size})"
+    code = f"from {_native.__name__} import read_bandwidth; print({call})"
+    return float(subprocess.check_output([sys.executable, "-P", "-c", code]))
 
 
 class CpuBackend:

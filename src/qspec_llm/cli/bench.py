@@ -1,2 +1,86 @@
-def bench() -> None:
-    """x"""
+import itertools
+import json
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from qspec_llm import checks
+from qspec_llm.cli.flags import Json, with_flags
+from qspec_llm.errors import InputError
+from qspec_llm.options import EngineOptions
+from qspec_llm.params import SamplingParams
+
+DEFAULT_CONTEXT = "128"
+
+
+@with_flags
+def bench(
+    options: EngineOptions,
+    model: Annotated[
+        str | None, typer.Argument(help="A model, or with --random-weights a config.json.")
+    ] = None,
+    batch: Annotated[str, typer.Option(help="Batch sizes; with --url, clients.")] = "1",
+    context: Annotated[
+        str | None, typer.Option(help=f"Prompt lengths in tokens. By default {DEFAULT_CONTEXT}.")
+    ] = None,
+    draft: Annotated[str, typer.Option(help="Drafts to compare with the first.")] = "off,a4,auto",
+    tokens: Annotated[int, typer.Option(help="Tokens to decode for each prompt.")] = 64,
+    repeats: Annotated[int, typer.Option(help="Batches for each size and length.")] = 3,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
+    prompts: Annotated[
+        Path | None, typer.Option(help="A file of prompts, whose answers may end early.")
+    ] = None,
+    random_weights: Annotated[
+        bool, typer.Option("--random-weights", help="Time the model's shape without its weights.")
+    ] = False,
+    url: Annotated[str | None, typer.Option(help="Load a running server instead.")] = None,
+    api_key: Annotated[str | None, typer.Option(envvar="QSPEC_API_KEY", help="For --url.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Compare drafts side by side: speed, acceptance and memory. Lists are joined by commas."""
+    # Imported here to keep them out of the other commands' start-up.
+    from qspec_llm.bench import load, suite, table
+    from qspec_llm.text.prompt_files import read_prompts
+
+    if prompts and (context or random_weights):
+        raise InputError("--prompts cannot be combined with --context or --random-weights")
+    batches, contexts = _sizes("--batch", batch), _sizes("--context", context or DEFAULT_CONTEXT)
+    checks.integer("--repeats", repeats, 1, 10_000)
+    checks.integer("--tokens", tokens, 2)
+    params = SamplingParams(max_tokens=tokens, temperature=temperature, ignore_eos=not prompts)
+    given = [record.prompt for record in read_prompts(prompts)] if prompts else None
+
+    if url is not None:
+        reports = []
+        for clients, length in itertools.product(batches, contexts):
+            texts = suite.server_prompts(given, length, clients * repeats)
+            reports.append(
+                load.run_load(
+                    url,
+                    model=model,
+                    clients=clients,
+                    requests=clients * repeats,
+                    prompts=texts,
+                    max_tokens=tokens,
+                    temperature=temperature,
+                    api_key=api_key,
+                )
+            )
+        text = "\n\n".join(report.as_text() for report in reports)
+        print(json.dumps({"results": list(map(asdict, reports))}, indent=2) if as_json else text)
+        return
+    if model is None:
+        raise InputError("name a model, or a running server with --url")
+    drafts = [replace(options, draft=name.strip()).draft for name in draft.split(",")]
+    plan = suite.Plan(drafts, batches, contexts, repeats, params, given)
+    report = suite.run(model, options, plan, random_weights)
+    print(json.dumps(asdict(report), indent=2) if as_json else table.as_text(report))
+
+
+def _sizes(flag: str, text: str) -> list[int]:
+    parts = [part.strip() for part in text.split(",")]
+    if not all(part.isdecimal() and len(part) < 9 and int(part) for part in parts):
+        raise InputError(f"{flag} must be positive integers joined by commas, got {text!r:.80}")
+    return list(map(int, parts))

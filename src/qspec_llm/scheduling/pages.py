@@ -53,6 +53,11 @@ class PagePool:
             else:
                 self._free.append(page)
 
+    def forget_prefixes(self) -> None:
+        self._free += sorted(self._idle, reverse=True)
+        for table in (self._idle, self._keys, self._by_key):
+            table.clear()
+
     def find(self, key: bytes) -> int | None:
         return self._by_key.get(key)
 

@@ -11,8 +11,10 @@ MAX_SCORED_ROWS = 128
 
 
 class Scheduler:
-    def __init__(self, pages: int, max_sequences: int, max_rows: int, prefix_caching: bool) -> None:
-        self.pool = PagePool(pages)
+    def __init__(
+        self, pool: PagePool, max_sequences: int, max_rows: int, prefix_caching: bool
+    ) -> None:
+        self.pool = pool
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.max_rows = max_rows

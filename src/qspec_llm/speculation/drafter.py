@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from qspec_llm.batch import PAGE_TOKENS, Choice, PassResult, Segment, pages_for
+from qspec_llm.batch import Choice, PassResult, Segment, pages_for
 from qspec_llm.options import MAX_SPEC_TOKENS, DraftSpec
 from qspec_llm.program import Program
 from qspec_llm.results import Source
@@ -214,10 +214,6 @@ class Drafter:
         return lookup
 
     def _record_cost(self, bits: int, segments: list[Segment], result: PassResult) -> None:
-        sizes = []
-        for segment in segments:
-            skipped = segment.tail - (0 if segment.blocks is None else segment.blocks.shape[-1])
-            rows = len(segment.tokens)
-            sizes.append((rows, segment.start + (rows + 1) // 2 - skipped * PAGE_TOKENS))
+        sizes = [(len(s.tokens), s.tokens_read - len(s.tokens) // 2) for s in segments]
         self.planner.costs.record(bits, Work.of(sizes), result.seconds, result.attention_seconds)
         self._seconds += result.seconds

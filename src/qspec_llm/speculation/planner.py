@@ -58,7 +58,7 @@ class Planner:
     def __init__(self, spec: DraftSpec, verifier_bits: int) -> None:
         self.spec = spec
         self.costs = PassCosts(verifier_bits)
-        self.reason = "nothing has been measured yet"
+        self.reason: str | None = None
         self.choices: Counter[str] = Counter()
         """Rounds, by what they drafted with."""
         self._bits = verifier_bits

@@ -1,0 +1,1 @@
+"""Measures speed, acceptance and memory."""

@@ -1,0 +1,114 @@
+"""Runs the same prompts on several engines in turn, a round at a time.
+
+A noisy machine then slows every engine alike, and the ratios of their speeds hold steady.
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from qspec_llm.backends import Backend
+from qspec_llm.batch import PassResult, Segment
+from qspec_llm.engine import Engine
+from qspec_llm.errors import InputError, QSpecError
+from qspec_llm.matrix import Floats
+from qspec_llm.params import SamplingParams
+from qspec_llm.results import RequestOutput
+
+
+@dataclass
+class Lap:
+    """What one engine did while decoding, after every sequence had its first token."""
+
+    results: list[RequestOutput] = field(default_factory=list)
+    seconds: float = 0.0
+    tokens: int = 0
+    verifications: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    draft_seconds: list[float] = field(default_factory=list)
+    verify_seconds: list[float] = field(default_factory=list)
+    cached_tokens_read: int = 0
+
+    @property
+    def speed(self) -> float:
+        return self.tokens / self.seconds if self.seconds else 0.0
+
+
+def prefill(engine: Engine, prompts: list[list[int]]) -> float:
+    """Puts the prompts in the prefix cache. Returns the tokens a second that it computed."""
+    cached, start = engine.stats().cached_tokens, time.perf_counter()
+    for prompt in prompts:
+        engine.add(prompt, SamplingParams(max_tokens=1, temperature=0))
+    while engine.busy:
+        engine.step()
+    computed = sum(map(len, prompts)) - (engine.stats().cached_tokens - cached)
+    return computed / (time.perf_counter() - start)
+
+
+def race(engines: list[Engine], prompts: list[list[int]], params: SamplingParams) -> list[Lap]:
+    """The engines are twins. Their answers are checked to be the same."""
+    laps = [Lap() for _ in engines]
+    for engine, lap in zip(engines, laps, strict=True):
+        seeded = (replace(params, seed=(params.seed or 0) + i) for i in range(len(prompts)))
+        lap.results = list(map(engine.add, prompts, seeded))
+        while not all(result.outputs[0].token_ids for result in lap.results):
+            _step(engine)
+    while running := [pair for pair in zip(engines, laps, strict=True) if pair[0].busy]:
+        _timed_step(*min(running, key=lambda pair: pair[1].tokens))
+    answers = [[result.outputs[0].token_ids for result in lap.results] for lap in laps]
+    if any(answer != answers[0] for answer in answers):
+        raise QSpecError("drafts changed an answer; this is a bug in QSpec, please report it")
+    return laps
+
+
+def _step(engine: Engine) -> None:
+    rounds = engine.stats().rounds
+    engine.step()
+    if engine.stats().rounds == rounds:
+        raise InputError("the KV cache is too small for this benchmark; raise kv_cache_tokens")
+
+
+def _timed_step(engine: Engine, lap: Lap) -> None:
+    before = engine.stats()
+    with _recording(engine) as passes:
+        start = time.perf_counter()
+        _step(engine)
+        lap.seconds += time.perf_counter() - start
+    after = engine.stats()
+    lap.tokens += after.generated_tokens - before.generated_tokens
+    lap.verifications += after.verifications - before.verifications
+    lap.drafted += after.drafted - before.drafted
+    lap.accepted += after.accepted - before.accepted
+    lap.draft_seconds += [seconds for _, seconds in passes[:-1]]
+    lap.verify_seconds.append(passes[-1][1])
+    lap.cached_tokens_read += sum(s.tokens_read for segments, _ in passes for s in segments)
+
+
+class _Recorder:
+    def __init__(self, inner: Backend) -> None:
+        self.program, self.name, self.weight_bytes = inner.program, inner.name, inner.weight_bytes
+        self.passes: list[tuple[list[Segment], float]] = []
+        self._inner = inner
+
+    def allocate_cache(self, pages: int) -> None:
+        self._inner.allocate_cache(pages)
+
+    def logits(self, segments: list[Segment], bits: int) -> Floats:
+        return self._inner.logits(segments, bits)
+
+    def run(self, segments: list[Segment], bits: int) -> PassResult:
+        result = self._inner.run(segments, bits)
+        self.passes.append((segments, result.seconds))
+        return result
+
+
+@contextmanager
+def _recording(engine: Engine) -> Iterator[list[tuple[list[Segment], float]]]:
+    inner = engine.backend
+    engine.backend = recorder = _Recorder(inner)
+    try:
+        yield recorder.passes
+    finally:
+        engine.backend = inner

@@ -1,0 +1,112 @@
+"""What `qspec bench` runs: a race for each batch size and prompt length."""
+
+import itertools
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from qspec_llm import machine
+from qspec_llm.backends.cpu import read_bandwidth
+from qspec_llm.batch import PAGE_TOKENS
+from qspec_llm.bench.race import prefill, race
+from qspec_llm.bench.table import Report, peak_memory, summarize
+from qspec_llm.engine import Engine
+from qspec_llm.errors import InputError
+from qspec_llm.loading import load_model, random_model
+from qspec_llm.options import EngineOptions
+from qspec_llm.params import SamplingParams
+from qspec_llm.quantize.pipeline import builtin_text
+from qspec_llm.text.prompt_files import Prompt, as_messages
+
+CHARACTERS_PER_TOKEN = 4
+
+
+@dataclass(frozen=True)
+class Plan:
+    drafts: list[str]
+    batches: list[int]
+    contexts: list[int]
+    repeats: int
+    params: SamplingParams
+    prompts: list[Prompt] | None
+
+
+def run(model: str, options: EngineOptions, plan: Plan, random_weights: bool) -> Report:
+    assets = (random_model if random_weights else load_model)(model, options.revision)
+    # Every draft decodes from the same cached prompts.
+    batch_limit = max(options.max_num_seqs, *plan.batches)
+    engine = Engine.load(
+        assets, replace(options, enable_prefix_caching=True, max_num_seqs=batch_limit)
+    )
+    bandwidth = read_bandwidth(options.threads or machine.usable_cores())
+    rows, notes = [], []
+    if random_weights:
+        notes.append("The weights are random, so acceptance and speed-ups mean nothing.")
+    elif plan.prompts is None:
+        notes.append(
+            "The prompts are cut from a short built-in text and the answers are not let end, "
+            "which flatters lookup; use --prompts for figures on your own work."
+        )
+    for context, batch in itertools.product(plan.contexts, plan.batches):
+        # New engines for each cell, so that no lookup remembers an answer.
+        engines = [engine.twin(draft=draft) for draft in plan.drafts]
+        source, speeds, races = _prompts(engine, plan, context), [], []
+        for _ in range(plan.repeats):
+            if len(prompts := list(itertools.islice(source, batch))) < batch:
+                break
+            _check_room(engine, prompts, plan)
+            engine.scheduler.pool.forget_prefixes()
+            speeds.append(prefill(engines[0], prompts))
+            races.append(race(engines, prompts, plan.params))
+        if not races:
+            raise InputError(f"a batch of {batch} needs at least that many prompts")
+        rows += summarize(engines, races, speeds, bandwidth)
+    return Report(
+        model, engine.backend.name, options.precision, bandwidth, peak_memory(), rows, notes
+    )
+
+
+def server_prompts(given: list[Prompt] | None, length: int, count: int) -> list[str]:
+    """A server's tokenizer is not at hand, so `length` is met only roughly."""
+    if given is not None:
+        return ["\n\n".join(str(m["content"]) for m in as_messages(prompt)) for prompt in given]
+    stretches = _stretches(list(map(ord, builtin_text())), length * CHARACTERS_PER_TOKEN)
+    return ["".join(map(chr, stretch)) for stretch in itertools.islice(stretches, count)]
+
+
+def _prompts(engine: Engine, plan: Plan, length: int) -> Iterator[list[int]]:
+    tokenizer = engine.tokenizer
+    if plan.prompts is None and length >= engine.max_model_len:
+        raise InputError(
+            f"a context of {length} does not fit max_model_len ({engine.max_model_len})"
+        )
+    if tokenizer is None:
+        generator, vocab = random.Random(0), range(engine.backend.program.vocab)
+        return (generator.choices(vocab, k=length) for _ in itertools.count())
+    if plan.prompts is None:
+        # A paragraph at a time, since the whole may be past the tokenizer's limit for a prompt.
+        lines = builtin_text().splitlines(keepends=True)
+        ids = [i for line in lines for i in tokenizer.encode(line, add_special_tokens=False)]
+        return _stretches(ids, length)
+    plain = tokenizer.assets.chat_template is None
+    return (
+        tokenizer.encode(p)
+        if plain and isinstance(p, str)
+        else tokenizer.encode_chat(as_messages(p))
+        for p in plan.prompts
+    )
+
+
+def _stretches(items: list[int], length: int) -> Iterator[list[int]]:
+    """Each starts at another place. A text that runs out starts again."""
+    for first in itertools.count(0, length + 1):
+        yield [items[(first + i) % len(items)] for i in range(length)]
+
+
+def _check_room(engine: Engine, prompts: list[list[int]], plan: Plan) -> None:
+    answers = len(plan.drafts) * ((plan.params.max_tokens or 0) + 2 * PAGE_TOKENS)
+    needed = sum(len(prompt) + answers for prompt in prompts)
+    if needed > engine.kv_cache_tokens:
+        raise InputError(
+            f"this batch needs a KV cache of {needed} tokens, and it holds {engine.kv_cache_tokens}"
+        )

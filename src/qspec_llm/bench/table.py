@@ -1,0 +1,136 @@
+"""Sums up races as rows of figures, one for each draft."""
+
+import resource
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from statistics import median
+
+from qspec_llm.bench.race import Lap
+from qspec_llm.engine import Engine
+from qspec_llm.program import Embed, Linear
+
+
+@dataclass(frozen=True)
+class Row:
+    batch: int
+    context: int
+    draft: str
+    prompt_tokens_per_s: float
+    decode_tokens_per_s: float
+    speedup: float | None
+    """Over the first draft listed: the median of the ratios within each repeat."""
+    acceptance: float | None
+    tokens_per_round: float | None
+    draft_pass_ms: float | None
+    verify_pass_ms: float | None
+    bandwidth_share: float | None
+    planner_choices: dict[str, int]
+    planner_reason: str | None
+
+
+@dataclass(frozen=True)
+class Report:
+    model: str
+    backend: str
+    precision: str
+    read_bandwidth_bytes_per_s: float
+    peak_memory_bytes: int
+    """Of the whole process, which holds every draft's engine."""
+    results: list[Row]
+    notes: list[str]
+
+
+def summarize(
+    engines: list[Engine], races: list[list[Lap]], prompt_speeds: list[float], bandwidth: float
+) -> list[Row]:
+    rows = []
+    requests = races[0][0].results
+    for engine, laps in zip(engines, zip(*races, strict=True), strict=True):
+        drafter, seconds = engine.drafter, sum(lap.seconds for lap in laps)
+        passes = sum(len(lap.draft_seconds) + len(lap.verify_seconds) for lap in laps)
+        read = passes * _weight_bytes_a_pass(engine)
+        read += (
+            sum(lap.cached_tokens_read for lap in laps) * engine.backend.program.kv_bytes_per_token
+        )
+        pairs = zip(laps, races, strict=True)
+        row = Row(
+            batch=len(requests),
+            context=sum(len(request.prompt_token_ids) for request in requests) // len(requests),
+            draft=drafter.spec.name,
+            prompt_tokens_per_s=median(prompt_speeds),
+            decode_tokens_per_s=median(lap.speed for lap in laps),
+            speedup=_median(lap.speed / first.speed for lap, (first, *_) in pairs if first.speed),
+            acceptance=_ratio(sum(lap.accepted for lap in laps), sum(lap.drafted for lap in laps)),
+            tokens_per_round=_ratio(
+                sum(lap.tokens for lap in laps), sum(lap.verifications for lap in laps)
+            ),
+            draft_pass_ms=_median(1e3 * s for lap in laps for s in lap.draft_seconds),
+            verify_pass_ms=_median(1e3 * s for lap in laps for s in lap.verify_seconds),
+            bandwidth_share=_ratio(read, seconds * bandwidth),
+            planner_choices=dict(drafter.planner.choices.most_common()),
+            planner_reason=drafter.planner.reason,
+        )
+        rows.append(row)
+    return rows
+
+
+def peak_memory() -> int:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
+
+
+COLUMNS = (
+    ("batch", "batch", "{}"),
+    ("context", "context", "{}"),
+    ("draft", "draft", "{}"),
+    ("prompt/s", "prompt_tokens_per_s", "{:.0f}"),
+    ("decode/s", "decode_tokens_per_s", "{:.1f}"),
+    ("speed-up", "speedup", "{:.2f}x"),
+    ("accepted", "acceptance", "{:.1%}"),
+    ("a round", "tokens_per_round", "{:.2f}"),
+    ("draft ms", "draft_pass_ms", "{:.1f}"),
+    ("verify ms", "verify_pass_ms", "{:.1f}"),
+    ("bandwidth", "bandwidth_share", "{:.0%}"),
+)
+
+
+def as_text(report: Report) -> str:
+    rows, table = report.results, [[title for title, _, _ in COLUMNS]]
+    for row in rows:
+        values = ((getattr(row, name), form) for _, name, form in COLUMNS)
+        table.append(["-" if value is None else form.format(value) for value, form in values])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = [
+        f"{report.model} at {report.precision} on {report.backend}",
+        f"Memory reads at {report.read_bandwidth_bytes_per_s / 1e9:.1f} GB/s; "
+        f"peak memory {report.peak_memory_bytes / 1e6:.0f} MB",
+        *report.notes,
+        "",
+        *("  ".join(map(str.rjust, cells, widths)) for cells in table),
+    ]
+    for row in rows:
+        if rounds := sum(row.planner_choices.values()):
+            shares = ", ".join(f"{n} {c / rounds:.0%}" for n, c in row.planner_choices.items())
+            lines.append(f"\n{row.draft} at batch {row.batch}, context {row.context}: {shares}")
+            lines += [f"  {row.planner_reason}"] if row.planner_reason else []
+    return "\n".join(lines)
+
+
+def _weight_bytes_a_pass(engine: Engine) -> float:
+    """All of them, less an embedding that is not also the head, which is taken to be 8-bit."""
+    program = engine.backend.program
+    multiplied = {name for op in program.ops if isinstance(op, Linear) for name in op.weights}
+    tables = [op for op in program.ops if isinstance(op, Embed) and op.weights not in multiplied]
+    return engine.backend.weight_bytes - sum(
+        program.vocab * program.widths[t.target] for t in tables
+    )
+
+
+def _median(values: Iterable[float]) -> float | None:
+    listed = list(values)
+    return median(listed) if listed else None
+
+
+def _ratio(part: float, whole: float) -> float | None:
+    return part / whole if whole else None

@@ -1,0 +1,109 @@
+"""Builds driver.cpp, and stands in for `_native.Model` by talking to it."""
+
+import functools
+import platform
+import subprocess
+from pathlib import Path
+
+import numpy as np
+from support import program
+
+from qspec_llm import machine
+
+ROOT = Path(__file__).parents[2]
+SANITIZE = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS"
+
+
+@functools.cache
+def command(kind):
+    """What runs the "sanitized" or the "arm" build."""
+    runner, settings = [], [f"-DCMAKE_CXX_FLAGS={SANITIZE}"]
+    if kind == "arm":
+        runner = [program("qemu-aarch64"), "-cpu", "neoverse-n1"]
+        settings = [
+            "-DCMAKE_SYSTEM_NAME=Linux",
+            "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
+            f"-DCMAKE_CXX_COMPILER={program('aarch64-linux-gnu-g++')}",
+            "-DCMAKE_EXE_LINKER_FLAGS=-static",
+            "-DCMAKE_BUILD_TYPE=Release",
+        ]
+    folder = ROOT / "build" / f"{kind}-on-{platform.machine()}"
+    for step in (
+        ["-S", ROOT, "-B", folder, *settings],
+        ["--build", folder, "-j", str(machine.usable_cores())],
+    ):
+        built = subprocess.run([program("cmake"), *step], capture_output=True, text=True)
+        assert built.returncode == 0, built.stdout + built.stderr
+    return [*runner, folder / "driver"]
+
+
+class DrivenModel:
+    def __init__(self, kind, isa, threads, vocab, *shape):
+        self.process = subprocess.Popen(
+            command(kind), stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
+        self.vocab = vocab
+        self.send(isa, threads, vocab, *shape)
+
+    def close(self):
+        self.process.communicate(timeout=60)
+        assert self.process.returncode == 0
+
+    def __getattr__(self, name):
+        return functools.partial(self.send, name)
+
+    def weight_bytes(self):
+        return 0
+
+    def add_weights(self, runs, outputs, gated):
+        self.send(
+            "add_weights", len(runs), *(field for run in runs for field in run), outputs, gated
+        )
+        return int(self.receive(np.int32)[0])
+
+    def logits(self, segments, bits):
+        return self.run_pass(segments, bits)[0]
+
+    def run(self, segments, bits):
+        return self.run_pass(segments, bits)[1], 0.0
+
+    def run_pass(self, segments, bits):
+        self.send("pass", bits, len(segments))
+        for s in segments:
+            o = s.sampling
+            self.send(s.tokens, s.pages, s.targets, s.history, o.banned, s.masks, s.blocks)
+            self.send(0 if s.scores is None else s.scores.size, s.start, s.outputs, s.logprobs)
+            self.send(s.prompt_logprobs, s.tail, o.top_k, o.prompt_length, o.banned_until)
+            self.send(*map(float, (o.temperature, o.top_p, o.min_p, o.presence_penalty)))
+            self.send(float(o.frequency_penalty), float(o.repetition_penalty))
+            self.send(np.array([o.stream], np.uint64), len(o.logit_bias))
+            self.send(*(field for token, bias in o.logit_bias for field in (token, float(bias))))
+        logits = self.receive().reshape(-1, self.vocab)
+        for s in segments:
+            if (scores := self.receive()).size:
+                s.scores.flat = scores
+        choices = []
+        for _ in logits:
+            token, margin, logprob, *top = self.receive().tolist()
+            pairs = list(zip(map(int, top[::2]), top[1::2], strict=True))
+            choices.append((int(token), margin, logprob, pairs))
+        return logits, choices
+
+    def send(self, *values):
+        for value in values:
+            if isinstance(value, str):
+                data = value.encode()
+            elif isinstance(value, np.ndarray):
+                data = value.tobytes()
+            else:
+                kind = np.float32 if isinstance(value, float) else np.int64
+                listed = value is None or hasattr(value, "__len__")
+                data = np.array(value or (), np.int32) if listed else np.array(value, kind)
+                data = data.tobytes()
+            self.process.stdin.write(len(data).to_bytes(8, "little") + data)
+
+    def receive(self, dtype=np.float32):
+        self.process.stdin.flush()
+        size = self.process.stdout.read(8)
+        assert size, "the driver died; its report is on stderr"
+        return np.frombuffer(self.process.stdout.read(int.from_bytes(size, "little")), dtype)
