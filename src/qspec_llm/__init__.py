@@ -2,7 +2,7 @@
 
 from qspec_llm.errors import InputError, ModelError, QSpecError
 from qspec_llm.llm import LLM
-from qspec_llm.params import SamplingParams
+from qspec_llm.params import SamplingParams, StructuredOutputsParams
 from qspec_llm.results import CompletionOutput, Logprob, Piece, RequestOutput
 
 __all__ = [
@@ -15,4 +15,5 @@ __all__ = [
     "QSpecError",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
 ]

@@ -96,8 +96,10 @@ class Generation:
                 reason = self._commit(choice, source, piece)
             except QSpecError as error:
                 self.request.error, reason = str(error), "error"
-        if reason:
-            piece.text += self._close()
+        rest = self._close() if reason else ""
+        piece.text = "".join(piece.token_texts) + rest
+        if piece.token_texts:
+            piece.token_texts[-1] += rest
         piece.finish_reason = output.finish_reason = reason
         output.text += piece.text
         output.token_ids += piece.token_ids
@@ -115,6 +117,7 @@ class Generation:
         sequence.tokens.append(token)
         piece.token_ids.append(token)
         piece.sources.append(source)
+        piece.token_texts.append("")
         if piece.logprobs is not None:
             piece.logprobs.append(_logprobs(choice))
         if token in sequence.end_tokens:
@@ -125,7 +128,7 @@ class Generation:
         if self._text:
             text = self._text.push(token)
             stoppable = len(sequence.tokens) > sequence.sampling.banned_until
-            piece.text += self._stops.push(text) if stoppable else text
+            piece.token_texts[-1] = self._stops.push(text) if stoppable else text
             if self._stops.matched is not None:
                 self.output.stop_reason = self._stops.matched
                 return "stop"

@@ -3,12 +3,14 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields
+from functools import cached_property
 from numbers import Number
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from qspec_llm.batch import Constraint
 from qspec_llm.engine import Engine
 from qspec_llm.errors import InputError, QSpecError
 from qspec_llm.loading import load_model
@@ -17,6 +19,9 @@ from qspec_llm.params import SamplingParams
 from qspec_llm.results import Piece, RequestOutput, Stats
 from qspec_llm.text.template import Message
 from qspec_llm.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from qspec_llm.text.grammar import Grammars
 
 Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -78,7 +83,7 @@ class LLM:
             ids = self._encode(given)
         (chosen,) = _params_list(params, 1)
         self._engine.check(ids, chosen)  # Here, so that a bad request fails before it is iterated.
-        return self._pieces(ids, chosen)
+        return self._pieces(ids, chosen, self._constraint(chosen))
 
     def stats(self) -> Stats:
         return self._engine.stats()
@@ -87,6 +92,16 @@ class LLM:
     def _tokenizer(self) -> Tokenizer:
         assert self._engine.tokenizer is not None
         return self._engine.tokenizer
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        from qspec_llm.text.grammar import Grammars  # Most runs need not load llguidance.
+
+        return Grammars(self._tokenizer, self._engine.backend.program.vocab)
+
+    def _constraint(self, params: SamplingParams) -> Callable[[], Constraint] | None:
+        form = params.structured_outputs
+        return None if form is None else self._grammars.constraint(form)
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -109,10 +124,12 @@ class LLM:
 
     def _complete(self, prompts: list[list[int]], params: Params) -> list[RequestOutput]:
         requests: list[RequestOutput] = []
+        listed = _params_list(params, len(prompts))
+        constraints = [self._constraint(chosen) for chosen in listed]
         try:
             with self._turn():
-                for prompt, chosen in zip(prompts, _params_list(params, len(prompts)), strict=True):
-                    requests.append(self._engine.add(prompt, chosen))
+                for prompt, chosen, constraint in zip(prompts, listed, constraints, strict=True):
+                    requests.append(self._engine.add(prompt, chosen, constraint))
             for request in requests:
                 while not request.finished:
                     self._step()
@@ -121,9 +138,11 @@ class LLM:
                 self._engine.cancel(*requests)
         return requests
 
-    def _pieces(self, prompt: list[int], params: SamplingParams) -> Generator[Piece, None, None]:
+    def _pieces(
+        self, prompt: list[int], params: SamplingParams, constraint: Callable[[], Constraint] | None
+    ) -> Generator[Piece, None, None]:
         with self._turn():
-            request = self._engine.add(prompt, params)
+            request = self._engine.add(prompt, params, constraint)
             queue = self._streams[request.request_id] = deque()
         try:
             unfinished = params.n

@@ -1,7 +1,9 @@
 """The options of one request."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from qspec_llm import checks
 from qspec_llm.errors import InputError
@@ -10,6 +12,41 @@ MAX_CHOICES = 1024
 MAX_LOGPROBS = 1024
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
+MAX_SCHEMA_DEPTH = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """The form that an answer must take. Give exactly one field."""
+
+    json: Mapping[str, Any] | str | None = None
+    """A JSON schema, or its text."""
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+    """In llguidance's dialect of Lark."""
+    json_object: bool | None = None
+
+    def __post_init__(self) -> None:
+        given = [name for name, value in vars(self).items() if value not in (None, False)]
+        if len(given) != 1:
+            raise InputError(
+                f"structured outputs take exactly one of {', '.join(vars(self))}, "
+                f"got {' and '.join(given) or 'none'}"
+            )
+        (name,) = given
+        value = getattr(self, name)
+        if name == "json":
+            value = checked_schema(value)
+        elif name == "choice":
+            value = () if isinstance(value, str) else _listed(name, value)
+            if not value or not all(isinstance(text, str) for text in value):
+                raise InputError("choice must be a list of one or more strings")
+        elif name == "json_object":
+            checks.flag(name, value)
+        elif not isinstance(value, str):
+            raise InputError(f"{name} must be a string, got {value!r:.80}")
+        object.__setattr__(self, name, value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +73,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     draft: bool = True
     """False keeps this request out of drafting, which changes its speed and nothing else."""
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
         for name, low, high, optional in (
@@ -65,6 +103,16 @@ class SamplingParams:
             raise InputError(
                 f"min_tokens ({self.min_tokens}) is more than max_tokens ({self.max_tokens})"
             )
+        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
+            raise InputError(
+                "structured_outputs must be a StructuredOutputsParams, "
+                f"got {self.structured_outputs!r:.80}"
+            )
+        if self.structured_outputs and (self.ignore_eos or self.min_tokens):
+            raise InputError(
+                "ignore_eos and min_tokens cannot be used with structured output, "
+                "which ends where its grammar does"
+            )
         self._set("stop", _stops(self.stop))
         ids = _listed("stop_token_ids", self.stop_token_ids)
         self._set("stop_token_ids", tuple(checks.integer("a stop token id", i, 0) for i in ids))
@@ -72,6 +120,32 @@ class SamplingParams:
 
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
+
+
+def nests_deeper(value: object, limit: int) -> bool:
+    """Whether a JSON value has more than `limit` levels of objects and arrays."""
+    level: list[Any] = [[value]]
+    for _ in range(limit + 1):
+        members = (m for v in level for m in (v.values() if isinstance(v, dict) else v))
+        level = [member for member in members if isinstance(member, dict | list)]
+    return bool(level)
+
+
+def checked_schema(schema: object) -> dict[str, Any]:
+    """A copy that holds nothing but JSON."""
+    too_deep = InputError(f"the schema nests deeper than the limit of {MAX_SCHEMA_DEPTH} levels")
+    try:
+        parsed = json.loads(schema) if isinstance(schema, str) else schema
+        copy = json.loads(json.dumps(parsed, allow_nan=False))
+    except RecursionError:
+        raise too_deep from None
+    except (TypeError, ValueError) as error:
+        raise InputError(f"the schema is not JSON: {error}") from None
+    if not isinstance(copy, dict):
+        raise InputError(f"the schema must be a JSON object, got {schema!r:.80}")
+    if nests_deeper(copy, MAX_SCHEMA_DEPTH):
+        raise too_deep
+    return copy
 
 
 def _listed(name: str, values: object) -> tuple[object, ...]:

@@ -29,6 +29,8 @@ class Piece:
     sources: list[Source] = field(default_factory=list)
     logprobs: list[TokenLogprobs] | None = None
     finish_reason: FinishReason | None = None
+    token_texts: list[str] = field(default_factory=list)
+    """The part of `text` that each token let out."""
 
 
 @dataclass

@@ -12,6 +12,7 @@ from qspec_llm.cli.chat import chat
 from qspec_llm.cli.generate import generate
 from qspec_llm.cli.info import info
 from qspec_llm.cli.quantize import quantize
+from qspec_llm.cli.serve import serve
 from qspec_llm.errors import QSpecError
 
 app = typer.Typer(
@@ -21,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, chat, quantize, bench, info):
+for command in (generate, chat, quantize, serve, bench, info):
     app.command()(command)
 
 

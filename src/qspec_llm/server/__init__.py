@@ -1,0 +1,1 @@
+"""The HTTP server. The routes reach an engine only through `host.Host`."""

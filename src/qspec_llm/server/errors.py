@@ -1,0 +1,63 @@
+"""Errors in OpenAI's shape."""
+
+import logging
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+
+from qspec_llm.errors import QSpecError
+
+log = logging.getLogger(__name__)
+
+TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class ApiError(HTTPException):
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(status, message, HEADERS.get(status))
+        self.param, self.code = param, code
+        self.args = (status, message, param, code)  # What unpickling calls the class with.
+
+    @classmethod
+    def of(cls, error: Exception) -> "ApiError":
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, HTTPException):
+            converted = cls(error.status_code, error.detail)
+            converted.headers = error.headers
+            return converted
+        if isinstance(error, RequestValidationError):
+            return _invalid(list(error.errors()))
+        if isinstance(error, QSpecError):
+            return cls(400, str(error))
+        log.error("A request failed", exc_info=error)
+        return cls(500, "the server failed on this request; its log has the cause")
+
+    def body(self) -> dict[str, Any]:
+        status = self.status_code
+        kind = "server_error" if status >= 500 else TYPES.get(status, "invalid_request_error")
+        return {
+            "error": {"message": self.detail, "type": kind, "param": self.param, "code": self.code}
+        }
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body(), self.status_code, self.headers)
+
+
+def _invalid(errors: list[Any]) -> ApiError:
+    # Of the branches of a union, the one that got furthest is the one that was meant.
+    field = errors[0]["loc"][:2]
+    error = max((e for e in errors if e["loc"][:2] == field), key=lambda e: len(e["loc"]))
+    branches = ("str", "constrained-str", "Tool")
+    steps = [str(s) for s in error["loc"][1:] if s not in branches and "[" not in str(s)]
+    path = ".".join(steps)[:200]
+    if not path:
+        return ApiError(400, "the body must be a JSON object, sent as application/json")
+    if error["type"] == "extra_forbidden":
+        return ApiError(400, f"{path} is not supported", path, "unsupported_parameter")
+    return ApiError(400, f"{path}: {error['msg'].removeprefix('Value error, ')}", path)

@@ -1,0 +1,91 @@
+"""One engine behind uvicorn, from start to graceful stop."""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+import sys
+
+import uvicorn
+
+from qspec_llm.engine import Engine
+from qspec_llm.errors import InputError
+from qspec_llm.server.app import build_app
+from qspec_llm.server.engine_host import EngineHost
+from qspec_llm.server.served import ServedModel
+
+log = logging.getLogger(__name__)
+
+KEEP_ALIVE_SECONDS = 75
+"""Longer than clients and proxies keep a connection, so that they never reuse a closed one."""
+SWITCH_SECONDS = 0.001
+"""The longest that the engine waits for the GIL after a pass. Python's 5 ms is a whole pass."""
+FLUSH_SECONDS = 2
+"""For the errors that end the last streams to reach their readers."""
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Takes the port, but accepts no connection yet."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM
+        )[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"cannot listen on {host} port {port}: {error}") from None
+    return listener
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, host: EngineHost, name: str, grace: float) -> None:
+        super().__init__(config)
+        self._host, self._name, self._grace = host, name, grace
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for address, port, *_ in (listener.getsockname() for listener in sockets or ()):
+            shown = f"[{address}]" if ":" in address else address
+            log.info("Serving %s at http://%s:%d", self._name, shown, port)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        log.info("Stopping: requests in progress have %g s to finish", self._grace)
+        asyncio.get_running_loop().call_later(self._grace, self._host.refuse_all)
+        await super().shutdown(sockets)
+
+
+async def run_server(
+    engine: Engine,
+    listener: socket.socket,
+    *,
+    name: str,
+    api_key: str | None,
+    max_queue: int,
+    shutdown_timeout: int,
+) -> None:
+    """Returns after SIGTERM or Ctrl-C, once the requests in progress have ended."""
+    assert engine.tokenizer is not None
+    model = ServedModel(name, engine.tokenizer, engine.backend.program.vocab, engine.max_model_len)
+    host = EngineHost(engine, model.grammars, name, max_queue)
+    try:
+        config = uvicorn.Config(
+            build_app(model, host, api_key),
+            http="h11",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=shutdown_timeout + FLUSH_SECONDS,
+        )
+        server = _Server(config, host, name, shutdown_timeout)
+        # uvicorn raises the signal again when it is done, which would turn status 0 into 130.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, server.handle_exit)
+        gc.freeze()  # Or each full collection walks all that was imported, and stalls a round.
+        sys.setswitchinterval(SWITCH_SECONDS)
+        await server.serve([listener])
+    finally:
+        host.close()
