@@ -112,8 +112,8 @@ def _same_values(tensors: TensorFiles, first: str, second: str) -> bool:
     if len(shape) != 2 or 0 in shape or tensors.entry(second).shape != shape:
         return True  # One of them is no head, and the config says to use the other.
     rows = range(shape[0])
-    pieces = (rows[start : start + 1024] for start in rows[::1024])
-    return all(
-        np.array_equal(*(tensors.read(n, rows=piece).astype(np.float32) for n in (first, second)))
-        for piece in pieces
-    )
+    for start in rows[::1024]:
+        a, b = (tensors.read(name, rows=rows[start : start + 1024]) for name in (first, second))
+        if not np.array_equal(a.astype(np.float32), b.astype(np.float32)):
+            return False
+    return True

@@ -1,5 +1,6 @@
 import json
 import platform
+from collections import Counter
 from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
@@ -7,26 +8,41 @@ from typing import Annotated, Any
 
 import typer
 
-from qspec_llm import machine
+from qspec_llm import checks, machine
 from qspec_llm.backends import cpu
+from qspec_llm.batch import PAGE_TOKENS, pages_for
+from qspec_llm.checkpoint import footprint
+from qspec_llm.checkpoint.gguf_file import is_gguf, open_gguf
+from qspec_llm.checkpoint.gguf_model import GgufWeights
+from qspec_llm.checkpoint.packed import read_scheme
 from qspec_llm.checkpoint.reader import is_checkpoint, read_description
+from qspec_llm.checkpoint.tensors import FLOATS
 from qspec_llm.cli.flags import Json
-from qspec_llm.loading import cache_folder, cached_checkpoint, read_config
+from qspec_llm.loading import cache_folder, cached_checkpoint, locate, read_config
 from qspec_llm.models import build_program
 from qspec_llm.program import Program
 
 
 def info(
     model: Annotated[
-        str | None, typer.Argument(help="A hub id, a folder or a config.json.")
+        str | None, typer.Argument(help="A hub id, a folder, a GGUF file or a config.json.")
+    ] = None,
+    batch: Annotated[int, typer.Option(help="Sequences to size the memory for.")] = 1,
+    context: Annotated[
+        int | None,
+        typer.Option("--context", "--max-model-len", help="Tokens in each. By default, the most."),
     ] = None,
     revision: Annotated[str | None, typer.Option(help="Of a hub model.")] = None,
     as_json: Json = False,
 ) -> None:
     """Show the machine, the kernels chosen, and a model's format and memory needs."""
+    checks.integer("--batch", batch, 1, 2**16)
     report = {"machine": _machine()}
     if model is not None:
-        report["model"] = _model(model, revision)
+        program, report["model"] = _model(model, revision)
+        context = program.max_positions if context is None else context
+        checks.integer("--context", context, 1, program.max_positions)
+        report["memory"] = _memory(program, report["model"]["weight_bytes"], batch, context)
     print(json.dumps(report, indent=2) if as_json else _as_text(report))
 
 
@@ -42,39 +58,65 @@ def _machine() -> dict[str, Any]:
     }
 
 
-def _model(model: str, revision: str | None) -> dict[str, Any]:
-    folders = (cached_checkpoint(model, revision), Path(model).expanduser())
-    folder = next((folder for folder in folders if is_checkpoint(folder)), None)
-    description = read_description(folder) if folder else None
-    config = description["config"] if description else read_config(model, revision)
+def _model(model: str, revision: str | None) -> tuple[Program, dict[str, Any]]:
+    path = cached_checkpoint(model, revision)
+    if not is_checkpoint(path):
+        path = locate(model, revision)
+    config = read_config(str(path))
     program = build_program(config)
-    report = {
+    return program, {
         "name": model,
         "architecture": config["model_type"],
         "parameters": sum(rows * columns for rows, columns in program.matrices().values()),
         "layers": program.layers,
         "max_model_len": program.max_positions,
-    }
-    if folder and description:
-        report |= {
-            "checkpoint": str(folder),
-            "format_version": description["version"],
-            "fingerprint": description["fingerprint"],
-            **description["quantization"],
-            "weight_bytes": sum(p.stat().st_size for p in folder.glob("weights-*.safetensors")),
-        }
-    else:
-        report |= {"checkpoint": None, "weight_bytes": _default_weight_bytes(program)}
-    return report | {
+        **_format(path, config, program),
         "kv_bytes_per_token": program.kv_bytes_per_token,
         "kv_bytes_at_max_model_len": program.kv_bytes_per_token * program.max_positions,
     }
 
 
-def _default_weight_bytes(program: Program) -> int:
-    """4 bits a weight, or 8 in the embedding and head, and a 16-bit scale for each 64."""
-    shapes = program.matrices().values()
-    return sum(n * k * (66 if n == program.vocab else 34) // 64 for n, k in shapes)
+def _format(path: Path, config: Mapping[str, Any], program: Program) -> dict[str, Any]:
+    """How the weights are stored, and their size once loaded. None of them is read."""
+    if is_checkpoint(path):
+        description = read_description(path)
+        facts = {
+            "checkpoint": str(path),
+            "format_version": description["version"],
+            "fingerprint": description["fingerprint"],
+            **description["quantization"],
+        }
+        if size := sum(shard.stat().st_size for shard in path.glob("weights-*.safetensors")):
+            return facts | {"weight_bytes": size}
+        return facts | {"weight_bytes": footprint.default_bytes(program)}  # Still on the hub.
+    if is_gguf(path):
+        types = GgufWeights(open_gguf(path), program.head_dim, None).check(program)
+        if not set(types.values()) <= set(FLOATS):
+            return {
+                "method": "gguf",
+                "tensor_types": dict(Counter(types.values()).most_common()),
+                "weight_bytes": footprint.gguf_bytes(program, types),
+            }
+    elif scheme := read_scheme(config):
+        return {
+            "method": scheme.method,
+            "bits": scheme.bits[0],
+            "group_size": scheme.group or -1,
+            "weight_bytes": footprint.packed_bytes(program, scheme),
+        }
+    return {"checkpoint": None, "weight_bytes": footprint.default_bytes(program)}
+
+
+def _memory(program: Program, weights: int, batch: int, context: int) -> dict[str, Any]:
+    cache = batch * pages_for(context) * PAGE_TOKENS * program.kv_bytes_per_token
+    return {
+        "batch": batch,
+        "context": context,
+        "weight_bytes": weights,
+        "kv_cache_bytes": cache,
+        "total_bytes": weights + cache,
+        "fits_in_free_memory": weights + cache <= machine.free_memory(),
+    }
 
 
 def _as_text(report: Mapping[str, Mapping[str, Any]]) -> str:
@@ -83,9 +125,16 @@ def _as_text(report: Mapping[str, Mapping[str, Any]]) -> str:
         lines.append(section.capitalize())
         for name, value in facts.items():
             if "bytes" in name:
-                value = f"{value / 1e6:,.1f} MB" if value >= 1e6 else f"{value / 1e3:.1f} kB"
+                power = 3 if value >= 1e9 else 2 if value >= 1e6 else 1
+                value = f"{value / 1000**power:,.1f} {' kMG'[power]}B"
+            elif isinstance(value, bool):
+                value = "yes" if value else "no"
+            elif name == "parameters":
+                value = f"{value:,}"
+            elif isinstance(value, dict):
+                value = ", ".join(f"{count} {kind}" for kind, count in value.items())
             elif isinstance(value, list):
-                value = ", ".join(value)
+                value = ", ".join(map(str, value))
             label = name.replace("_bytes", "").replace("_", " ")
             lines.append(f"  {label:<22}{'not made yet' if value is None else value}")
     return "\n".join(lines)

@@ -63,7 +63,7 @@ def decoder(config: Config, traits: Traits, max_model_len: int | None) -> Progra
     layers = config.size("num_hidden_layers", limit=1024)
     heads = config.size("num_attention_heads", limit=1024)
     kv_heads = config.size("num_key_value_heads", heads)
-    head_dim = config.size("head_dim", traits.head_dim or hidden // heads, limit=1024)
+    head_dim = config.size("head_dim", traits.head_dim or hidden // heads, limit=256)
     vocab = config.size("vocab_size")
     if heads % kv_heads or head_dim % 2:
         raise ModelError(f"{heads} heads of size {head_dim} cannot share {kv_heads} KV heads")

@@ -1,0 +1,45 @@
+"""The bytes that a model's matrices will take once loaded, worked out without reading them."""
+
+from collections.abc import Callable, Mapping
+
+from qspec_llm.checkpoint.packed import Scheme
+from qspec_llm.program import Buffer, Embed, Linear, Program
+
+GGUF_BITS = {"Q4_0": 4.5, "Q4_1": 6, "Q4_K": 6, "Q5_0": 8.5, "Q8_0": 8.5}
+"""For each weight, with its share of the scales and offsets."""
+
+
+def default_bytes(program: Program) -> int:
+    """As QSpec quantizes a model on first use."""
+    return _with_wide_ends(program, lambda inputs: _rounded(4, inputs))
+
+
+def packed_bytes(program: Program, scheme: Scheme) -> int:
+    extra = 16 if scheme.symmetric else 64
+    return _with_wide_ends(
+        program, lambda inputs: scheme.bits[0] + extra / (scheme.group or inputs)
+    )
+
+
+def gguf_bytes(program: Program, types: Mapping[str, str]) -> int:
+    return _total(program, lambda name, inputs: GGUF_BITS.get(types[name], _rounded(8, inputs)))
+
+
+def _rounded(bits: int, inputs: int) -> float:
+    return bits + 16 / (32 if inputs % 64 else 64)
+
+
+def _with_wide_ends(program: Program, bits: Callable[[int], float]) -> int:
+    """The embedding and the head have 8 bits."""
+    ends = {op.weights for op in program.ops if isinstance(op, Embed)}
+    ends |= {
+        o.weights[0] for o in program.ops if isinstance(o, Linear) and o.target == Buffer.LOGITS
+    }
+    return _total(program, lambda name, n: _rounded(8, n) if name in ends else bits(n))
+
+
+def _total(program: Program, bits: Callable[[str, int], float]) -> int:
+    shapes = program.matrices().items()
+    return round(
+        sum(outputs * inputs * bits(name, inputs) for name, (outputs, inputs) in shapes) / 8
+    )

@@ -1,0 +1,183 @@
+"""Every family, RoPE scaling and config spelling, against transformers on tiny random models."""
+
+import json
+
+import numpy as np
+import pytest
+import tiny
+import torch
+import transformers
+from foreign_models import assert_drafts_change_nothing, edit_json, expected_logits, logits_of
+from hypothesis import given
+from hypothesis import strategies as st
+from support import answers, greedy, relative_error
+
+from qspec_llm import LLM
+from qspec_llm.errors import ModelError
+from qspec_llm.loading import load_model, open_model
+from qspec_llm.models import build_program
+
+ORIGINAL = "original_max_position_embeddings"
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, ORIGINAL: 64}
+YARN = {"factor": 4.0, ORIGINAL: 512}
+LONG = {
+    "short_factor": np.linspace(1, 2, 12).tolist(),
+    "long_factor": np.linspace(1.5, 30, 12).tolist(),
+}
+FAMILIES = {
+    "llama": ("llama", {}),
+    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama-3.2": (
+        "llama",
+        {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "llama3", **LLAMA3}},
+    ),
+    "mistral": ("mistral", {"sliding_window": 21, "head_dim": 64}),
+    "qwen2": ("qwen2", {"sliding_window": 21}),
+    "qwen2-window": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1},
+    ),
+    "qwen3": ("qwen3", {"head_dim": 64, "tie_word_embeddings": True}),
+    "phi3": ("phi3", {"sliding_window": 33, "hidden_size": 192, "num_attention_heads": 2}),
+    "phi4-mini": (
+        "phi3",
+        {
+            ORIGINAL: 64,
+            "rope_parameters": {"rope_type": "longrope", "partial_rotary_factor": 0.75, **LONG},
+        },
+    ),
+}
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request, tmp_path_factory):
+    folder, (kind, config) = tmp_path_factory.mktemp(request.param), FAMILIES[request.param]
+    return folder, tiny.save_model(folder, kind, **config)
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+def test_logits_match_transformers(family, device):
+    folder, model = family
+    assert relative_error(logits_of(open_model(str(folder)), device), expected_logits(model)) < 2e-3
+
+
+def test_quantized_family_stays_close_on_both_back_ends(family):
+    folder, model = family
+    quantized = load_model(str(folder))
+    native = logits_of(quantized, "cpu")
+    assert relative_error(native, logits_of(quantized, "reference")) < 2e-3
+    assert relative_error(native, expected_logits(model)) < 0.4
+
+
+def test_drafts_change_nothing(family):
+    assert_drafts_change_nothing(family[0])
+
+
+SPELLINGS = {
+    "theta at the top": {"rope_theta": 500.0},
+    "theta only in rope_parameters": {"rope_parameters": {"rope_theta": 500.0}},
+    "theta in both": {"rope_theta": 50.0, "rope_parameters": {"rope_theta": 500.0}},
+    "null scaling": {"rope_scaling": None, "rope_parameters": {"rope_theta": 500.0}},
+    "type": {"rope_scaling": {"type": "linear", "factor": 4.0}},
+    "rope_type": {"rope_scaling": {"rope_type": "linear", "factor": 4.0}, "rope_theta": 500.0},
+    "llama3": {"rope_scaling": {"rope_type": "llama3", **LLAMA3}, "rope_theta": 5e5},
+    "yarn": {"rope_scaling": {"type": "yarn", **YARN}},
+    "yarn with no original length": {"rope_scaling": {"type": "yarn", "factor": 4.0}},
+    "yarn tuned": {
+        "rope_parameters": {"rope_type": "yarn", "beta_fast": 16, "beta_slow": 2, **YARN}
+        | {"truncate": False, "attention_factor": 1.3}
+    },
+    "yarn mscale": {"rope_scaling": {"type": "yarn", "mscale": 2, "mscale_all_dim": 0.5, **YARN}},
+    "no num_key_value_heads": {"num_key_value_heads": None, "head_dim": None},
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_config_spellings(tmp_path, spelling):
+    tiny.save_model(tmp_path, num_key_value_heads=4)
+    edit_json(tmp_path / "config.json", **{"rope_parameters": None} | SPELLINGS[spelling])
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    assert relative_error(logits_of(open_model(str(tmp_path))), expected_logits(model)) < 2e-3
+
+
+@pytest.mark.parametrize("name", ["longrope", "su"])
+def test_long_rope_follows_max_model_len(tmp_path, name):
+    model = tiny.save_model(tmp_path, "phi3", **FAMILIES["phi4-mini"][1])
+    scaling = {"rope_scaling": {"type": name, **LONG}, "partial_rotary_factor": 0.75}
+    edit_json(tmp_path / "config.json", rope_parameters=None, **scaling)
+    source = open_model(str(tmp_path))
+    short, long = (logits_of(source, length=40, max_model_len=limit) for limit in (64, 65))
+    assert relative_error(short, expected_logits(model, 40)) < 2e-3
+    # transformers takes the long factors only for a long input.
+    assert relative_error(long, expected_logits(model, 65)[:40]) < 2e-3
+    assert relative_error(long, short) > 0.05
+
+
+def test_long_rope_keys_do_not_depend_on_chunking(tmp_path):
+    tiny.save_model(tmp_path, "phi3", **FAMILIES["phi4-mini"][1])
+    whole, chunked = (
+        LLM(tmp_path, max_num_batched_tokens=rows, kv_cache_tokens=256).generate(
+            list(range(2, 62)), greedy(12, logprobs=2, ignore_eos=True)
+        )
+        for rows in (512, 7)
+    )
+    assert answers(whole) == answers(chunked)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3", "phi3"])
+def test_defaults_are_those_of_transformers(kind):
+    given = {k: v for k, v in tiny.SHAPE.items() if k != "max_position_embeddings"}
+    full = json.loads(transformers.AutoConfig.for_model(kind, **given).to_json_string())
+    assert build_program(given | {"model_type": kind}) == build_program(full)
+
+
+def test_yarn_extends_the_context():
+    config = tiny.SHAPE | {"model_type": "qwen3", "rope_scaling": {"type": "yarn", "factor": 4}}
+    assert build_program(config).max_positions == 4 * 2048
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model_type": "mixtral"}, "'mixtral'.*llama, mistral, qwen2, qwen3, phi3"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ({"num_local_experts": 8}, "num_local_experts"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "'dynamic'.*yarn"),
+        ({"rope_scaling": {"type": "default", "mrope_section": [4, 6, 6]}}, "mrope_section"),
+        ({"rope_scaling": {"type": "linear"}}, "factor"),
+        ({"rope_scaling": {"type": "longrope", **LONG}}, "short_factor.*16"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "full_attention"),
+        ({"model_type": "mistral", "layer_types": ["linear_attention"] * 2}, "layer_types"),
+        ({"num_key_value_heads": 3}, "3 KV heads"),
+    ],
+)
+def test_unsupported_arithmetic_is_refused_by_name(change, named):
+    with pytest.raises(ModelError, match=named):
+        build_program(tiny.SHAPE | {"model_type": "llama"} | change)
+
+
+VALUES = st.one_of(
+    st.sampled_from([None, True, 0, 1, 2, -1, 1e-320, 1e30, 10**400, "", [], {}, [[]], [1.0] * 16]),
+    st.floats(),
+    st.integers(0, 100),
+)
+FIELDS = [*tiny.SHAPE, "model_type", "head_dim", "sliding_window", "layer_types", "rope_scaling"]
+ROPE_FIELDS = [*LLAMA3, *LONG, "rope_theta", "beta_fast", "beta_slow", "attention_factor", "type"]
+
+
+@given(
+    st.sampled_from(["llama", "mistral", "qwen2", "qwen3", "phi3"]),
+    st.sampled_from(["linear", "llama3", "yarn", "longrope"]),
+    st.dictionaries(st.sampled_from(FIELDS), VALUES, max_size=1),
+    st.dictionaries(st.sampled_from([*ROPE_FIELDS, "partial_rotary_factor"]), VALUES, max_size=2),
+)
+def test_any_config_gives_a_program_or_a_clear_error(kind, scaling, fields, rope_fields):
+    rope = {"type": scaling, **LLAMA3, **dict.fromkeys(LONG, [2.0] * 16), **rope_fields}
+    try:
+        program = build_program(tiny.SHAPE | {"model_type": kind, "rope_scaling": rope} | fields)
+    except ModelError:
+        return
+    assert np.isfinite(np.float32([*program.frequencies, program.rotary_scale])).all()
+    assert 0 < 2 * len(program.frequencies) <= program.head_dim

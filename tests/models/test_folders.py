@@ -1,0 +1,198 @@
+"""The many ways in which a model folder holds its tensors, and what is never run from one."""
+
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import huggingface_hub
+import numpy as np
+import pytest
+import tiny
+import transformers
+from foreign_models import edit_json, edit_tensors, expected_logits, logits_of
+from huggingface_hub.utils import filter_repo_objects
+from safetensors.torch import load_file, save_file
+from support import PARIS, SMOL, assert_refused, greedy, qspec, relative_error
+
+from qspec_llm import LLM
+from qspec_llm.checkpoint import hub
+from qspec_llm.errors import InputError, ModelError
+from qspec_llm.loading import locate, open_model
+from qspec_llm.quantize.pipeline import QuantizeOptions, builtin_text, quantize
+
+
+@pytest.fixture
+def folder(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model, tmp_path / "model")
+
+
+@pytest.fixture
+def shards(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    (folder / "model.safetensors").unlink()
+    model.save_pretrained(folder, max_shard_size="400KB")
+    return sorted(folder.glob("model-*.safetensors"))
+
+
+def test_shards_and_a_stray_file_give_the_same_result(tiny_model, folder, shards):
+    assert len(shards) > 2
+    stray = {name: 2 * tensor for name, tensor in load_file(shards[0]).items()}
+    save_file(stray, folder / "consolidated.safetensors")
+    found, expected = (logits_of(open_model(str(path))) for path in (folder, tiny_model))
+    assert np.array_equal(found, expected)
+
+
+def test_a_missing_shard_is_named(folder, shards):
+    shards[1].unlink()
+    with pytest.raises(ModelError, match=f"{shards[1].name} is missing"):
+        LLM(folder)
+
+
+@pytest.mark.parametrize("kept", [0, 5, 100, -1])
+def test_a_cut_file_is_named(folder, shards, kept):
+    shards[1].write_bytes(shards[1].read_bytes()[:kept])
+    with pytest.raises(ModelError, match=f"{shards[1].name} is cut short"):
+        LLM(folder)
+
+
+def test_an_index_cannot_name_a_file_outside_the_folder(folder, shards):
+    edit_json(folder / "model.safetensors.index.json", weight_map={"a": "../other.safetensors"})
+    with pytest.raises(ModelError, match="not a plain file name"):
+        LLM(folder)
+
+
+@pytest.mark.parametrize("stored", ["twice", "as the head alone", "with other values"])
+def test_a_tied_head(tmp_path, stored):
+    model = tiny.save_model(tmp_path, tie_word_embeddings=True)
+
+    def change(tensors):
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+        if stored == "as the head alone":
+            del tensors["model.embed_tokens.weight"]
+        elif stored == "with other values":
+            tensors["lm_head.weight"][-1] *= 5
+
+    edit_tensors(tmp_path, change)
+    if stored == "with other values":
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    source = open_model(str(tmp_path))
+    assert source.config["tie_word_embeddings"] == (stored != "with other values")
+    assert relative_error(logits_of(source), expected_logits(model)) < 2e-3
+
+
+def test_a_group_that_does_not_divide_the_width_is_refused_with_those_that_do(tmp_path):
+    result = qspec("quantize", SMOL, "-o", tmp_path / "out", "--group-size", 128)
+    assert_refused(result, 128, 576, "32, 64, 96, 192")
+    assert not list(tmp_path.iterdir())
+
+
+def test_activations_past_the_range_of_16_bit_floats_give_the_same_answer(tmp_path):
+    source = hub.download(SMOL, None, hub.SMALL_FILES + hub.WEIGHT_FILES)
+    folder = shutil.copytree(source, tmp_path / "model")
+
+    def change(tensors):
+        tensors["model.layers.11.mlp.up_proj.weight"] *= 32
+        tensors["model.layers.11.mlp.down_proj.weight"] /= 32
+
+    edit_tensors(folder, change)
+    found, expected = (logits_of(open_model(str(path))) for path in (folder, source))
+    assert relative_error(found, expected) < 1e-3
+    short = QuantizeOptions(calibration=builtin_text()[:1500])
+    quantize(open_model(str(folder)), tmp_path / "quantized", short)
+    llm = LLM(tmp_path / "quantized", draft="a4", kv_cache_tokens=256)
+    assert llm.chat(PARIS, greedy())[0].outputs[0].text.startswith("The capital of France is Paris")
+    assert llm.stats().accepted > 0
+
+
+class Touch:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_pickles_and_code_are_never_run(folder, tmp_path):
+    mark = tmp_path / "ran"
+    (folder / "pytorch_model.bin").write_bytes(pickle.dumps(Touch(mark)))
+    (folder / "custom.py").write_text(f"open({str(mark)!r}, 'w')\n")
+    classes = ("AutoConfig", "AutoModelForCausalLM", "AutoTokenizer")
+    for file in ("config.json", "tokenizer_config.json"):
+        edit_json(folder / file, auto_map=dict.fromkeys(classes, "custom.Thing"))
+    assert LLM(folder, kv_cache_tokens=64).generate("a", greedy(2))[0].outputs[0].token_ids
+
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(ModelError, match=r"only from safetensors.*pytorch_model\.bin"):
+        LLM(folder)
+    with pytest.raises(ModelError, match="name the folder"):
+        LLM(folder / "pytorch_model.bin")
+    assert not mark.exists()
+
+
+def test_a_template_cannot_reach_python(folder, tmp_path):
+    mark = tmp_path / "ran"
+    reach = f"{{{{ raise_exception.__globals__.__builtins__.open({str(mark)!r}, 'w') }}}}"
+    (folder / "chat_template.jinja").write_text(reach)
+    with pytest.raises(InputError, match="unsafe"):
+        LLM(folder, kv_cache_tokens=64).chat(PARIS)
+    assert not mark.exists()
+
+
+@pytest.fixture
+def repository(tmp_path, monkeypatch):
+    """A folder that stands in for a hub repository, and the one that downloads land in."""
+    remote, local = tmp_path / "model", tmp_path / "downloaded"
+
+    def snapshot_download(name, revision, **patterns):
+        files = [str(path.relative_to(remote)) for path in remote.rglob("*") if path.is_file()]
+        local.mkdir(exist_ok=True)
+        for file in filter_repo_objects(files, **patterns):
+            shutil.copy(remote / file, local / file)
+        return local
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    return remote, local
+
+
+def test_only_data_files_are_fetched(folder, repository):
+    needed = {path.name for path in folder.iterdir()}
+    (folder / "original").mkdir()
+    for name in ("pytorch_model.bin", "custom.py", "consolidated.safetensors", "original/a.json"):
+        (folder / name).touch()
+    open_model("owner/name")
+    assert {path.name for path in repository[1].iterdir()} == needed
+
+
+def test_unsupported_weights_are_not_fetched(folder, repository):
+    edit_json(folder / "config.json", quantization_config={"quant_method": "bitsandbytes"})
+    with pytest.raises(ModelError, match="bitsandbytes"):
+        open_model("owner/name")
+    assert not list(repository[1].glob("*.safetensors"))
+
+
+def test_a_gguf_file_is_picked_from_a_repository(repository):
+    remote, local = repository
+    remote.mkdir()
+    parts = [f"m-q4_k_m-0000{n}-of-00002.gguf" for n in (1, 2)]
+    for name in ("m.Q4_0.gguf", "m.Q4_0_4_4.gguf", "m-Q8_0.gguf", "draft-Q8_0.gguf", *parts):
+        (remote / name).touch()
+    assert locate("owner/name:q4_0").name == "m.Q4_0.gguf"
+    assert locate("owner/name:Q4_K_M").name == parts[0]
+    assert {path.name for path in local.iterdir()} == {"m.Q4_0.gguf", *parts}
+    assert locate("owner/name:m-Q8_0.gguf").name == "m-Q8_0.gguf"
+    for model, message in ((":Q8_0", "2 GGUF files"), (":Q2_K", "0 GGUF"), ("", "name:Q4_0")):
+        with pytest.raises(ModelError, match=message):
+            locate(f"owner/name{model}")
+
+
+def test_a_config_that_the_tensors_do_not_bear_out_is_refused_on_opening(folder):
+    honest = json.loads((folder / "config.json").read_text())
+    for field, value in (
+        ("vocab_size", 2**22),
+        ("intermediate_size", 2**22),
+        ("num_hidden_layers", 999),
+    ):
+        (folder / "config.json").write_text(json.dumps(honest | {field: value}))
+        with pytest.raises(ModelError, match=r"model\.safetensors"):
+            open_model(str(folder))
