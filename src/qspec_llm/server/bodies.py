@@ -13,6 +13,7 @@ MAX_PROMPTS = 1024
 MAX_TOOLS = 512
 MAX_MESSAGES = 16384
 MAX_BIASES = 16384
+MAX_STOP_IDS = 1024
 MAX_DETOKENIZED = 1 << 18
 MAX_FIELDS = 128
 
@@ -158,7 +159,7 @@ class GenerationBody(ModelBody):
     seed: int | None = None
     n: Annotated[int, Field(ge=1, le=MAX_N)] | None = None
     stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS)] | None = None
-    stop_token_ids: Annotated[TokenIds, Field(max_length=MAX_STOPS)] | None = None
+    stop_token_ids: Annotated[TokenIds, Field(max_length=MAX_STOP_IDS)] | None = None
     ignore_eos: bool | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None

@@ -52,7 +52,10 @@ class ApiError(HTTPException):
 def _invalid(errors: list[Any]) -> ApiError:
     # Of the branches of a union, the one that got furthest is the one that was meant.
     field = errors[0]["loc"][:2]
-    error = max((e for e in errors if e["loc"][:2] == field), key=lambda e: len(e["loc"]))
+    error = max(
+        (e for e in errors if e["loc"][:2] == field),
+        key=lambda e: (len(e["loc"]), not e["type"].endswith("_type")),
+    )
     branches = ("str", "constrained-str", "Tool")
     steps = [str(s) for s in error["loc"][1:] if s not in branches and "[" not in str(s)]
     path = ".".join(steps)[:200]

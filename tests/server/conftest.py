@@ -1,0 +1,24 @@
+import warnings
+
+import pytest
+from server.harness import serve
+from support import SMOL
+
+
+@pytest.fixture(autouse=True)
+def completions_are_still_served():
+    """`openai` marks each call to /v1/completions as deprecated."""
+    warnings.filterwarnings("ignore", "deprecated", DeprecationWarning, "server.harness")
+
+
+@pytest.fixture(scope="session")
+def smol(cache):
+    """The real model, with drafts in every round."""
+    with serve(SMOL, "--draft", "a4", "--spec-tokens", 4, "--max-model-len", 2048) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_model):
+    with serve(tiny_model, "--served-model-name", "org/tiny", "--max-model-len", 64) as server:
+        yield server
