@@ -57,7 +57,11 @@ class _Curve:
         # More rows never cost less in all, nor more apiece.
         index, cost = bisect_left(self._rows, rows), 0.0
         if index:
-            cost = self.points[self._rows[index - 1]].cost
+            # Hoping for free rows is held to twice as many as have been seen, to keep tries cheap.
+            below = self._rows[index - 1]
+            cost = self.points[below].cost * (
+                max(1, rows / (2 * below)) if index == len(self._rows) else 1
+            )
         if index < len(self._rows):
             cost = max(cost, self.points[self._rows[index]].cost * rows / self._rows[index])
         return cost
@@ -75,19 +79,20 @@ class _Curve:
         point.samples += 1
         point.last_seen = now
         ratio = cost / point.cost
-        if point.samples <= 3 and ratio < 1:  # A cold or interrupted pass is only ever too slow.
+        if point.samples <= 3 and ratio < 0.7:  # A cold or interrupted pass is only ever too slow.
             point.cost = cost
             return 1.0
         ratio = min(max(ratio, 0.7), 1.3)
         point.cost *= ratio ** max(1 / point.samples, 0.08)
         return ratio if point.samples > 3 else 1.0
 
-    def forget(self, now: int) -> None:
+    def forget(self, now: int, keep_largest: bool) -> None:
         # A single measurement may be a fluke, so it is kept for less time.
         self.points = {
             rows: point
             for rows, point in self.points.items()
             if now - point.last_seen < MEMORY * min(point.samples + 1, 4) // 4
+            or (keep_largest and rows == self._rows[-1])
         }
         self._rows = sorted(self.points)
 
@@ -110,10 +115,18 @@ class PassCosts:
     def known(self) -> bool:
         return bool(self._linear[self._verifier_bits].points)
 
+    def settled(self, bits: int) -> bool:
+        """Whether this width has run often enough for its cost to be relied on."""
+        return sum(point.samples for point in self._linear[bits].points.values()) >= 16
+
     def predict(self, bits: int, work: Work) -> float:
-        linear = self._linear[bits].at(work.rows)
-        if bits != self._verifier_bits and work.rows not in self._linear[bits].points:
-            linear = max(linear, UNTRIED_SHARE * self._linear[self._verifier_bits].at(work.rows))
+        curve, verifier = self._linear[bits], self._linear[self._verifier_bits]
+        if curve is verifier or work.rows in curve.points:
+            linear = curve.at(work.rows)
+        elif near := min(curve.points, key=lambda r: max(r / work.rows, work.rows / r), default=0):
+            linear = verifier.at(work.rows) * curve.at(near) / max(verifier.at(near), 1e-12)
+        else:
+            linear = verifier.at(work.rows) * UNTRIED_SHARE
         rows, remainder = divmod(work.row_reads, work.reads)
         attention = self._attention.at(rows) * (work.reads - remainder)
         if remainder:
@@ -127,5 +140,7 @@ class PassCosts:
         self._attention.record(round(work.row_reads / work.reads), attention, self._passes)
         self._load *= self._linear[bits].record(work.rows, linear, self._passes) ** 0.25
         if self._passes % 50 == 0:
-            for curve in (self._attention, *self._linear.values()):
-                curve.forget(self._passes)
+            # The largest pass, usually a prompt's, shows the least that a row can cost.
+            self._attention.forget(self._passes, keep_largest=True)
+            for width, curve in self._linear.items():
+                curve.forget(self._passes, keep_largest=width == self._verifier_bits)

@@ -4,6 +4,7 @@ One rule covers every choice: do something when the tokens that it is expected t
 what its time would yield at the current rate of decoding.
 """
 
+import itertools
 import logging
 from collections import Counter
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ WIDTH_PRIORS = {4: 0.94, 8: 0.99, 16: 1.0}
 MARGINS = (0.1, 0.25, 0.5, 1.0, 2.0, 4.0)
 MARGIN_DOUBT = (5.0, 4.0, 2.5, 1.2, 0.5, 0.2, 0.05)
 """How much likelier than average a rejection is assumed to be, in each class of margin."""
-PASS_HURDLE = 1.05
+PASS_HURDLE = 1.08
 """A draft pass must win clearly, since its cost is known only roughly."""
 ROW_HURDLE = 0.04
 """Tokens that an extra row must be expected to add even where it measures as free."""
@@ -66,6 +67,7 @@ class Planner:
         self._rounds = 0
         self._variant: Variant | None = None
         self._planned = (-REPLAN_ROUNDS, 0)
+        self._on_trial = False
         self._gained = self._spent = 4.0
         self._lookup_yield = 0.0
         self._plain_rate = self._rate = 0.0
@@ -79,9 +81,10 @@ class Planner:
         self._plain_rate = len(prospects) / max(plain, 1e-9)
         self._rate = self._plain_rate * max(1.0, self._gained / self._spent)
         when, size = self._planned
-        if self._rounds - when >= REPLAN_ROUNDS or size != len(prospects):
+        if self._on_trial or self._rounds - when >= REPLAN_ROUNDS or size != len(prospects):
             self._planned = (self._rounds, len(prospects))
-            self._variant = self._best_variant(prospects, plain)
+            self._variant = variant = self._best_variant(prospects)
+            self._on_trial = variant is not None and not self.costs.settled(variant.bits)
         return self._variant
 
     def worth_a_pass(
@@ -89,19 +92,19 @@ class Planner:
     ) -> list[bool]:
         """Which of `able` should draft again, given the tokens that lookup expects to give each."""
         verify = _verify_work(everyone)
-        row = self._row_cost(verify, len(able))
+        row, stride = self._row_cost(verify, len(able)), 1 + self._lookup_yield
         gains = []
         for prospect, free in zip(able, guessed, strict=True):
             agreement = self.agreement(variant, prospect) ** (1 + free)
-            gain = prospect.survival * (agreement * (1 + free + self._lookup_yield) - free)
-            gains.append(gain - self._rate * row)
+            gain = prospect.survival * (agreement * (free + stride) - free)
+            gains.append(gain - self._rate * row * stride)
         # The likeliest sequences share a pass; an unsure one stays only where its row is cheap.
         order = sorted(range(len(able)), key=gains.__getitem__, reverse=True)
         best, best_count, total, sizes = 0.0, 0, 0.0, []
         for count, index in enumerate(order, 1):
             total += gains[index]
             sizes.append((1, variant.reads(able[index].context)))
-            cost = PASS_HURDLE * self.costs.predict(variant.bits, Work.of(sizes))
+            cost = self._cost(variant.bits, Work.of(sizes), stride)
             if total - self._rate * cost > best:
                 best, best_count = total - self._rate * cost, count
         chosen = set(order[:best_count])
@@ -159,10 +162,17 @@ class Planner:
     def _row_cost(self, work: Work, rows: int) -> float:
         """Seconds that a row adds to the verify pass, taken over a few to smooth the noise."""
         rows = max(rows, 2)
-        context = work.row_reads // work.rows
-        more = Work(work.rows + rows, work.reads, work.row_reads + rows * context)
-        extra = self.costs.predict(self._bits, more) - self.costs.predict(self._bits, work)
-        return max(extra, 0.0) / rows
+        more = self._cost(self._bits, work, 1 + rows / work.rows)
+        return max(more - self.costs.predict(self._bits, work), 0.0) / rows
+
+    def _cost(self, bits: int, work: Work, factor: float) -> float:
+        """Of a pass with `factor` times the rows."""
+        whole, part = divmod(work.rows * factor, 1)
+        low, high = (
+            self.costs.predict(bits, Work(rows, work.reads, work.row_reads * rows // work.rows))
+            for rows in (int(whole), int(whole) + 1)
+        )
+        return low + (high - low) * part
 
     def _variants(self, longest: int) -> list[Variant]:
         spec = self.spec
@@ -174,36 +184,36 @@ class Planner:
         variants = [Variant(bits, budget) for bits in widths for budget in (None, *budgets)]
         return [variant for variant in variants if variant != Variant(self._bits)]
 
-    def _best_variant(self, prospects: list[Prospect], plain: float) -> Variant | None:
+    def _best_variant(self, prospects: list[Prospect]) -> Variant | None:
         variants = self._variants(max(prospect.context for prospect in prospects))
         if not variants or not self.costs.known:
             return None if self.spec.auto or not variants else variants[0]
         size, typical = len(prospects), max(prospects, key=lambda prospect: prospect.context)
+        # With lookup, every pass, the verifier's too, carries more rows and gives more tokens.
+        stride = 1 + self._lookup_yield
         verify = _verify_work(prospects)
-        verifying = [
-            self.costs.predict(self._bits, Work(size * n, verify.reads, verify.row_reads * n))
-            for n in range(2, 10)
-        ]
+        alone, *verifying = (self._cost(self._bits, verify, stride * n) for n in range(1, 10))
         options = []
         for variant in variants:
             work = Work.of([(1, variant.reads(prospect.context)) for prospect in prospects])
             cost, agreement = (
-                self.costs.predict(variant.bits, work),
+                self._cost(variant.bits, work, stride),
                 self.agreement(variant, typical),
             )
             tokens = 1.0
-            for passes, checking in enumerate(verifying, 1):
-                tokens += agreement**passes
-                speed = tokens * plain / (passes * cost * PASS_HURDLE + max(checking, plain))
+            for passes, checking in enumerate(itertools.accumulate(verifying, max), 1):
+                tokens += agreement ** (passes * stride)
+                speed = tokens * alone / (passes * cost + max(checking, alone))
                 options.append((speed, passes, cost, agreement, variant))
         speed, passes, cost, agreement, variant = max(options, key=lambda option: option[0])
-        pays = speed > 1 or not self.spec.auto
+        pays = speed > PASS_HURDLE or not self.spec.auto
+        first = self.reason is None
         self.reason = (
-            f"at batch {size}, the best draft pass is {variant}: it costs {cost / plain:.2f} of a "
-            f"plain step and agrees {agreement:.0%} of the time, so {passes} a round should give "
-            f"{speed:.2f}x" + ("" if pays else ", and none is made")
+            f"at batch {size}, the best draft pass is {variant}: it costs {cost / alone:.2f} of a "
+            f"round without one and agrees {agreement:.0%} of the time, so {passes} a round should "
+            f"give {speed:.2f}x" + ("" if pays else ", and none is made")
         )
-        if (variant if pays else None) != self._variant:
+        if first or (variant if pays else None) != self._variant:
             log.info("planner: %s", self.reason)
         return variant if pays else None
 

@@ -13,11 +13,13 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special: bool) -> None:
         self._tokenizer = tokenizer
         self._skip_special = skip_special
-        self._context = list(prompt[-CONTEXT_TOKENS:])
         self._pending: list[int] = []
-        self._known = self._decode(self._context)
-        if self._known.endswith("\ufffd"):
-            self._context, self._known = [], ""
+        self._context, self._known = list[int](), ""
+        # A character has up to four bytes, so one of these contexts starts on a whole one.
+        for size in range(CONTEXT_TOKENS, CONTEXT_TOKENS + 4):
+            if not (known := self._decode(prompt[-size:])).endswith("\ufffd"):
+                self._context, self._known = list(prompt[-size:]), known
+                break
 
     def push(self, token: int) -> str:
         self._pending.append(token)

@@ -1,0 +1,119 @@
+"""Promise 1, one copy of weights and cache, and the life of the cache's pages."""
+
+import numpy as np
+import pytest
+from support import COUNT, PARIS, SMOL, answers, greedy
+
+from qspec_llm import LLM, InputError
+from qspec_llm.loading import cached_checkpoint
+from qspec_llm.quantize.pipeline import builtin_text
+
+
+def text_ids(llm):
+    return llm._tokenizer.encode(builtin_text()[:1000])
+
+
+def test_every_width_runs_on_one_copy_of_the_weights(smol, smol_off):
+    llm = smol(draft="a4")
+    backend, widths = llm._engine.backend, set()
+    run = backend.run
+    backend.run = lambda segments, bits: widths.add(bits) or run(segments, bits)
+    llm.generate(COUNT, greedy())
+    assert widths == {4, 16}
+    on_disk = sum(path.stat().st_size for path in cached_checkpoint(SMOL).glob("*.safetensors"))
+    assert backend.model.weight_bytes() == smol_off._engine.backend.weight_bytes <= on_disk
+
+
+def test_nothing_that_a_draft_wrote_survives(smol, smol_off):
+    llm = smol(draft="a4", spec_tokens=3, kv_cache_tokens=256)
+    backend = llm._engine.backend
+    program, run, drafted = backend.program, backend.run, []
+    # [slab, layer and head, keys or values, page, a page's halves]
+    pool = backend.model.cache().view(np.float16).reshape(-1, 90, 2, 16, 16 * program.head_dim)
+
+    def poisoning(segments, bits):
+        while bits == 16 and drafted:
+            page, slot = drafted.pop()
+            keys, values = pool[page // 16, :, 0, page % 16], pool[page // 16, :, 1, page % 16]
+            assert keys[:, slot::16].any()
+            keys[:, slot::16] = values[:, slot * 64 : slot * 64 + 64] = np.nan
+        if bits == 4:
+            drafted.extend((s.pages[s.start // 16], s.start % 16) for s in segments)
+        return run(segments, bits)
+
+    backend.run = poisoning
+    params = greedy(48, logprobs=3)
+    (first,) = llm.generate("The history of the bicycle", params)
+    assert answers([first]) == answers(smol_off.generate("The history of the bicycle", params))
+    assert 0 < llm.stats().accepted < llm.stats().drafted
+    longer = [first.prompt_token_ids + first.outputs[0].token_ids]
+    assert answers(llm.generate(longer, params)) == answers(smol_off.generate(longer, params))
+    assert llm.stats().cached_tokens == 48
+
+
+def test_prompts_that_share_pages_and_end_around_a_page_edge(smol, smol_off):
+    llm, params = smol(draft="a4", spec_tokens=8), greedy(20, logprobs=1)
+    prompts = [text_ids(llm)[:length] for length in (31, 32, 33, 47, 48, 49)]
+    cold = answers(smol_off.generate(prompts, params))
+    assert answers(llm.generate(prompts, params)) == cold
+    warm = llm.generate(prompts, params)
+    assert answers(warm) == cold
+    assert [result.num_cached_tokens for result in warm] == [16, 16, 32, 32, 32, 48]
+
+
+def test_prompt_logprobs_are_those_of_decoding_whatever_is_cached(smol, smol_off):
+    (made,) = smol_off.generate(COUNT, greedy(150, logprobs=2))
+    ids = made.prompt_token_ids + made.outputs[0].token_ids
+    llm = smol(max_num_batched_tokens=50)
+    for max_tokens in (1, 0):
+        (scored,) = llm.generate([ids], greedy(max_tokens, prompt_logprobs=2))
+        assert scored.prompt_logprobs[0] is None
+        assert scored.prompt_logprobs[-150:] == made.outputs[0].logprobs
+        assert len(scored.prompt_logprobs) == len(ids)
+        assert len(scored.outputs[0].token_ids) == max_tokens
+
+
+def test_preemption(smol, smol_off):
+    llm, params = smol(draft="a4", kv_cache_tokens=128), greedy(64, logprobs=0, ignore_eos=True)
+    prompts = [text_ids(llm)[20 * i : 21 * i + 5] for i in range(8)]
+    assert answers(llm.generate(prompts, params)) == answers(smol_off.generate(prompts, params))
+    assert llm.stats().preemptions > 0
+
+
+def test_a_request_that_can_never_fit_is_refused_and_a_tight_one_runs(smol, smol_off):
+    llm = smol(draft="a4", spec_tokens=8, kv_cache_tokens=64)
+    ids = text_ids(llm)
+    for length, max_tokens in ((100, 1), (100, None), (10, 90)):
+        with pytest.raises(InputError, match=r"needs 10[01] tokens.*holds 64"):
+            llm.generate([ids[:5], ids[:length]], [greedy(), greedy(max_tokens)])
+    assert llm.stats().rounds == llm.stats().waiting == 0
+    tight = [ids[:60]], greedy(5)
+    assert answers(llm.generate(*tight)) == answers(smol_off.generate(*tight))
+    assert answers(llm.generate([ids[:60]], greedy(None))) == answers(smol_off.generate(*tight))
+
+
+def test_too_long_a_prompt_is_not_cut(smol):
+    llm = smol(max_model_len=32)
+    with pytest.raises(InputError, match=r"37 tokens.*\(32\)"):
+        llm.chat(PARIS)
+    with pytest.raises(InputError, match="characters"):
+        llm.generate("x" * 10_000_000)
+    (result,) = llm.generate(COUNT, greedy(100))
+    assert len(result.prompt_token_ids + result.outputs[0].token_ids) == 32
+    assert result.outputs[0].finish_reason == "length"
+
+
+def test_no_page_is_in_use_after_every_kind_of_end(tiny_model):
+    llm = LLM(tiny_model, draft="a4+lookup", kv_cache_tokens=512)
+    kinds = [greedy(logit_bias={1: 100}, min_tokens=3), greedy(60, stop=list("aeiost")), greedy(9)]
+    reasons = set()
+    for i in range(50):
+        stream = llm.stream([2 + i] * 20, greedy(200, ignore_eos=True))
+        next(stream)
+        results = llm.generate([[2 + i] * (5 + i)] * 3, kinds)
+        assert llm.stats().kv_tokens_in_use > 0
+        stream.close()
+        reasons |= {(r.outputs[0].finish_reason, r.outputs[0].stop_reason is None) for r in results}
+    assert reasons == {("stop", True), ("stop", False), ("length", True)}
+    assert llm.stats().kv_tokens_in_use == 0
+    assert not llm._engine.drafter._lookups

@@ -1,0 +1,83 @@
+"""A back end with no tensors and injected costs, for the scheduler and the planner."""
+
+import random
+from collections import Counter
+
+from qspec_llm.batch import PAGE_TOKENS, Choice, PassResult
+from qspec_llm.engine import Engine
+from qspec_llm.options import EngineOptions
+from qspec_llm.program import Program
+
+VOCAB = 1 << 20
+
+
+def continuation(prompt, count):
+    """What the fake model says, worked out with no cache."""
+    state, tokens = 0, []
+    for token in prompt:
+        state = hash((state, token))
+    for _ in range(count):
+        tokens.append(state % VOCAB)
+        state = hash((state, tokens[-1]))
+    return tokens
+
+
+class FakeBackend:
+    """Each cache slot holds a hash of the text so far, so one wrong page changes the answer."""
+
+    name, weight_bytes = "fake", 0
+    program = Program((), (1, 1, 1, 1, VOCAB), 1, 1, 1, 16, 1e-5, (), 1.0, 1 << 16)
+
+    def __init__(self, linear=lambda bits, rows: 1.0, per_cached_token=0.0, agreement=0.9):
+        self.linear, self.per_cached_token, self.agreement = linear, per_cached_token, agreement
+        self.clock = 0.0
+        self.passes = Counter()
+        self.largest_pass = 0
+        self.random = random.Random(0)
+
+    def allocate_cache(self, pages):
+        self.cache = [None] * (pages * PAGE_TOKENS)
+
+    def say(self, state, position):
+        return state % VOCAB
+
+    def run(self, segments, bits):
+        sparse = any(segment.tail for segment in segments)
+        choices = [c for segment in segments for c in self.choose(segment, sparse or bits < 16)]
+        rows = sum(len(segment.tokens) for segment in segments)
+        attention = self.per_cached_token * sum(segment.tokens_read for segment in segments)
+        seconds = self.linear(bits, rows) + attention
+        self.clock += seconds
+        self.passes[bits, sparse] += 1
+        self.largest_pass = max(self.largest_pass, rows)
+        return PassResult(choices, seconds, attention)
+
+    def choose(self, segment, drafting):
+        def slot(position):
+            return segment.pages[position // PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS
+
+        state, drafted = self.cache[slot(segment.start - 1)] if segment.start else (0, False)
+        assert drafting or not drafted, "the verifier read what a draft wrote"
+        if segment.scores is not None:
+            segment.scores.fill(1)
+        end = segment.start + len(segment.tokens)
+        for position, token in enumerate(segment.tokens, segment.start):
+            state = hash((state, token))
+            self.cache[slot(position)] = state, drafting
+            if position >= end - segment.outputs:
+                wrong = drafting and self.random.random() > self.agreement
+                unsure = wrong or self.random.random() < 0.05
+                token = (self.say(state, position + 1) + wrong) % VOCAB
+                yield Choice(token, 0.05 if unsure else 5.0, 0.0, [])
+
+
+def fake_engine(backend=None, **options):
+    return Engine(backend or FakeBackend(), EngineOptions(**{"kv_cache_tokens": 1 << 16} | options))
+
+
+def finish(engine):
+    for _ in range(100_000):
+        if not engine.busy:
+            return
+        engine.step()
+    raise AssertionError("the engine makes no progress")

@@ -1,0 +1,86 @@
+import json
+import re
+
+import pytest
+from support import COUNT, PARIS, SMOL, assert_refused, qspec
+
+from qspec_llm.cli.answer import VISIBLE
+
+
+def test_generate_streams_the_answer_then_reports(smol_off):
+    result = qspec("generate", SMOL, "--chat", "-p", PARIS[0]["content"], "--draft", "a4")
+    assert result.stdout == "The capital of France is Paris.\n"
+    assert re.fullmatch(r"8 tokens, .* tokens/s, acceptance \d+% .*\n", result.stderr)
+
+
+def test_sampling_flags_and_the_verbose_log(smol_off):
+    result = qspec("generate", SMOL, "-p", COUNT, "--stop", "9", "--stop", "8", "-v")
+    assert result.stdout == " 6, 7, \n"
+    assert "planner: at batch 1" in result.stderr
+
+
+def test_chat_remembers_until_it_is_reset(smol_off):
+    said = (
+        "My dog is called Biscuit.\nWhat is my dog called?\n/reset\nWhat is my dog called?\n/exit\n"
+    )
+    result = qspec("chat", SMOL, "--max-tokens", 14, "--stop", "\n", input=said)
+    _, remembered, forgotten = result.stdout.splitlines()
+    assert "Biscuit" in remembered
+    assert "Biscuit" not in forgotten
+
+
+def test_a_terminal_is_not_sent_escape_sequences():
+    assert "a\x1b[2J\tb\n".translate(VISIBLE) == "a\\x1b[2J\tb\n"
+
+
+def test_quantize_then_info(tiny_model, tmp_path):
+    assert qspec("quantize", tiny_model, "-o", tmp_path / "q", "--group-size", 32).returncode == 0
+    report = json.loads(qspec("info", tmp_path / "q", "--json").stdout)
+    assert report["machine"]["kernels"] in report["machine"]["kernels_available"]
+    assert (report["model"]["method"], report["model"]["group_size"]) == ("hadamard", 32)
+    assert report["model"]["kv_bytes_per_token"] == 2 * 2 * 2 * 2 * 32
+
+
+def test_bench_takes_a_bare_config(tiny_model):
+    sizes = ["--batch", "1,3", "--context", 20, "--tokens", 8, "--repeats", 2]
+    result = qspec("bench", tiny_model / "config.json", "--random-weights", *sizes, "--json")
+    rows = json.loads(result.stdout)["results"]
+    assert [(r["batch"], r["draft"]) for r in rows] == [
+        (b, d) for b in (1, 3) for d in ("off", "a4", "auto")
+    ]
+    off, a4 = rows[:2]
+    assert (off["speedup"], off["tokens_per_round"], off["acceptance"]) == (1, 1, None)
+    assert a4["draft_pass_ms"] > 0
+    assert 0 <= a4["acceptance"] <= 1
+
+
+def test_bench_says_what_the_planner_chose(tiny_model, tmp_path):
+    (tmp_path / "prompts.txt").write_text("One question\nAnd another\n")
+    result = qspec(
+        "bench", tiny_model, "--prompts", tmp_path / "prompts.txt", "--draft", "off,auto"
+    )
+    assert re.search(r"auto at batch 1.*%\n.*best draft pass", result.stdout)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("generate not-a-model -p Hi", ["not-a-model"]),
+        ("generate HuggingFaceTB/SmolLM2-0M -p Hi", ["cannot fetch HuggingFaceTB/SmolLM2-0M"]),
+        ("generate EMPTY -p Hi", ["config.json"]),
+        ("generate GPT2 -p Hi", ["gpt2", "llama"]),
+        ("generate TINY --prompt=", ["empty"]),
+        ("generate TINY -p Hi --top-p 2", ["top_p", "2"]),
+        ("generate TINY -p Hi --draft a4+a8", ["a4+a8", "lookup"]),
+        ("generate TINY -p Hi --max-model-len 4096", ["4096", "2048"]),
+        ("bench TINY --batch 1,x", ["--batch"]),
+        ("bench TINY --draft off,a3", ["a3"]),
+        ("bench TINY --context 5000", ["5000", "2048"]),
+    ],
+)
+def test_a_mistake_gets_one_clear_message(tiny_model, tmp_path, monkeypatch, arguments, words):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    (tmp_path / "gpt2").mkdir()
+    (tmp_path / "gpt2/config.json").write_text('{"model_type": "gpt2"}')
+    paths = {"TINY": tiny_model, "EMPTY": tmp_path, "GPT2": tmp_path / "gpt2"}
+    assert_refused(qspec(*(paths.get(word, word) for word in arguments.split())), *words)

@@ -1,0 +1,68 @@
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+from support import program
+
+from qspec_llm import machine
+
+
+def tree(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text + "\n")
+    return root
+
+
+V2 = {"proc/self/cgroup": "0::/pod/app"}
+V1 = {"proc/self/cgroup": "4:cpu,cpuacct:/app", "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000"}
+SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 8),
+        (V2 | {"sys/fs/cgroup/pod/app/cpu.max": "max 100000"}, 8),
+        (V2 | {"sys/fs/cgroup/pod/app/cpu.max": "150000 100000"}, 1),
+        (V2 | {"sys/fs/cgroup/pod/cpu.max": "300000 100000"}, 3),
+        (V2 | {"sys/fs/cgroup/cpu.max": "20000 100000"}, 1),
+        (V1 | {"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "250000"}, 2),
+        (V1 | {"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "-1"}, 8),
+        ({SIBLINGS.format(i): f"{i % 4},{i % 4 + 4}" for i in range(8)}, 4),
+    ],
+)
+def test_threads_stay_within_a_containers_quota(tmp_path, monkeypatch, files, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    assert machine.usable_cores(tree(tmp_path, files)) == cores
+
+
+def test_free_memory_stays_within_a_containers_limit(tmp_path):
+    files = {"max": "9000", "current": "5000", "stat": "anon 4000\ninactive_file 1000"}
+    root = tree(tmp_path, V2 | {f"sys/fs/cgroup/pod/memory.{k}": v for k, v in files.items()})
+    assert machine.free_memory(root) == 5000
+
+
+def answer_under(wrapper, model):
+    code = (
+        "import sys; from qspec_llm import *; llm = LLM(sys.argv[1], draft='a4');"
+        "answer = llm.generate('Hello', SamplingParams(max_tokens=5, ignore_eos=True))[0];"
+        "print(llm._engine.backend.name, len(answer.outputs[0].token_ids))"
+    )
+    return subprocess.check_output([*wrapper, sys.executable, "-c", code, model], text=True)
+
+
+def test_threads_stay_within_the_affinity_mask(tiny_model):
+    wrapper = [program("taskset"), "-c", str(min(os.sched_getaffinity(0)))]
+    assert "1 thread) 5" in answer_under(wrapper, tiny_model)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates older x86-64 processors")
+@pytest.mark.parametrize(("processor", "kernels"), [("Nehalem", "portable"), ("Haswell", "avx2")])
+def test_an_old_processor_answers(tiny_model, processor, kernels):
+    answer_under([], tiny_model)  # Quantizes it, which is slow under emulation.
+    printed = answer_under([program("qemu-x86_64"), "-cpu", processor], tiny_model)
+    assert printed.startswith(f"cpu ({kernels},")
+    assert printed.endswith(" 5\n")
