@@ -98,20 +98,27 @@ def write_checkpoint(destination: Path) -> Iterator[CheckpointWriter]:
     destination = destination.resolve()
     staging = destination.with_name(f".{destination.name}.{secrets.token_hex(4)}.partial")
     try:
-        staging.mkdir(parents=True)
-        yield CheckpointWriter(staging)
-        for path in (*staging.iterdir(), staging):
-            _sync(path)
-        staging.rename(destination)
-        _sync(destination.parent)
-    except (OSError, SafetensorError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise QSpecError(f"cannot write {destination}: {cause}") from None
+        with failure_to_write(destination):
+            staging.mkdir(parents=True)
+            yield CheckpointWriter(staging)
+            for path in (*staging.iterdir(), staging):
+                sync(path)
+            staging.rename(destination)
+            sync(destination.parent)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def _sync(path: Path) -> None:
+@contextmanager
+def failure_to_write(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise QSpecError(f"cannot write {path}: {cause}") from None
+
+
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -14,11 +15,32 @@ def generate(
     model: Model,
     sampling: SamplingFlags,
     options: EngineOptions,
-    prompt: Annotated[str, typer.Option("--prompt", "-p", help="The text to continue.")],
-    chat: Annotated[bool, typer.Option("--chat", help="Send it as a user's message.")] = False,
+    prompt: Annotated[
+        str | None, typer.Option("--prompt", "-p", help="The text to continue.")
+    ] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Send text as a user's message.")] = False,
+    source: Annotated[
+        Path | None, typer.Option("--input", "-i", help="Prompts: text, JSON Lines, JSON or CSV.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="JSON Lines, resumed if unfinished. Default: stdout."),
+    ] = None,
+    field: Annotated[
+        str | None, typer.Option(help="The key or column of --input that holds the prompts.")
+    ] = None,
 ) -> None:
-    """Stream an answer to stdout, then its speed and acceptance to stderr."""
+    """Stream an answer to stdout and its speed to stderr, or answer a file of prompts."""
     params = sampling.params()
+    if (prompt is None) == (source is None):
+        raise InputError("give either --prompt or --input")
+    if source is not None:
+        from qspec_llm.cli.answer_file import answer_file  # Keeps a single prompt's start quick.
+
+        answer_file(model, options, sampling, source, output, field=field, chat=chat)
+        return
+    if output is not None or field is not None:
+        raise InputError("--output and --field need --input")
     if not prompt:
         raise InputError("the prompt is empty")
     llm = LLM(model, **vars(options))

@@ -12,12 +12,21 @@ from qspec_llm.loading import open_model
 def quantize(
     model: Model,
     output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")],
-    method: Annotated[str, typer.Option(help="hadamard.")] = "hadamard",
+    method: Annotated[str, typer.Option(help="hadamard or atom.")] = "hadamard",
+    gptq: Annotated[
+        bool, typer.Option("--gptq", help="Compensate rounding errors: closer, slower, resumable.")
+    ] = False,
     group_size: Annotated[
         int | None, typer.Option(help="Weights that share a scale. By default 64.")
     ] = None,
     calibration: Annotated[
-        Path | None, typer.Option(help="Text like what the model will see.")
+        Path | None, typer.Option(help="Text like what the model will see: text, JSON or CSV.")
+    ] = None,
+    field: Annotated[
+        str | None, typer.Option(help="The key or column that holds the calibration text.")
+    ] = None,
+    calibration_tokens: Annotated[
+        int | None, typer.Option(help="The most to use. By default 8192, or 32768 with --gptq.")
     ] = None,
     revision: Annotated[str | None, typer.Option(help="Of a hub model.")] = None,
 ) -> None:
@@ -25,12 +34,17 @@ def quantize(
     # Imported here to keep them out of the other commands' start-up.
     from qspec_llm.checkpoint.writer import check_destination
     from qspec_llm.quantize import pipeline
+    from qspec_llm.text.prompt_files import read_documents
 
-    try:
-        text = calibration.read_text(encoding="utf-8-sig") if calibration else None
-    except UnicodeDecodeError:
-        raise InputError(f"{calibration} is not UTF-8 text") from None
-    options = pipeline.QuantizeOptions(method=method, group_size=group_size, calibration=text)
+    if field is not None and calibration is None:
+        raise InputError("--field needs --calibration")
+    options = pipeline.QuantizeOptions(
+        method=method,
+        gptq=gptq,
+        group_size=group_size,
+        calibration=read_documents(calibration, field) if calibration else None,
+        calibration_tokens=calibration_tokens,
+    )
     check_destination(output)
     pipeline.quantize(open_model(model, revision), output, options)
     size = sum(path.stat().st_size for path in output.iterdir())

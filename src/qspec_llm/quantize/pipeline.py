@@ -1,85 +1,93 @@
 """Runs calibration text through a model op by op, quantizing each matrix as it is reached."""
 
+import json
+import logging
+import shutil
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
 from qspec_llm import checks
 from qspec_llm.assets import ModelAssets
-from qspec_llm.backends.reference import Interpreter, Pass
-from qspec_llm.backends.reference_linear import inverse_rms
-from qspec_llm.batch import Segment, pages_for
-from qspec_llm.checkpoint.writer import CheckpointWriter, write_checkpoint
+from qspec_llm.backends import open_backend
+from qspec_llm.checkpoint.format import VERSION, tensor_checksum, text_checksum
+from qspec_llm.checkpoint.reader import read_checkpoint
+from qspec_llm.checkpoint.writer import check_destination, write_checkpoint
 from qspec_llm.errors import InputError, ModelError
-from qspec_llm.matrix import UNIT, Floats, Matrix, Weights
+from qspec_llm.matrix import UNIT, Floats, Matrix
 from qspec_llm.models import build_program
-from qspec_llm.program import Buffer, Linear, PickRows, Program
-from qspec_llm.quantize.hadamard import quantize_hadamard
+from qspec_llm.program import Buffer, Embed, Epilogue, Linear, Program
+from qspec_llm.quantize import calibration, gptq
+from qspec_llm.quantize.calibration import Documents
+from qspec_llm.quantize.calibration import builtin_text as builtin_text
+from qspec_llm.quantize.device import Device, fastest_device
+from qspec_llm.quantize.methods import EVEN_SHARE, METHODS, Arrangement, arrange
+from qspec_llm.quantize.moments import Moments
+from qspec_llm.quantize.resume import ResumeFolder, resume_folder
 from qspec_llm.quantize.rounding import round_to_nearest
+from qspec_llm.quantize.streams import Streams, batches, stages
 from qspec_llm.text.tokenizer import Tokenizer
 
-METHODS = ("hadamard",)
-WINDOW_TOKENS = 512
-MIN_CALIBRATION_TOKENS = 32
-MAX_CALIBRATION_TOKENS = 8192
+log = logging.getLogger(__name__)
+
+PLAIN_TOKENS = 8192
+GPTQ_TOKENS = 32768
+
+Windows = list[list[int]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizeOptions:
     method: str = "hadamard"
+    gptq: bool = False
     group_size: int | None = None
     """By default 64, or 32 where 64 does not divide the model's widths."""
-    calibration: str | None = None
-    """The text itself. By default, the one that ships with QSpec."""
+    calibration: str | Documents | None = None
+    """The text itself, or texts and conversations. By default, the text that ships with QSpec."""
+    calibration_tokens: int | None = None
+    """The most that are used. For GPTQ, the model writes as many as the text lacks."""
 
     def __post_init__(self) -> None:
         checks.one_of("method", self.method, METHODS)
+        checks.flag("gptq", self.gptq)
         if self.group_size is not None:
             checks.integer("group_size", self.group_size, 1)
+        if self.calibration_tokens is not None:
+            low = calibration.MIN_TOKENS
+            checks.integer("calibration_tokens", self.calibration_tokens, low, 1 << 20)
 
 
-def builtin_text() -> str:
-    return resources.files(__package__).joinpath("calibration.txt").read_text(encoding="utf-8")
-
-
-def quantize(source: ModelAssets, destination: Path, options: QuantizeOptions) -> None:
-    if source.quantization is not None or source.text is None:
-        raise ModelError(f"{source.name} is already quantized; start from the original model")
-    program = build_program(source.config)
-    group = choose_group(program, options.group_size)
-    text = builtin_text() if options.calibration is None else options.calibration
-    state = Pass(_windows(Tokenizer(source.text), text, program), 16)
+def quantize(
+    source: ModelAssets, destination: Path, options: QuantizeOptions, device: Device | None = None
+) -> None:
+    """By default GPTQ uses a GPU if PyTorch has one, and everything else runs on NumPy."""
+    check_destination(destination)
+    device = device or (fastest_device() if options.gptq else Device())
     columns = (*Progress.get_default_columns(), TimeElapsedColumn())
-    with (
-        write_checkpoint(destination) as writer,
-        Progress(*columns, console=Console(stderr=True)) as progress,
-    ):
-        task = progress.add_task("Quantizing", total=len(program.ops))
-        for name, length in program.vectors().items():
-            writer.add_vector(name, _finite(name, source.weights.vector(name, length)))
-        calibration = _Calibration(program, source.weights, writer, state.segments, group)
-        for op in program.ops:
-            if isinstance(op, Linear) and op.target == Buffer.LOGITS:
-                if op.weights[0] not in writer:
-                    calibration.matrix(op.weights[0], program.matrices()[op.weights[0]])
-            elif not isinstance(op, PickRows):  # Every row counts for calibration.
-                calibration.execute(op, state)
-            progress.advance(task)
-        tokens = sum(len(segment.tokens) for segment in state.segments)
-        record = {"method": options.method, "group_size": group, "calibration_tokens": tokens}
-        writer.finish(source.config, source.text, record)
+    progress = Progress(*columns, console=Console(stderr=True))
+    job = _Job(source, options, device, progress)
+    with progress:
+        if options.gptq:
+            job.run_gptq(destination)
+        else:
+            job.run_plain(destination, "Quantizing")
 
 
-def choose_group(program: Program, wanted: int | None) -> int:
+def choose_group(program: Program, wanted: int | None, method: str = "hadamard") -> int:
     widths = sorted({inputs for _, inputs in program.matrices().values()})
-    fitting = [g for g in range(UNIT, widths[0] + 1, UNIT) if not any(w % g for w in widths)]
+    # Atom's outliers take a whole group, and must leave at least one other.
+    largest = widths[0] // (2 if method == "atom" else 1)
+    fitting = [g for g in range(UNIT, largest + 1, UNIT) if not any(w % g for w in widths)]
     listed = ", ".join(map(str, widths))
     if not fitting:
-        raise ModelError(f"the model's widths ({listed}) must be multiples of {UNIT}")
+        least = f", and at least {2 * UNIT}" if method == "atom" else ""
+        raise ModelError(f"the model's widths ({listed}) must be multiples of {UNIT}{least}")
     if wanted is None:
         return 64 if 64 in fitting else 32
     if wanted not in fitting:
@@ -90,67 +98,138 @@ def choose_group(program: Program, wanted: int | None) -> int:
     return wanted
 
 
-def _windows(tokenizer: Tokenizer, text: str, program: Program) -> list[Segment]:
-    ids = tokenizer.encode(text[: 32 * MAX_CALIBRATION_TOKENS], add_special_tokens=False)
-    if len(ids) < MIN_CALIBRATION_TOKENS:
-        raise InputError(
-            f"the calibration text has {len(ids)} tokens; it needs {MIN_CALIBRATION_TOKENS} or more"
+class _Job:
+    def __init__(
+        self, source: ModelAssets, options: QuantizeOptions, device: Device, progress: Progress
+    ) -> None:
+        if source.quantization is not None or source.text is None:
+            raise ModelError(f"{source.name} is already quantized; start from the original model")
+        self.source, self.options, self.device, self.progress = source, options, device, progress
+        self.program = build_program(source.config)
+        self.stages = stages(self.program)
+        self.group = choose_group(self.program, options.group_size, options.method)
+        self.tokenizer = Tokenizer(source.text)
+        self.limit = options.calibration_tokens or (GPTQ_TOKENS if options.gptq else PLAIN_TOKENS)
+        text = builtin_text() if options.calibration is None else options.calibration
+        documents = [text] if isinstance(text, str) else text
+        self.windows = calibration.cut_windows(documents, self.tokenizer, self.program, self.limit)
+
+    def run_plain(self, destination: Path, title: str) -> None:
+        def matrices() -> Iterator[Matrix]:
+            streams = self._streams(self._embedded()[None])
+            for stage in self.progress.track(self.stages, description=title):
+                weights = self._weights(stage[0])
+                moments = streams.measure(stage, weights)
+                arrangement = self._arrange(stage[0], weights, moments, EVEN_SHARE)
+                weights = arrangement.apply(weights)
+                runs, first = [], 0
+                for bits, columns in arrangement.runs:
+                    part = weights[:, first : (first := first + columns)]
+                    runs.append(round_to_nearest(part, bits, self.group))
+                yield arrangement.matrix(runs)
+
+        self._write(destination, matrices())
+
+    def run_gptq(self, destination: Path) -> None:
+        facts = [VERSION, self.source.config, self.options.method, self.group, self.limit]
+        identity = text_checksum(json.dumps([*facts, self.windows], sort_keys=True, default=str))
+        with resume_folder(destination, identity) as folder:
+            if saved := folder.windows():
+                self.windows = saved
+            else:
+                log.warning("If this stops, the same command resumes from %s", folder.path)
+                self.windows += self._written_windows(folder.scratch / "writer")
+                folder.save_windows(self.windows)
+            self._compensate(folder)
+            self._write(destination, map(folder.matrix, range(len(self.stages))))
+
+    def _written_windows(self, scratch: Path) -> Windows:
+        """A quick quantization writes the text: the original might not fit in memory."""
+        count = (self.limit - sum(map(len, self.windows))) // calibration.window_size(self.program)
+        if count <= 0:
+            return []
+        plain = QuantizeOptions(calibration_tokens=1024)
+        _Job(self.source, plain, self.device, self.progress).run_plain(scratch, "First pass")
+        weights = read_checkpoint(scratch, self.source.name).weights
+        backend = open_backend("auto", self.program, weights, None)
+        shutil.rmtree(scratch)
+        windows = calibration.write_windows(backend, self.tokenizer, count)
+        return list(self.progress.track(windows, count, description="Writing text"))
+
+    def _compensate(self, folder: ResumeFolder) -> None:
+        done, hidden = folder.streams() or (0, np.stack([self._embedded()] * 2))
+        for index, (op, _) in enumerate(self.stages[:done]):
+            folder.check_stage(index, tensor_checksum(self._weights(op)))
+        if done:
+            log.warning("Resuming from %s: %d of %d done", folder.path, done, len(self.stages))
+        streams = self._streams(hidden)
+        task = self.progress.add_task("Quantizing", total=len(self.stages), completed=done)
+        for index, stage in list(enumerate(self.stages))[done:]:
+            op, weights = stage[0], self._weights(stage[0])
+            moments = streams.measure(stage, weights)
+            arrangement = self._arrange(op, weights, moments, gptq.INPUT_SHARE)
+            residual = op.epilogue == Epilogue.ADD
+            matrix = gptq.round_with_compensation(
+                weights, moments, arrangement, self.group, residual
+            )
+            folder.save_matrix(index, matrix, tensor_checksum(weights))
+            del weights
+            streams.follow(stage, matrix.dequantize())
+            if op.target == Buffer.HIDDEN:  # Nothing but the residual streams is alive here.
+                folder.save_streams(index + 1, hidden)
+            self.progress.advance(task)
+
+    def _write(self, destination: Path, matrices: Iterable[Matrix]) -> None:
+        """`matrices` has one for each stage, with the rows of all of its op's weights."""
+        program, weights = self.program, self.source.weights
+        with write_checkpoint(destination) as writer:
+            for name, length in program.vectors().items():
+                writer.add_vector(name, _finite(name, weights.vector(name, length)))
+            calibrated = {name for op, _ in self.stages for name in op.weights}
+            for name, shape in program.matrices().items():
+                if name not in calibrated:  # The embedding and the head keep 8 bits.
+                    values = _finite(name, weights.matrix(name, shape).runs[0].codes)
+                    run = round_to_nearest(values, 8, 32 if shape[1] % 64 else 64)
+                    writer.add_matrix(name, Matrix((run,)))
+                    del values, run
+            for matrix, (op, _) in zip(matrices, self.stages, strict=True):
+                first = 0
+                for name, rows in zip(op.weights, op.outputs, strict=True):
+                    writer.add_matrix(name, matrix.take_rows(slice(first, first := first + rows)))
+            record = {
+                "method": self.options.method,
+                "gptq": self.options.gptq,
+                "group_size": self.group,
+                "calibration_tokens": sum(map(len, self.windows)),
+            }
+            writer.finish(self.source.config, self.tokenizer.assets, record)
+
+    def _embedded(self) -> Floats:
+        name = next(op.weights for op in self.program.ops if isinstance(op, Embed))
+        table = self.source.weights.matrix(name, self.program.matrices()[name])
+        return _finite(name, table.take_rows(np.concatenate(self.windows)).dequantize())
+
+    def _streams(self, hidden: Floats) -> Streams:
+        """`hidden` is [streams, tokens, width], and stays up to date as they advance."""
+        original, *others = (batches(self.windows, rows) for rows in hidden)
+        quantized = others[0] if others else []
+        return Streams(self.program, self.source.weights, self.device, original, quantized)
+
+    def _weights(self, op: Linear) -> Floats:
+        inputs, read = self.program.widths[op.source], self.source.weights.matrix
+        parts = zip(op.weights, op.outputs, strict=True)
+        return np.concatenate(
+            [_finite(n, read(n, (rows, inputs)).dequantize()) for n, rows in parts]
         )
-    opening = tokenizer.encode("")[:1]
-    if max(ids + opening) >= program.vocab:
-        raise ModelError(f"the tokenizer gives ids beyond the model's {program.vocab} tokens")
-    size = max(2, min(WINDOW_TOKENS, program.max_positions))
-    ids, step, pages = ids[:MAX_CALIBRATION_TOKENS], size - len(opening), pages_for(size)
-    return [
-        Segment(opening + ids[first : first + step], 0, range(i * pages, (i + 1) * pages))
-        for i, first in enumerate(range(0, len(ids), step))
-    ]
+
+    def _arrange(self, op: Linear, weights: Floats, moments: Moments, share: float) -> Arrangement:
+        power = _finite(f"the input of {op.weights[0]}", moments.squares / moments.rows)
+        parts = np.split(weights, np.cumsum(op.outputs)[:-1])
+        return arrange(self.options.method, parts, power, self.group, share)
 
 
-def _finite(name: str, values: np.ndarray) -> np.ndarray:
+def _finite(name: str, values: NDArray[Any]) -> NDArray[Any]:
     with np.errstate(invalid="ignore"):
         if not (np.isfinite(values.min()) and np.isfinite(values.max())):
             raise ModelError(f"{name} holds values that are not finite")
     return values
-
-
-class _Calibration(Interpreter):
-    """Computes with the original weights, and writes their quantized form on the way."""
-
-    attention_rows = 128
-
-    def __init__(
-        self,
-        program: Program,
-        weights: Weights,
-        writer: CheckpointWriter,
-        segments: list[Segment],
-        group: int,
-    ) -> None:
-        super().__init__(program, weights)
-        self.allocate_cache(sum(len(segment.pages) for segment in segments))
-        self._writer, self._group = writer, group
-        # A first token's activations are huge and unlike any other's, so they are left out.
-        self._typical = np.concatenate([np.arange(len(s.tokens)) > 0 for s in segments])
-
-    def matrix(self, name: str, shape: tuple[int, int]) -> Matrix:
-        """An embedding or a head: these keep 8 bits."""
-        original = self.weights.matrix(name, shape)
-        run = round_to_nearest(
-            _finite(name, original.runs[0].codes), 8, 32 if shape[1] % 64 else 64
-        )
-        self._writer.add_matrix(name, Matrix((run,)))
-        return original
-
-    def multiply(self, op: Linear, x: Floats, bits: int) -> Floats:
-        inputs, parts = x.shape[1], list(zip(op.weights, op.outputs, strict=True))
-        if op.norm:
-            x = x * inverse_rms(x, self.program.eps) * self.weights.vector(op.norm, inputs)
-        weights = np.concatenate(
-            [_finite(n, self.weights.matrix(n, (rows, inputs)).dequantize()) for n, rows in parts]
-        )
-        y: Floats = x @ weights.T
-        quantized, first = quantize_hadamard(weights, x[self._typical], self._group), 0
-        for name, rows in parts:
-            self._writer.add_matrix(name, quantized.take_rows(slice(first, first := first + rows)))
-        return y

@@ -1,0 +1,108 @@
+"""Splits JSON and tables into records that remember their lines."""
+
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from qspec_llm.errors import InputError
+
+SEPARATORS = ",;\t|"
+HEADER_LINES = 20
+"""A header may follow a title, but must come within this many lines."""
+SPACE = re.compile(r"\s*")
+
+
+class Row(NamedTuple):
+    line: int
+    value: Any
+
+
+def json_rows(text: str) -> Iterator[Row]:
+    """The items of a file that is one array, or else the values that follow one another."""
+    values = list(_json_values(text, 0, len(text)))
+    if len(values) == 1 and isinstance(values[0].value, list):
+        return _json_values(text, text.index("[") + 1, text.rindex("]"))
+    return iter(values)
+
+
+def _json_values(text: str, position: int, end: int) -> Iterator[Row]:
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+    line, counted = 1, 0
+    while (position := _skip_space(text, position)) < end:
+        line, counted = line + text.count("\n", counted, position), position
+        try:
+            value, position = decoder.raw_decode(text, position)
+        except json.JSONDecodeError as error:
+            start = f", in the record from line {line}" if error.lineno != line else ""
+            cause = error.msg.removesuffix(" at").removesuffix(" starting")
+            raise InputError(
+                f"line {error.lineno}: not valid JSON at column {error.colno}{start}: {cause}"
+            ) from None
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"line {line}: {error}") from None
+        yield Row(line, value)
+        position = _skip_space(text, position)
+        position += text.startswith(",", position)
+
+
+def _skip_space(text: str, position: int) -> int:
+    space = SPACE.match(text, position)
+    return space.end() if space else position
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        raise InputError(f"an object repeats one of its keys ({', '.join(found):.200})")
+    return found
+
+
+def table_rows(text: str, is_wanted: Callable[[str], bool]) -> list[Row] | None:
+    """Rows as dicts. The header is the first line with a wanted cell; None if there is none."""
+    lines = io.StringIO(text).readlines()
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    for index, line in enumerate(lines[:HEADER_LINES]):
+        splits = {separator: _cells(line, separator) for separator in SEPARATORS}
+        fitting = [s for s, cells in splits.items() if any(map(is_wanted, cells))]
+        if fitting:
+            separator = max(fitting, key=lambda s: len(splits[s]))
+            return list(_table(splits[separator], lines[index + 1 :], index + 2, separator))
+    return None
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+
+
+def _table(header: list[str], lines: list[str], first: int, separator: str) -> Iterator[Row]:
+    names = [name.strip() for name in header]
+    if len(set(filter(None, names))) < len(list(filter(None, names))):
+        raise InputError(f"line {first - 1}: two columns have the same name")
+    # With one column there is nothing to separate, so a bare comma is part of the prompt.
+    delimiter = separator if len(names) > 1 else "\0"
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    while True:
+        line = first + reader.line_num
+        try:
+            cells = [cell.strip() for cell in next(reader)]
+        except StopIteration:
+            return
+        except csv.Error:
+            raise InputError(
+                f"line {line}: a quoted cell is not closed, or text follows its closing quote; "
+                'put the whole cell in quotes and write each quote inside it as ""'
+            ) from None
+        # Pasting one export under another repeats the header.
+        if not any(cells) or cells == names:
+            continue
+        pairs = list(itertools.zip_longest(names, cells, fillvalue=""))
+        if any(cells[len(names) :]):
+            raise InputError(
+                f"line {line}: {len(cells)} cells under a header of {len(names)}; "
+                f"put quotes around a cell that holds {separator!r}"
+            )
+        yield Row(line, {name: cell for name, cell in pairs if name})

@@ -1,0 +1,169 @@
+"""Files of prompts as people and their programs save them."""
+
+import csv
+import gzip
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from qspec_llm.errors import InputError
+from qspec_llm.text import text_files
+from qspec_llm.text.prompt_files import read_documents, read_prompts
+
+PROMPTS = ["Wie spät ist es?", 'Say "hi", then; stop', "1,5 + 2 = 今天"]
+CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+
+
+def table(rows, **dialect):
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n", **dialect).writerows(rows)
+    return text.getvalue()
+
+
+FILES = {
+    "lines.txt": "\n".join(PROMPTS),
+    "spaced.txt": "\n" + "  \n \n".join(PROMPTS) + "\n\n",
+    "objects.jsonl": "\n\n".join(json.dumps({"prompt": p}, ensure_ascii=False) for p in PROMPTS),
+    "strings.jsonl": "\n".join(map(json.dumps, PROMPTS)),
+    "really-jsonl.txt": "\n".join(json.dumps({"Question": p, "answer": 1}) for p in PROMPTS),
+    "really-jsonl.json": "\n".join(json.dumps({"text": p}) for p in PROMPTS),
+    "strings.json": json.dumps(PROMPTS),
+    "objects.json": json.dumps([{"PROMPT": p} for p in PROMPTS], indent=2),
+    "wrapped.json": json.dumps({"version": 2, "prompts": PROMPTS}),
+    "commas.csv": table([["n", "prompt"], *enumerate(PROMPTS)]),
+    "semicolons.CSV": table([["N", " Prompt "], *enumerate(PROMPTS)], delimiter=";"),
+    "excel.csv": "sep=;\nTitle;\n;\n"
+    + table([["n", "prompt"], *enumerate(PROMPTS)], delimiter=";"),
+    "tabs.tsv": table([["Prompts", "n"], *([p, 1] for p in PROMPTS)], delimiter="\t"),
+    "typed.csv": "prompt\n" + "\n".join(PROMPTS),
+}
+
+
+@pytest.fixture(scope="module")
+def save(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("prompts")
+
+    def write(name, data):
+        (folder / name).write_bytes(data.encode() if isinstance(data, str) else data)
+        return folder / name
+
+    return write
+
+
+def prompts(path, field=None):
+    return [record.prompt for record in read_prompts(path, field)]
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_layout_and_encoding_gives_the_same_prompts(save, name):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
+        for newline in ("\n", "\r\n", "\r"):
+            data = FILES[name].replace("\n", newline).encode(encoding)
+            assert prompts(save(name, data)) == PROMPTS
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.jsonl", json.dumps({"messages": CHAT})),
+        ("a.jsonl", json.dumps(CHAT)),
+        ("a.jsonl", json.dumps({"custom_id": "a", "body": {"model": "m", "messages": CHAT}})),
+        ("a.jsonl", json.dumps({"system": "Be brief.", "prompt": "Hi"})),
+        ("a.json", json.dumps([CHAT], indent=1)),
+        ("a.json", json.dumps({"Messages": CHAT}).replace('"role": "user"', '"Role": "User"')),
+        ("a.csv", table([["messages"], [json.dumps(CHAT)]])),
+    ],
+)
+def test_conversations(save, name, text):
+    assert prompts(save(name, text)) == [CHAT]
+
+
+def test_records_keep_their_lines_and_ids(save):
+    records = read_prompts(save("a.csv", 'ID,prompt\n007,"two\nlines"\n\nb,next\n'))
+    found = [(record.id, record.line, record.prompt) for record in records]
+    assert found == [("007", 2, "two\nlines"), ("b", 5, "next")]
+
+
+def test_fields(save):
+    path = save(
+        "a.jsonl", json.dumps({"instruction": "Translate.", "input": "Hej", "My Goal": "x"})
+    )
+    assert prompts(path) == ["Translate.\n\nHej"]
+    assert prompts(path, "my goal") == ["x"]
+    assert prompts(path, "instruction") == ["Translate."]
+
+
+def test_text_that_starts_like_json_stays_text(save):
+    lines = ['{"a": 1} is what kind of value?', "[1, 2]"]
+    assert prompts(save("a.txt", "\n".join(lines))) == lines
+
+
+def test_a_document_keeps_its_paragraphs_and_indents(save):
+    assert read_documents(save("a.txt", "\r\nif x: \r\n    y\r\n\r\n\r\nEnd\r\n")) == [
+        "if x:\n    y\n\nEnd"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.txt", " \n\n", "holds no prompts"),
+        ("a.txt", "one\ncafé".encode("cp1252"), "line 2: byte 0xe9 is not valid UTF-8"),
+        ("a.txt", "one\ntwo".encode("utf-16")[:-1], "line 2: .* not valid UTF-16"),
+        ("a.jsonl", gzip.compress(b"{}"), "gzip"),
+        ("a.csv", b"PK\x03\x04", "office document"),
+        ("a.jsonl", '{"prompt": "a"}\n{"prompt": "b}\n', "line 2: not valid JSON"),
+        ("a.jsonl", '{"prompt": "a"}\n\n{"title": "b"}', "line 3: no field named .*'title'"),
+        ("a.jsonl", '{"prompt": "a", "prompt": "b"}', "line 1: .* repeats"),
+        ("a.jsonl", '{"prompt": "a", "Prompt": "b"}', "line 1: .* same name"),
+        ("a.json", '[\n"a",\n5]', "line 3: a prompt must be text"),
+        ("a.json", '[\n"a",\n{"prompt": null}]', "line 3: the prompt is empty"),
+        ("a.json", "[" * 100_000, "line 1"),
+        ("a.jsonl", '{"messages": [{"role": "usr", "content": "a"}]}', "line 1: .* role 'usr'"),
+        ("a.csv", "What is this?\nAnd this?", "no header"),
+        ("a.csv", "id,prompt\n1,a\n2,b, and c", "line 3: 3 cells under a header of 2"),
+        ("a.csv", 'id,prompt\n1,"a\n2,b\n', "line 2: a quoted cell is not closed"),
+        ("a.csv", "id,prompt\n1,a\n2,", "line 3: the prompt is empty"),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_a_refusal_names_the_line_and_the_cause(save, name, data, message):
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
+        read_prompts(save(name, data))
+
+
+def test_a_huge_file_is_refused_unread(tmp_path):
+    with (tmp_path / "a.txt").open("wb") as file:
+        file.truncate(text_files.MAX_FILE_BYTES + 1)
+    with pytest.raises(InputError, match="larger than the limit"):
+        read_prompts(tmp_path / "a.txt")
+
+
+CELLS = st.text("ab \n\t\"',;|é\u2028=", min_size=1).map(str.strip).filter(bool)
+
+
+@given(st.lists(CELLS, min_size=1), st.sampled_from(",;\t|"), st.booleans())
+def test_what_the_csv_module_writes_is_read_back(save, cells, separator, alone):
+    rows = [["prompt", "n"], *([cell, 1] for cell in cells)]
+    text = table([row[:1] for row in rows] if alone else rows, delimiter=separator)
+    assert prompts(save("a.csv", text)) == cells
+
+
+@given(st.lists(st.text().filter(str.strip), min_size=1), st.sampled_from([None, 2]))
+def test_what_the_json_module_writes_is_read_back(save, texts, indent):
+    text = json.dumps([{"prompt": text} for text in texts], indent=indent, ensure_ascii=False)
+    assert prompts(save("a.json", text)) == texts
+
+
+PIECES = [*'{}[]:,;"\n\0 1', '"prompt"', '"messages"', '"role"', '"body"', "prompt", "null"]
+
+
+@given(st.lists(st.sampled_from(PIECES)).map("".join) | st.binary(), st.sampled_from(list(FILES)))
+def test_any_file_is_read_or_refused(save, data, name):
+    try:
+        assert all(prompts(save(name, data)))
+    except InputError as error:
+        assert name in str(error)
