@@ -1,10 +1,12 @@
 """Tiny quantized models, written by the libraries that own each format."""
 
 import json
+import shutil
 import subprocess
 
 import gguf
 import numpy as np
+import pytest
 import support
 import tiny
 import torch
@@ -165,6 +167,8 @@ def finish(writer):
 
 
 def llama_cpp(tool, *arguments, **options):
+    if not shutil.which(f"llama-{tool}") and not shutil.which("micromamba"):
+        pytest.skip("llama.cpp is not installed, and without micromamba even CI cannot get it")
     command = [support.program(f"llama-{tool}"), *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, timeout=120, **options)
     assert result.returncode == 0, result.stderr.decode(errors="replace")[-2000:]

@@ -19,7 +19,6 @@ from qspec_llm import LLM
 from qspec_llm.checkpoint import hub
 from qspec_llm.errors import InputError, ModelError
 from qspec_llm.loading import locate, open_model
-from qspec_llm.quantize.pipeline import QuantizeOptions, builtin_text, quantize
 
 
 @pytest.fixture
@@ -87,7 +86,7 @@ def test_a_group_that_does_not_divide_the_width_is_refused_with_those_that_do(tm
     assert not list(tmp_path.iterdir())
 
 
-def test_activations_past_the_range_of_16_bit_floats_give_the_same_answer(tmp_path):
+def test_activations_past_the_range_of_16_bit_floats_give_the_same_answer(tmp_path, smol_off):
     source = hub.download(SMOL, None, hub.SMALL_FILES + hub.WEIGHT_FILES)
     folder = shutil.copytree(source, tmp_path / "model")
 
@@ -98,10 +97,10 @@ def test_activations_past_the_range_of_16_bit_floats_give_the_same_answer(tmp_pa
     edit_tensors(folder, change)
     found, expected = (logits_of(open_model(str(path))) for path in (folder, source))
     assert relative_error(found, expected) < 1e-3
-    short = QuantizeOptions(calibration=builtin_text()[:1500])
-    quantize(open_model(str(folder)), tmp_path / "quantized", short)
-    llm = LLM(tmp_path / "quantized", draft="a4", kv_cache_tokens=256)
-    assert llm.chat(PARIS, greedy())[0].outputs[0].text.startswith("The capital of France is Paris")
+    llm = LLM(folder, draft="a4", kv_cache_tokens=256)
+    answer, usual = (m.chat(PARIS, greedy(8))[0].outputs[0].text for m in (llm, smol_off))
+    assert answer == usual
+    assert answer.startswith("The capital of France is Paris")
     assert llm.stats().accepted > 0
 
 

@@ -2,19 +2,22 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from qspec_llm import machine
 from qspec_llm.errors import ModelError
 from qspec_llm.matrix import Floats, Matrix, Run
 from qspec_llm.program import Program
 
 Rounder = Callable[[NDArray[Any], int, int], Run]
 """Takes weights, bits and a group size."""
-PIECE_WEIGHTS = 1 << 23
-"""Converted at a time, so that a large head is never whole in 32-bit floats."""
+PIECE_WEIGHTS = 1 << 20
+"""Converted at a time: the work stays in cache, and no head is ever whole in 32-bit floats."""
+MAX_THREADS = 4
 
 
 class ForeignWeights(ABC):
@@ -69,14 +72,17 @@ def in_pieces(shape: tuple[int, int], convert: Callable[[range], Run]) -> Run:
     if step >= len(rows):
         return first
     codes = np.empty((len(rows), first.codes.shape[1]), first.codes.dtype)
-    scales, offsets = [], []
-    for start in rows[::step]:
+
+    def place(start: int) -> tuple[Any, Any]:
         piece = convert(rows[start : start + step]) if start else first
         codes[start : start + step] = piece.codes
-        if piece.scales is not None:
-            scales.append(piece.scales)
-            offsets.append(np.zeros_like(piece.scales) if piece.offsets is None else piece.offsets)
-    if not scales:
+        return piece.scales, piece.offsets
+
+    with ThreadPoolExecutor(min(machine.usable_cores(), MAX_THREADS)) as pool:
+        pieces = list(pool.map(place, rows[::step]))
+    if first.scales is None:
         return Run(first.bits, codes)
-    shifted = np.concatenate(offsets) if any(part.any() for part in offsets) else None
-    return Run(first.bits, codes, np.concatenate(scales), shifted)
+    scales, offsets = np.concatenate([s for s, _ in pieces]), None
+    if any(o is not None for _, o in pieces):
+        offsets = np.concatenate([np.zeros_like(s) if o is None else o for s, o in pieces])
+    return Run(first.bits, codes, scales, offsets)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from qspec_llm.checkpoint.foreign import exact_run
 from qspec_llm.checkpoint.gguf_file import Tensor, gguf_package
-from qspec_llm.checkpoint.tensors import DTYPES, FLOATS
+from qspec_llm.checkpoint.tensors import FLOATS, numpy_type
 from qspec_llm.errors import ModelError
 from qspec_llm.matrix import Floats, Run
 
@@ -18,16 +18,17 @@ Unpacked = tuple[int, Bytes, Floats, Floats | None]
 
 
 def _half(blocks: Bytes, at: int) -> Floats:
-    return np.ascontiguousarray(blocks[:, at : at + 2]).view("<f2").astype(np.float32)
+    return blocks.view("<f2")[:, at // 2, None].astype(np.float32)
 
 
 def _neighbours(codes: Bytes) -> Bytes:
     """Byte j of each row holds codes j and j + width; the result pairs codes 2j and 2j + 1."""
-    pairs = np.ascontiguousarray(codes).view("<u2")
-    low = (pairs & 0x0F | pairs >> 4 & 0xF0).astype(np.uint8)
-    high = (pairs >> 4 & 0x0F | pairs >> 8 & 0xF0).astype(np.uint8)
-    # Joined as words, since NumPy is slow over short rows of bytes.
-    return np.concatenate([low.view("<u8"), high.view("<u8")], axis=1).view(np.uint8)
+    # NumPy is slow over short rows of bytes, so rows and half rows are moved as single items.
+    width = codes.shape[1]
+    pairs = np.ascontiguousarray(codes.view(f"V{width}")).view("<u2")
+    low, high = pairs & 0x0F0F, pairs >> 4 & 0x0F0F
+    halves = [(half | half >> 4).astype(np.uint8).view(f"V{width // 2}") for half in (low, high)]
+    return np.concatenate(halves, axis=1).view(np.uint8)
 
 
 def _q4_0(blocks: Bytes) -> Unpacked:
@@ -79,7 +80,7 @@ def read_exact(name: str, tensor: Tensor, rows: range) -> Run:
 def read_floats(name: str, tensor: Tensor, rows: range | None = None) -> NDArray[Any]:
     data = tensor.read(rows)
     if tensor.kind in FLOATS:
-        return data.view(DTYPES[tensor.kind])
+        return data.view(numpy_type(tensor.kind))
     library = gguf_package()
     try:
         with np.errstate(all="ignore"):

@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from qspec_llm.errors import ModelError
-from qspec_llm.matrix import BFLOAT16
+from qspec_llm.matrix import bfloat16
 
-DTYPES: dict[str, np.dtype[Any]] = {"BF16": BFLOAT16} | {
-    name: np.dtype(f"<{name[0].lower()}{int(name[1:]) // 8}")
-    for name in ("F16", "F32", "U8", "I8", "I16", "I32", "I64")
-}
 FLOATS = ("F16", "BF16", "F32")
+KINDS = (*FLOATS, "U8", "I8", "I16", "I32", "I64")
+
+
+def numpy_type(kind: str) -> np.dtype[Any]:
+    return bfloat16() if kind == "BF16" else np.dtype(f"<{kind[0].lower()}{int(kind[1:]) // 8}")
 
 
 @dataclass(frozen=True)
@@ -64,9 +65,9 @@ class TensorFiles:
         self, name: str, shape: tuple[int, ...] | None = None, rows: range | None = None
     ) -> NDArray[Any]:
         entry = self.entry(name, shape)
-        if entry.dtype not in DTYPES:
+        if entry.dtype not in KINDS:
             raise ModelError(f"{name} in {entry.path} has the unsupported type {entry.dtype}")
-        dtype, shape, offset = DTYPES[entry.dtype], entry.shape, entry.offset
+        dtype, shape, offset = numpy_type(entry.dtype), entry.shape, entry.offset
         if rows is not None:
             shape = (len(rows), *shape[1:])
             offset += rows.start * math.prod(shape[1:]) * dtype.itemsize
