@@ -82,7 +82,7 @@ def main():
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--draft", default="auto")
     parser.add_argument("--requests", type=int, default=2000)
-    parser.add_argument("--distinct", type=int, default=200, help="Each is also run alone")
+    parser.add_argument("--distinct", type=int, default=500, help="Each is also run alone")
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--kv-cache-tokens", type=int, default=768)
     args = parser.parse_args()

@@ -1,9 +1,9 @@
 """Clients that leave or lag, full queues, failures, keys, metrics, logs and stopping."""
 
 import contextlib
-import dataclasses
 import itertools
 import json
+import pickle
 import re
 import signal
 import socket
@@ -12,10 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 from server.harness import ENDLESS, serve, wait_until
-from support import COUNT, SMOL
+from support import COUNT, SMOL, qspec
 
-from qspec_llm import QSpecError
+from qspec_llm import QSpecError, SamplingParams, StructuredOutputsParams
 from qspec_llm.bench.load import run_load
+from qspec_llm.server.errors import ApiError
+from qspec_llm.server.host import Job
 
 KEY = "sesame"
 FAULTY = """
@@ -192,6 +194,23 @@ def test_sigterm_lets_requests_finish_within_the_timeout(cache, grace, max_token
         assert "Traceback" not in server.log()
 
 
+def test_jobs_and_errors_can_cross_to_another_process():
+    job = Job([[1]], SamplingParams(structured_outputs=StructuredOutputsParams(json={})))
+    error = ApiError(429, "full", code="queue_full")
+    job_there, error_there = pickle.loads(pickle.dumps((job, error)))
+    assert (job_there, error_there.body(), error_there.headers) == (
+        job,
+        error.body(),
+        error.headers,
+    )
+
+
+def test_the_bench_command_loads_a_server(smol):
+    flags = ("--batch", 2, "--context", 16, "--tokens", 4, "--repeats", 1, "--json")
+    (report,) = json.loads(qspec("bench", "--url", smol.url, *flags).stdout)["results"]
+    assert (report["clients"], report["failed"], report["output_tokens"]) == (2, 0, 8)
+
+
 def test_the_load_generator(narrow):
     options = {"model": None, "prompts": [COUNT, "a"], "max_tokens": 8, "temperature": 0}
     before = narrow.metric("generation_tokens_total")
@@ -202,7 +221,6 @@ def test_the_load_generator(narrow):
     for latency in (report.time_to_first_token, report.time_between_tokens):
         assert 0 <= latency.median_ms <= latency.p99_ms < report.seconds * 1e3
         assert f"{latency.p99_ms:.1f} ms" in report.as_text()
-    assert json.loads(json.dumps(dataclasses.asdict(report)))["requests"] == 5
 
     options["prompts"] = ["a", ""]
     report = run_load(narrow.url, clients=1, requests=2, api_key=KEY, **options)

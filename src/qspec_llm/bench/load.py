@@ -196,7 +196,8 @@ def _time(endpoint: Endpoint, body: dict[str, Any]) -> _Timing:
     timing = _Timing()
     with endpoint.open("/v1/completions", body) as response:
         for chunk in events(response):
-            if any(choice.get("text") for choice in chunk.get("choices") or ()):
+            # A special token has no text, and some servers end with a chunk that has no token.
+            if any(c.get("text") or not c.get("finish_reason") for c in chunk.get("choices") or ()):
                 timing.arrivals.append(time.perf_counter())
             timing.usage = chunk.get("usage") or timing.usage
     return timing

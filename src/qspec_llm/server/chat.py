@@ -49,8 +49,8 @@ class ChatWriter(Writer):
             message["content"] = content
         elif not self.stream:
             message["content"] = None
-        if reasoning:
-            message["reasoning"] = message["reasoning_content"] = reasoning
+        if reasoning or not self.stream:
+            message["reasoning"] = message["reasoning_content"] = reasoning or None
         if calls:
             message["tool_calls"] = [
                 {"id": _call_id(), "type": "function", "function": call._asdict()}
