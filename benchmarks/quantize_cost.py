@@ -21,15 +21,15 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from qspec_llm.loading import open_model
-from qspec_llm.matrix import BFLOAT16
+from qspec_llm.matrix import bfloat16
 from qspec_llm.models import build_program
 
 
 def write_random_model(config: dict, tokenizer: str, folder: Path) -> None:
     program, random = build_program(config), np.random.default_rng(0)
     # Each row is a random stretch of one long draw, which is far quicker than drawing them all.
-    pool = (0.02 * random.standard_normal(1 << 24, np.float32)).astype(BFLOAT16)
-    norms = {name: np.ones(length, BFLOAT16) for name, length in program.vectors().items()}
+    pool = (0.02 * random.standard_normal(1 << 24, np.float32)).astype(bfloat16())
+    norms = {name: np.ones(length, bfloat16()) for name, length in program.vectors().items()}
     save_file(norms, folder / "norms.safetensors")
     index = dict.fromkeys(norms, "norms.safetensors")
     for name, (rows, columns) in program.matrices().items():

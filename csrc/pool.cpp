@@ -8,16 +8,22 @@ namespace qspec {
 namespace {
 
 // Long enough to bridge the Python between two passes.
-constexpr auto kSpinTime = std::chrono::milliseconds(2);
-constexpr int kSpinsBeforeYield = 512;
+constexpr auto kSpinTime = std::chrono::milliseconds(1);
 
-void relax(int spins) {
-  if (spins > kSpinsBeforeYield) return std::this_thread::yield();
+// Spins until `done` or for kSpinTime. It does not yield: that would hand a whole time slice to
+// any background job, however low its priority.
+template <class Done>
+bool spin_until(const Done& done) {
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  for (int spins = 1; !done(); spins++) {
 #if defined(__x86_64__)
-  __builtin_ia32_pause();
+    __builtin_ia32_pause();
 #elif defined(__aarch64__)
-  asm volatile("yield");
+    asm volatile("yield");
 #endif
+    if (spins % 64 == 0 && std::chrono::steady_clock::now() > deadline) return false;
+  }
+  return true;
 }
 
 }  // namespace
@@ -61,7 +67,9 @@ void Pool::run(int count, const void* body, Call call) {
     crew_->wake.notify_all();
   }
   drain(0);
-  for (int spins = 0; remaining_.load(std::memory_order_acquire); spins++) relax(spins);
+  const auto done = [&] { return !remaining_.load(std::memory_order_acquire); };
+  if (!spin_until(done))
+    while (!done()) std::this_thread::yield();  // A worker may be waiting for this very core.
 }
 
 void Pool::drain(int thread) {
@@ -83,13 +91,11 @@ void Pool::drain(int thread) {
 
 void Pool::work(int thread) {
   for (uint64_t seen = 0; !stopping_;) {
-    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-    for (int spins = 0; epoch_ == seen && !stopping_; spins++) {
-      relax(spins);
-      if (spins <= kSpinsBeforeYield || std::chrono::steady_clock::now() < deadline) continue;
+    const auto called = [&] { return epoch_ != seen || stopping_; };
+    if (!spin_until(called)) {
       std::unique_lock lock(crew_->mutex);
       sleepers_++;
-      crew_->wake.wait(lock, [&] { return epoch_ != seen || stopping_; });
+      crew_->wake.wait(lock, called);
       sleepers_--;
     }
     seen = epoch_;

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,8 +12,13 @@ from qspec_llm.errors import ModelError
 Floats = NDArray[np.float32]
 UNIT = 32
 """Every width and group size is a multiple of this."""
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-FLOAT_TYPES = (np.dtype(np.float16), BFLOAT16, np.dtype(np.float32))
+FLOAT_TYPES = ("float16", "bfloat16", "float32")
+
+
+def bfloat16() -> np.dtype[Any]:
+    import ml_dtypes  # It takes 0.6 s to load, and a quantized model does without it.
+
+    return np.dtype(ml_dtypes.bfloat16)
 
 
 def pack_nibbles(codes: NDArray[np.uint8]) -> NDArray[np.uint8]:
@@ -38,7 +42,7 @@ class Run:
         if self.bits not in (4, 8, 16) or codes.ndim != 2 or not codes.size:
             raise ModelError(f"{self.bits}-bit weights of shape {codes.shape} are not a matrix")
         if self.bits == 16:
-            if codes.dtype not in FLOAT_TYPES or scales is not None or offsets is not None:
+            if codes.dtype.name not in FLOAT_TYPES or scales is not None or offsets is not None:
                 raise ModelError(f"plain weights must be floats with no scales, not {codes.dtype}")
         elif (
             codes.dtype != np.uint8

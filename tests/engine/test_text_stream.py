@@ -10,7 +10,7 @@ from qspec_llm.text.tokenizer import Tokenizer
 
 
 def sentencepiece_like():
-    """Spaces belong to the next word and are dropped at the start; other text falls back to bytes."""
+    """Spaces join the next word and are dropped at the start; other text falls back to bytes."""
     words = ["▁", "a", "b", "▁a", "▁b", *(f"<0x{byte:02X}>" for byte in range(256))]
     vocab = {word: index for index, word in enumerate(words)}
     inner = tokenizers.Tokenizer(

@@ -14,7 +14,7 @@ from native.programs import (
 from support import relative_error
 
 from qspec_llm.batch import Segment
-from qspec_llm.matrix import BFLOAT16, Matrix, Run
+from qspec_llm.matrix import Matrix, Run, bfloat16
 from qspec_llm.program import Embed, Epilogue, Linear, PickRows
 
 WIDTH, OUTPUTS = 576, 75
@@ -36,7 +36,7 @@ def matrices(random, outputs=OUTPUTS):
         Matrix((run(WIDTH, 4, WIDTH, offsets=True),), order),
         Matrix((run(480, 4, 96), run(96, 8, 32, offsets=True)), order, scale),
         Matrix((Run(16, plain.astype(np.float16)),)),
-        Matrix((run(384, 4, 128), Run(16, plain[:, :192].astype(BFLOAT16))), order),
+        Matrix((run(384, 4, 128), Run(16, plain[:, :192].astype(bfloat16()))), order),
     ]
 
 

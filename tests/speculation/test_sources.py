@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -49,7 +51,7 @@ def test_a_guess_has_followed_the_last_token_before_and_leaves_no_trace(prompt, 
     guesses = index.guess([], 5, 0)
     assert guesses == untouched.guess([], 5, 0)
     assert guesses.chances == sorted(guesses.chances, reverse=True)
-    followers = {b for a, b in zip(tokens, tokens[1:], strict=False) if a == tokens[-1]}
+    followers = {b for a, b in itertools.pairwise(tokens) if a == tokens[-1]}
     assert guesses.tokens[0] in followers if followers else not guesses.tokens
 
 

@@ -176,7 +176,7 @@ class _Loader:
 
 def _kind(run: Run) -> int:
     """The run's `Code` in csrc/jobs.h."""
-    return run.bits // 8 if run.bits < 16 else 2 + FLOAT_TYPES.index(run.codes.dtype)
+    return run.bits // 8 if run.bits < 16 else 2 + FLOAT_TYPES.index(run.codes.dtype.name)
 
 
 def _bytes(array: NDArray[Any] | None) -> NDArray[np.uint8]:

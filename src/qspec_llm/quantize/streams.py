@@ -8,7 +8,7 @@ import numpy as np
 from qspec_llm.backends.reference import Interpreter, Pass
 from qspec_llm.backends.reference_linear import inverse_rms
 from qspec_llm.batch import Segment, pages_for
-from qspec_llm.matrix import BFLOAT16, Floats, Weights
+from qspec_llm.matrix import Floats, Weights, bfloat16
 from qspec_llm.program import Attend, Buffer, Epilogue, Linear, Op, PickRows, Program, StoreKV
 from qspec_llm.quantize.device import Array, Device
 from qspec_llm.quantize.moments import Moments
@@ -109,8 +109,9 @@ class Streams(Interpreter):
         # Only the residual stream and the next op's input are kept, and that at half size.
         hidden[:] = state.buffers[Buffer.HIDDEN]
         last = next(o.target for o in (*following[::-1], op) if isinstance(o, Linear | Attend))
-        kept = {} if last == Buffer.HIDDEN else {last: state.buffers[last].astype(BFLOAT16)}
-        state.buffers = {Buffer.HIDDEN: hidden, **kept}
+        rows, state.buffers = state.buffers[last], {Buffer.HIDDEN: hidden}
+        if last != Buffer.HIDDEN:
+            state.buffers[last] = rows.astype(bfloat16())
 
     def _emphasis(self, op: Linear, state: Pass) -> Floats:
         """How much an error in each row matters."""

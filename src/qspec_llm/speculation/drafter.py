@@ -205,7 +205,7 @@ class Drafter:
 
     def _lookup(self, sequence: Sequence) -> Lookup:
         lookup = self._lookups.get(sequence)
-        if lookup is None or len(lookup) > len(sequence.tokens):
+        if lookup is None:
             assert self._successors is not None
             odds = self._lookup_odds[sequence.sampling.temperature > 0]
             lookup = self._lookups[sequence] = Lookup(sequence.tokens, self._successors, odds)

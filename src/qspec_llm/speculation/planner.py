@@ -104,7 +104,7 @@ class Planner:
         for count, index in enumerate(order, 1):
             total += gains[index]
             sizes.append((1, variant.reads(able[index].context)))
-            cost = self._cost(variant.bits, Work.of(sizes), stride)
+            cost = PASS_HURDLE * self._cost(variant.bits, Work.of(sizes), stride)
             if total - self._rate * cost > best:
                 best, best_count = total - self._rate * cost, count
         chosen = set(order[:best_count])
