@@ -38,6 +38,7 @@ FILES = {
     "excel.csv": "sep=;\nTitle;\n;\n"
     + table([["n", "prompt"], *enumerate(PROMPTS)], delimiter=";"),
     "tabs.tsv": table([["Prompts", "n"], *([p, 1] for p in PROMPTS)], delimiter="\t"),
+    "pasted.csv": "```csv\nprompt\n" + "\n".join(PROMPTS) + "\n```\n",
     "typed.csv": "prompt\n" + "\n".join(PROMPTS),
 }
 
@@ -110,7 +111,8 @@ def test_a_document_keeps_its_paragraphs_and_indents(save):
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
-        ("a.txt", " \n\n", "holds no prompts"),
+        ("a.txt", " \n\n", "is empty"),
+        ("a.csv", "id,prompt\n", "holds no prompts"),
         ("a.txt", "one\ncafé".encode("cp1252"), "line 2: byte 0xe9 is not valid UTF-8"),
         ("a.txt", "one\ntwo".encode("utf-16")[:-1], "line 2: .* not valid UTF-16"),
         ("a.jsonl", gzip.compress(b"{}"), "gzip"),

@@ -11,7 +11,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 from support import assert_refused, qspec
 
-GPTQ = ("--gptq", "--calibration-tokens", 5120)  # More than the built-in text has.
+GPTQ = ("--gptq", "--calibration-tokens", 6144)  # More than the built-in text has.
 # The real command and a real signal, sent when a chosen method is called for the third time.
 SIGNALLED = """
 import itertools, os, pkgutil, sys

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -148,6 +149,16 @@ def test_conversations_are_calibrated_through_the_template(tiny_model, tmp_path)
     quantize(open_model(str(tiny_model)), tmp_path, QuantizeOptions(calibration=[chat]))
     expected = tiny.tokenizer().apply_chat_template(chat, return_dict=False)
     assert open_model(str(tmp_path)).quantization["calibration_tokens"] == len(expected)
+
+
+def test_a_broken_chat_template_does_not_stop_quantizing(tiny_model, tmp_path):
+    source = open_model(str(tiny_model))
+    tokens = []
+    for name, template in (("none", None), ("broken", "{% for"), ("good", tiny.TEMPLATE)):
+        changed = replace(source, text=replace(source.text, chat_template=template))
+        quantize(changed, tmp_path / name, QuantizeOptions())
+        tokens.append(open_model(str(tmp_path / name)).quantization["calibration_tokens"])
+    assert tokens[0] == tokens[1] < tokens[2]
 
 
 @pytest.mark.parametrize(

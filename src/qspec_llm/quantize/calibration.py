@@ -1,11 +1,12 @@
 """The windows of tokens that a model is calibrated on."""
 
+import json
 from collections.abc import Iterator, Sequence
 from importlib import resources
 
 from qspec_llm.backends import Backend
 from qspec_llm.batch import Sampling, Segment, pages_for
-from qspec_llm.errors import InputError, ModelError
+from qspec_llm.errors import InputError, ModelError, QSpecError
 from qspec_llm.program import Program
 from qspec_llm.text.prompt_files import as_messages
 from qspec_llm.text.template import Message
@@ -27,27 +28,38 @@ def window_size(program: Program) -> int:
     return max(2, min(WINDOW_TOKENS, program.max_positions))
 
 
+def builtin_documents(tokenizer: Tokenizer) -> Documents:
+    """With conversations for a chat model, whose template has tokens that text never does."""
+    lines = _resource("conversations.jsonl").splitlines() if _can_chat(tokenizer) else []
+    return [builtin_text(), *map(json.loads, lines)]
+
+
 def cut_windows(
     documents: Documents, tokenizer: Tokenizer, program: Program, limit: int
 ) -> list[list[int]]:
-    """The documents end to end, as far as `limit` tokens."""
-    ids: list[int] = []
+    """As far as `limit` tokens. Texts run on, and each conversation starts a window."""
+    opening, size = tokenizer.encode("")[:1], window_size(program)
+    windows: list[list[int]] = []
+    total, running = 0, False
     for document in documents:
         if isinstance(document, str):
-            text = "\n\n" * bool(ids) + document[: MAX_CHARACTERS_A_TOKEN * limit]
-            ids += tokenizer.encode(text, add_special_tokens=False)
+            text = "\n\n" * running + document[: MAX_CHARACTERS_A_TOKEN * limit]
+            ids = tokenizer.encode(text, add_special_tokens=False)
         else:
-            ids += tokenizer.encode_chat(document, {"add_generation_prompt": False})
-        if len(ids) >= limit:
+            ids, running = tokenizer.encode_chat(document, {"add_generation_prompt": False}), False
+        for token in ids:
+            if not running or len(windows[-1]) == size:
+                windows.append([] if [token] == opening else list(opening))
+                total, running = total + len(windows[-1]), True
+            windows[-1].append(token)
+            if (total := total + 1) >= limit:
+                break
+        if total >= limit:
             break
-    if len(ids) < MIN_TOKENS:
-        raise InputError(
-            f"the calibration text has {len(ids)} tokens; it needs {MIN_TOKENS} or more"
-        )
-    opening = tokenizer.encode("")[:1]
-    step = window_size(program) - len(opening)
-    ids = _known(opening + ids, program)[len(opening) :][: limit - limit // step * len(opening)]
-    return [opening + ids[first : first + step] for first in range(0, len(ids), step)]
+        running = running and isinstance(document, str)
+    if total < MIN_TOKENS:
+        raise InputError(f"the calibration text has {total} tokens; it needs {MIN_TOKENS} or more")
+    return [_known(window, program) for window in windows]
 
 
 def write_windows(backend: Backend, tokenizer: Tokenizer, count: int) -> Iterator[list[int]]:
@@ -82,9 +94,18 @@ def write_windows(backend: Backend, tokenizer: Tokenizer, count: int) -> Iterato
 def _opening(line: str, tokenizer: Tokenizer) -> list[int]:
     """A line that ends in a question mark is put to a chat model as a message."""
     text = line.replace("\\n", "\n")
-    if text.endswith("?") and tokenizer.assets.chat_template is not None:
+    if text.endswith("?") and _can_chat(tokenizer):
         return tokenizer.encode_chat(as_messages(text))
     return tokenizer.encode(text)
+
+
+def _can_chat(tokenizer: Tokenizer) -> bool:
+    """A template that is missing or broken must not keep a model from being quantized."""
+    turns = [{"role": role, "content": "Hello"} for role in ("user", "assistant") * 2]
+    try:
+        return bool(tokenizer.encode_chat(turns) and tokenizer.encode_chat(turns[:1]))
+    except QSpecError:
+        return False
 
 
 def _known(ids: list[int], program: Program) -> list[int]:

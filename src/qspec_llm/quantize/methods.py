@@ -29,7 +29,7 @@ class Arrangement:
         return rotate(balanced, self.hadamard) if self.hadamard else balanced
 
     def matrix(self, runs: list[Run]) -> Matrix:
-        return Matrix(tuple(runs), self.order, 1 / self.balance, self.hadamard)
+        return Matrix(tuple(runs), self.order, np.reciprocal(self.balance), self.hadamard)
 
 
 def arrange(

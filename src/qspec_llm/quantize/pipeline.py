@@ -110,7 +110,8 @@ class _Job:
         self.group = choose_group(self.program, options.group_size, options.method)
         self.tokenizer = Tokenizer(source.text)
         self.limit = options.calibration_tokens or (GPTQ_TOKENS if options.gptq else PLAIN_TOKENS)
-        text = builtin_text() if options.calibration is None else options.calibration
+        text = options.calibration
+        text = calibration.builtin_documents(self.tokenizer) if text is None else text
         documents = [text] if isinstance(text, str) else text
         self.windows = calibration.cut_windows(documents, self.tokenizer, self.program, self.limit)
 
@@ -148,7 +149,7 @@ class _Job:
         count = (self.limit - sum(map(len, self.windows))) // calibration.window_size(self.program)
         if count <= 0:
             return []
-        plain = QuantizeOptions(calibration_tokens=1024)
+        plain = QuantizeOptions()
         _Job(self.source, plain, self.device, self.progress).run_plain(scratch, "First pass")
         weights = read_checkpoint(scratch, self.source.name).weights
         backend = open_backend("auto", self.program, weights, None)

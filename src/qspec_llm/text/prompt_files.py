@@ -55,6 +55,10 @@ def read_documents(path: Path, field: str | None = None) -> list[Prompt]:
 def _records(path: Path, text: str, field: str | None) -> list[PromptRecord] | None:
     """None for plain text."""
     suffix, names = path.suffix.lower(), (_key(field),) if field else PROMPT_FIELDS
+    if not text.strip():
+        raise InputError(f"{path} is empty")
+    if suffix in TABLE_SUFFIXES + JSON_SUFFIXES:
+        text = _unfenced(text)
     looks_like_json = re.match(r'\s*(\{\s*"|\[\s*["{\[])', text)
     try:
         if suffix in TABLE_SUFFIXES:
@@ -73,6 +77,13 @@ def _records(path: Path, text: str, field: str | None) -> list[PromptRecord] | N
         return [_record(row, names) for row in rows]
     except InputError as error:
         raise InputError(f"{path}, {error}") from None
+
+
+def _unfenced(text: str) -> str:
+    """Data copied from a chat comes in a Markdown fence. The lines keep their numbers."""
+    if text.startswith("```") and (body := text.rstrip()).endswith("\n```"):
+        return body[body.index("\n") : -3]
+    return text
 
 
 def _is_json(suffix: str, text: str) -> bool:
