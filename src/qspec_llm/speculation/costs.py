@@ -124,7 +124,8 @@ class PassCosts:
         if curve is verifier or work.rows in curve.points:
             linear = curve.at(work.rows)
         elif near := min(curve.points, key=lambda r: max(r / work.rows, work.rows / r), default=0):
-            linear = verifier.at(work.rows) * curve.at(near) / max(verifier.at(near), 1e-12)
+            share = min(curve.at(near) / max(verifier.at(near), 1e-12), 1.0)
+            linear = max(verifier.at(work.rows) * share, curve.at(work.rows))
         else:
             linear = verifier.at(work.rows) * UNTRIED_SHARE
         rows, remainder = divmod(work.row_reads, work.reads)

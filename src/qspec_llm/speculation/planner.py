@@ -79,7 +79,9 @@ class Planner:
             self._odds.fade()
         plain = self.costs.predict(self._bits, _verify_work(prospects))
         self._plain_rate = len(prospects) / max(plain, 1e-9)
-        self._rate = self._plain_rate * max(1.0, self._gained / self._spent)
+        # Plain decoding is the rate to beat, unless a draft pass was asked for by name.
+        floor = 0.0 if self.spec.has_pass else 1.0
+        self._rate = self._plain_rate * max(floor, self._gained / self._spent)
         when, size = self._planned
         if self._on_trial or self._rounds - when >= REPLAN_ROUNDS or size != len(prospects):
             self._planned = (self._rounds, len(prospects))
@@ -136,8 +138,7 @@ class Planner:
     def agreement(self, variant: Variant, prospect: Prospect, margin: float | None = None) -> float:
         """The chance that the verifier keeps a token of this draft pass."""
         kind = _kind(variant, prospect)
-        prior = WIDTH_PRIORS[kind[0]] * BUDGETS.get(kind[1] or 0, 1.0)
-        overall = self._odds.chance(kind, prior)
+        overall = self._overall(*kind)
         if margin is None:
             return overall
         sureness = _sureness(margin)
@@ -159,6 +160,13 @@ class Planner:
         self._gained = 0.9 * self._gained + tokens
         self._spent = 0.9 * self._spent + min(seconds * self._plain_rate, 2.0 * tokens + 8)
 
+    def _overall(self, bits: int, budget: int | None, sampled: bool) -> float:
+        prior = WIDTH_PRIORS[bits] * BUDGETS.get(budget or 0, 1.0)
+        if budget and budget // 2 in BUDGETS:
+            # Reading more cannot do worse, so a budget that works makes the next one worth a try.
+            prior = max(prior, 1 - 0.75 * (1 - self._overall(bits, budget // 2, sampled)))
+        return self._odds.chance((bits, budget, sampled), prior)
+
     def _row_cost(self, work: Work, rows: int) -> float:
         """Seconds that a row adds to the verify pass, taken over a few to smooth the noise."""
         rows = max(rows, 2)
@@ -176,7 +184,9 @@ class Planner:
 
     def _variants(self, longest: int) -> list[Variant]:
         spec = self.spec
-        budgets = [budget for budget in BUDGETS if 1.5 * budget <= longest]
+        # Below a sixteenth of the context, a smaller budget saves next to nothing.
+        least = min(longest / 16, max(BUDGETS))
+        budgets = [budget for budget in BUDGETS if least <= budget <= longest / 1.5]
         if not spec.auto:
             allowed: list[int | None] = [*budgets] if spec.sparse and budgets else [None]
             return [Variant(spec.bits or self._bits, b) for b in allowed] if spec.has_pass else []
