@@ -30,7 +30,8 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 class LLM:
     """A model, ready to answer. Calls from several threads are batched together.
 
-    `model` is a hub id or a folder. The keywords are the fields of `options.EngineOptions`.
+    `model` is a hub id, a folder or a GGUF file. The keywords are the fields of
+    `options.EngineOptions`.
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:

@@ -137,6 +137,9 @@ def test_the_model_chooses_whether_to_call(servers):
     server, reply = servers("llama"), {"structured_outputs": {"choice": ["Hello"]}}
     assert ask(server, {"H": 50}, tools=TOOLS, extra_body=reply).content == "Hello"
     assert_calls(ask(server, {"{": 50, "</s>": 25}, tools=TOOLS, extra_body=reply))
+    form = {"type": "json_schema", "json_schema": {"name": "city", "schema": PARAMETERS}}
+    message = ask(server, {"c": 50}, tools=TOOLS, response_format=form)
+    jsonschema.validate(json.loads(message.content), PARAMETERS)
     scripted = {"structured_outputs": {"choice": [f"{CALL}; {CALL}"]}}
     message = ask(server, tools=TOOLS, tool_choice="none", extra_body=scripted)
     assert (message.content, message.tool_calls) == (f"{CALL}; {CALL}", None)

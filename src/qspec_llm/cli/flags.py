@@ -12,7 +12,9 @@ import typer
 from qspec_llm.options import option
 from qspec_llm.params import SamplingParams
 
-Model = Annotated[str, typer.Argument(help="A hub id or a folder.", show_default=False)]
+Model = Annotated[
+    str, typer.Argument(help="A hub id, a folder or a GGUF file.", show_default=False)
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 
 

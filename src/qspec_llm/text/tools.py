@@ -34,7 +34,13 @@ class ToolFormat:
             separator = grammars.marker(self.separator)
             heads, tail = [f"{literal(name)} {separator}" for name in arguments], ""
         else:
-            heads = [literal(f'{{"name": {json.dumps(n)}, "{self.key}": ') for n in arguments]
+            # llguidance's lexer never backs up, so one long literal would shut out a JSON answer
+            # that starts as a call does.
+            parts = [
+                ("{", '"name"', ": ", json.dumps(name), ", ", f'"{self.key}"', ": ")
+                for name in arguments
+            ]
+            heads = [" ".join(map(literal, head)) for head in parts]
             tail = '"}"'
         calls = " | ".join(f"{head} arguments{i} {tail}" for i, head in enumerate(heads))
         opening = grammars.marker(self.opening)
