@@ -1,6 +1,7 @@
 """`qspec generate --input`: results as they finish, and resuming."""
 
 import fcntl
+import functools
 import json
 import resource
 import signal
@@ -71,7 +72,9 @@ def test_ctrl_c_keeps_what_has_finished(tiny_model, generate, tmp_path):
     prompts.write_text("".join(f"Prompt {n}\n" for n in range(5000)))
     arguments = ["generate", tiny_model, "-i", prompts, "-o", out, *OPTIONS, "--max-num-seqs", 1]
     command = [sys.executable, "-m", "qspec_llm", *map(str, arguments)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    # A test run in the background would pass on its own deafness to Ctrl-C.
+    listen = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=listen) as process:
         while process.poll() is None and not (out.exists() and out.stat().st_size):
             time.sleep(0.005)
         process.send_signal(signal.SIGINT)

@@ -14,9 +14,10 @@ from support import assert_refused, qspec
 GPTQ = ("--gptq", "--calibration-tokens", 6144)  # More than the built-in text has.
 # The real command and a real signal, sent when a chosen method is called for the third time.
 SIGNALLED = """
-import itertools, os, pkgutil, sys
+import itertools, os, pkgutil, signal, sys
 from qspec_llm import cli
 from qspec_llm.checkpoint import writer
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits 'ignore'.
 writer.SHARD_BYTES = 1
 number, owner, name = int(sys.argv.pop(1)), pkgutil.resolve_name(sys.argv.pop(1)), sys.argv.pop(1)
 method, calls = getattr(owner, name), itertools.count(1)
@@ -48,7 +49,7 @@ def contents(folder):
 @pytest.fixture(scope="module")
 def uninterrupted(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("gptq") / "out"
-    assert qspec("quantize", tiny_model, "-o", folder, *GPTQ).returncode == 0
+    assert "Writing text" in qspec("quantize", tiny_model, "-o", folder, *GPTQ, check=True).stderr
     assert list(folder.parent.iterdir()) == [folder]
     return contents(folder)
 
@@ -85,7 +86,6 @@ def test_gptq_resumes_to_the_same_bytes(tiny_model, tmp_path, uninterrupted, num
     stopped = signalled(number, ROUNDING, *arguments)
     assert stopped.returncode == (130 if number == signal.SIGINT else -number)
     assert "the same command resumes" in stopped.stderr
-    assert "Writing text" in stopped.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["out.gptq-resume"]
 
     resumed = qspec("quantize", *arguments)

@@ -112,7 +112,7 @@ def test_gptq_helps_other_families(tmp_path, family, config):
 
 
 def test_the_real_model_stays_close_to_its_16_bit_self():
-    # Its first token has activations 20,000 times the usual. Ignoring them doubles this figure.
+    # Its first token has activations 20,000 times the usual, which calibration must allow for.
     text = (
         "The lighthouse keeper kept a diary for thirty years. Most entries record only the wind, "
         "the oil that he used and the ships that passed, but in the winter of 1902 he began to "

@@ -114,7 +114,7 @@ def failure_to_write(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
-        cause = getattr(error, "strerror", None) or error
+        cause = getattr(error, "strerror", None) or str(error).rpartition("I/O error: ")[2]
         raise QSpecError(f"cannot write {path}: {cause}") from None
 
 
