@@ -39,7 +39,7 @@ def assert_same_as_transformers(folder, tools=None, model=open_model):
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
     expected = theirs.apply_chat_template(CHAT, tools=tools, add_generation_prompt=True)
     assert ours.encode_chat(CHAT, {"tools": tools}) == expected["input_ids"]
-    for text in ("the end", " the</s> end<s>of the\n  day"):
+    for text in ("the end", " the</s> end<s>of the\n  day", "the end " * 600):
         assert ours.encode(text) == theirs.encode(text)
         assert ours.decode(ours.encode(text)) == theirs.decode(theirs.encode(text), True)
     return ours, theirs

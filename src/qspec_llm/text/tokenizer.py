@@ -12,6 +12,8 @@ from qspec_llm.text.template import ChatTemplate, Message
 
 MAX_CHARACTERS_PER_TOKEN = 128
 """No prompt averages more, so longer text is refused without the cost of tokenizing it."""
+SHORT_TEXT = 4096
+"""Characters that take about a millisecond to tokenize."""
 
 
 class Tokenizer:
@@ -37,7 +39,12 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the text is not valid Unicode at character {error.start}") from None
-        ids: list[int] = self._inner.encode(text, add_special_tokens=add_special_tokens).ids
+        if len(text) > SHORT_TEXT:
+            # Unlike `encode`, this lets go of the GIL, so other requests keep streaming.
+            (found,) = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        else:
+            found = self._inner.encode(text, add_special_tokens=add_special_tokens)
+        ids: list[int] = found.ids
         return ids
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
