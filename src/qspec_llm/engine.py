@@ -3,7 +3,7 @@
 import itertools
 import secrets
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
@@ -124,18 +124,26 @@ class Engine:
         prompt: Iterable[int],
         params: SamplingParams,
         constraint: Callable[[], Constraint] | None = None,
+        begun: Mapping[int, list[int]] | None = None,
     ) -> RequestOutput:
-        """Queues a request. The result fills up as `step` is called."""
+        """Queues a request. The result fills up as `step` is called.
+
+        `begun` holds, by choice, the tokens that another engine has made for the same seeded
+        request. They are in the result at once, without log-probabilities, and in no piece.
+        """
         ids = list(prompt)
         max_length = self.check(ids, params)
         request = RequestOutput(next(self._request_ids), list(map(int, ids)), [])
         seed = secrets.randbits(64) if params.seed is None else params.seed
         vocab = self.backend.program.vocab
         constraints = [constraint() if constraint else None for _ in range(params.n)]
-        for state in constraints:
+        for index, state in enumerate(constraints):
             generation = Generation(request, params, seed, max_length, vocab, self.tokenizer, state)
-            self._generations[generation.sequence] = generation
-            self.scheduler.add(generation.sequence)
+            if begun and begun.get(index):
+                generation.replay(begun[index])
+            if not generation.output.finish_reason:
+                self._generations[generation.sequence] = generation
+                self.scheduler.add(generation.sequence)
         return request
 
     def cancel(self, *requests: RequestOutput) -> None:

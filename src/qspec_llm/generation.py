@@ -1,6 +1,7 @@
 """One choice of a request as its tokens are committed: text, stops and log-probabilities."""
 
 import hashlib
+import math
 from collections.abc import Iterable
 
 from qspec_llm.batch import Choice, Constraint, Sampling
@@ -80,6 +81,11 @@ class Generation:
         self.sequence.unscored = (
             len(scores) - 1 if len(scores) < self.sequence.prompt_length else None
         )
+
+    def replay(self, tokens: list[int]) -> None:
+        """Brings the text, stops and grammar to where they stood after these tokens."""
+        self.extend((Choice(token, 0.0, math.nan, []), "verifier") for token in tokens)
+        self.request.prompt_logprobs, self.sequence.unscored = None, None
 
     def extend(self, choices: Iterable[tuple[Choice, Source]]) -> Piece:
         """Commits tokens one by one, so that an end inside a run of drafts is honoured."""

@@ -18,7 +18,8 @@ FLOAT_TYPES = ("float16", "bfloat16", "float32")
 def bfloat16() -> np.dtype[Any]:
     import ml_dtypes  # It takes 0.6 s to load, and a quantized model does without it.
 
-    return np.dtype(ml_dtypes.bfloat16)
+    kind: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return kind
 
 
 def pack_nibbles(codes: NDArray[np.uint8]) -> NDArray[np.uint8]:

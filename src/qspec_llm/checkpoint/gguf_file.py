@@ -175,5 +175,5 @@ def gguf_package() -> Any:
     try:
         import gguf
     except ImportError:
-        raise ModelError("GGUF files need an extra: pip install 'qspec-llm[gguf]'") from None
+        raise ModelError("GGUF files need the gguf extra: pip install gguf") from None
     return gguf
