@@ -14,6 +14,8 @@ from qspec_llm.batch import Segment, pages_for
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COUNT = "1, 2, 3, 4, 5,"
 PARIS = [{"role": "user", "content": "What is the capital of France?"}]
+EAGER_TO_END = {2: 5.0}
+"""A bias to SMOL's end of turn, so that PARIS ends after one sentence however it is rounded."""
 
 
 def greedy(max_tokens=16, **options):

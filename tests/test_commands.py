@@ -8,9 +8,10 @@ from qspec_llm.cli.answer import VISIBLE
 
 
 def test_generate_streams_the_answer_then_reports(smol_off):
-    result = qspec("generate", SMOL, "--chat", "-p", PARIS[0]["content"], "--draft", "a4")
+    flags = ["--chat", "--draft", "a4", "--max-tokens", 7]
+    result = qspec("generate", SMOL, "-p", PARIS[0]["content"], *flags)
     assert result.stdout == "The capital of France is Paris.\n"
-    assert re.fullmatch(r"8 tokens, .* tokens/s, acceptance \d+% .*\n", result.stderr)
+    assert re.fullmatch(r"7 tokens, .* tokens/s, acceptance \d+% .*\n", result.stderr)
 
 
 def test_sampling_flags_and_the_verbose_log(smol_off):

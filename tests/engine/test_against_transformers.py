@@ -11,6 +11,11 @@ from qspec_llm.batch import Sampling
 from qspec_llm.loading import load_model, open_model
 from qspec_llm.models import build_program
 
+UNSEEN_TEXT = (
+    "Bees find their way home by the position of the sun. When a worker has found flowers, she "
+    "returns to the hive and performs a dance that tells the others how far to fly."
+)
+
 
 def our_logits(model, device, tokens, bits=16):
     backend = open_backend(device, build_program(model.config), model.weights, None)
@@ -37,6 +42,7 @@ def test_the_real_model_before_and_after_quantizing(smol_off):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     tokens = tokenizer.apply_chat_template(PARIS, add_generation_prompt=True)["input_ids"]
     assert smol_off.chat(PARIS, greedy(1))[0].prompt_token_ids == tokens
+    tokens = tokenizer.encode(UNSEEN_TEXT)
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     theirs = their_logits(model, tokens)
     for device in ("reference", "cpu"):

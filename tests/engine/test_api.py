@@ -4,9 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import COUNT, PARIS, answers, greedy
+from fake import finish
+from support import COUNT, EAGER_TO_END, PARIS, SMOL, answers, greedy
 
 from qspec_llm import LLM, InputError, SamplingParams
+from qspec_llm.engine import Engine
+from qspec_llm.loading import open_model
+from qspec_llm.options import EngineOptions
 
 
 @pytest.fixture(scope="module")
@@ -19,8 +23,13 @@ def test_the_two_known_answers(smol_off):
     (paris,) = smol_off.chat(PARIS, greedy())
     assert count.outputs[0].text == " 6, 7, 8, 9, 10,"
     assert len(paris.prompt_token_ids) == 37
-    assert paris.outputs[0].text == "The capital of France is Paris."
-    assert paris.outputs[0].finish_reason == "stop"
+    # At 16 bits the answer ends here, but by only 0.26 nats, which is less than rounding moves it.
+    assert paris.outputs[0].text.startswith("The capital of France is Paris.")
+    unquantized = Engine.load(open_model(SMOL), EngineOptions(draft="off"))
+    exact = unquantized.add(paris.prompt_token_ids, greedy())
+    finish(unquantized)
+    assert exact.outputs[0].text == "The capital of France is Paris."
+    assert exact.outputs[0].finish_reason == "stop"
 
 
 def test_precisions_differ_and_the_narrowest_differs_most(smol):
@@ -45,7 +54,7 @@ def test_logprobs_are_the_models_own(llm):
 
 def test_min_tokens_and_ignore_eos(smol_off):
     usual, longer, endless = (
-        smol_off.chat(PARIS, greedy(20, **options))[0].outputs[0]
+        smol_off.chat(PARIS, greedy(20, logit_bias=EAGER_TO_END, **options))[0].outputs[0]
         for options in ({}, {"min_tokens": 12}, {"ignore_eos": True})
     )
     eos = usual.token_ids[-1]

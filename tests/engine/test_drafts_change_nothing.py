@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import COUNT, PARIS, answers, greedy
+from support import COUNT, EAGER_TO_END, PARIS, answers, greedy
 
 from qspec_llm import LLM, SamplingParams
 from qspec_llm.quantize.pipeline import builtin_text
@@ -101,11 +101,12 @@ def test_a_run_of_drafts_stops_at_any_end(smol, smol_off):
         greedy(stop_token_ids=[smol_off.generate("9", greedy(1))[0].prompt_token_ids[0]]),
     ]
     counted = answers(smol_off.generate([COUNT] * len(ends), ends))
-    paris = answers(smol_off.chat(PARIS, greedy()))
+    paris = answers(smol_off.chat(PARIS, greedy(logit_bias=EAGER_TO_END)))
     assert [counted[i][0][2] for i in (11, 12, 13)] == ["length", "stop", "stop"]
+    assert paris[0][0][2] == "stop"
     for k in range(1, 9):
         llm = smol(draft="a4", spec_tokens=k)
-        results = llm.generate([COUNT] * len(ends), ends) + llm.chat(PARIS, greedy())
+        results = llm.generate([COUNT] * len(ends), ends) + llm.chat(PARIS, greedy(logit_bias=EAGER_TO_END))
         assert answers(results) == counted + paris
         outputs = [result.outputs[0] for result in results]
         assert (
