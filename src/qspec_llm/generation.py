@@ -69,8 +69,9 @@ class Generation:
             params.draft,
         )
         if params.prompt_logprobs is not None and index == 0:
-            request.prompt_logprobs = [None]
-            self.sequence.unscored = 0 if len(prompt) > 1 else None
+            start = min(max(params.prompt_logprobs_start, 1), len(prompt))
+            request.prompt_logprobs = [None] * start
+            self.sequence.unscored = start - 1 if start < len(prompt) else None
         self._text = tokenizer and Detokenizer(tokenizer, prompt, params.skip_special_tokens)
         self._stops = StopMatcher(params.stop or ())
 

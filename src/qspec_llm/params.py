@@ -70,6 +70,8 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    prompt_logprobs_start: int = 0
+    """The first prompt token to score. Those before it may come from the prefix cache."""
     skip_special_tokens: bool = True
     draft: bool = True
     """False keeps this request out of drafting, which changes its speed and nothing else."""
@@ -85,6 +87,7 @@ class SamplingParams:
             ("n", 1, MAX_CHOICES, False),
             ("logprobs", 0, MAX_LOGPROBS, True),
             ("prompt_logprobs", 0, MAX_LOGPROBS, True),
+            ("prompt_logprobs_start", 0, 2**31 - 1, False),
         ):
             if not optional or getattr(self, name) is not None:
                 self._set(name, checks.integer(name, getattr(self, name), low, high))
