@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,6 +43,16 @@ class Sampling:
 GREEDY = Sampling()
 
 
+@dataclass(eq=False, slots=True)
+class KeptScores:
+    """Page scores that stay on a `DeviceBackend`, where they are too many to read back."""
+
+    pages: int
+    place: Any = None
+    offset: int = 0
+    """These two are the back end's own."""
+
+
 @dataclass(slots=True)
 class Segment:
     """Consecutive tokens of one sequence."""
@@ -69,12 +79,20 @@ class Segment:
     """Attention reads every page from this one on. Pages count from the sequence's start."""
     scores: NDArray[np.float32] | None = None
     """[layers, KV heads, pages], filled with the attention that each page got."""
+    keep: KeptScores | None = None
+    """As `scores`, on a `DeviceBackend`."""
+    best: tuple[KeptScores, int] | None = None
+    """In place of `blocks`: this many pages, the first and then those with the highest scores."""
+
+    @property
+    def listed(self) -> int:
+        """Pages before `tail` that attention reads."""
+        return self.best[1] if self.best else 0 if self.blocks is None else self.blocks.shape[-1]
 
     @property
     def tokens_read(self) -> int:
         """Cached tokens that attention reads for the last row."""
-        skipped = self.tail - (0 if self.blocks is None else self.blocks.shape[-1])
-        return self.start + len(self.tokens) - skipped * PAGE_TOKENS
+        return self.start + len(self.tokens) - (self.tail - self.listed) * PAGE_TOKENS
 
 
 class Choice(NamedTuple):
@@ -91,6 +109,16 @@ class PassResult(NamedTuple):
     """One for each output row, in order."""
     seconds: float
     attention_seconds: float
+
+
+class QueuedPass(Protocol):
+    """A pass that a device has been given, and that nobody has waited for."""
+
+    @property
+    def stand_ins(self) -> Sequence[int]:
+        """Token ids that mean its choices in later passes, up to and including the next `run`."""
+
+    def result(self) -> PassResult: ...
 
 
 class Constraint(Protocol):

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from qspec_llm import checks, machine
 from qspec_llm.assets import ModelAssets
-from qspec_llm.backends import Backend, open_backend
+from qspec_llm.backends import Backend, DeviceBackend, open_backend
 from qspec_llm.batch import PAGE_TOKENS, Choice, Constraint, Segment, pages_for
 from qspec_llm.errors import InputError, ModelError
 from qspec_llm.generation import Generation
@@ -61,7 +61,8 @@ class Engine:
             options.enable_prefix_caching,
         )
         spec = DraftSpec.parse(options.draft)
-        self.drafter = Drafter(spec, options.spec_tokens, backend.program, self.bits)
+        submit = backend.submit if isinstance(backend, DeviceBackend) else None
+        self.drafter = Drafter(spec, options.spec_tokens, backend.program, self.bits, submit)
         self._generations: dict[Sequence, Generation] = {}
         self._request_ids = itertools.count()
         self._totals = Counter(dict.fromkeys(TOTALS, 0))
@@ -71,7 +72,7 @@ class Engine:
         program = build_program(model.config, options.max_model_len)
         longest = options.max_model_len or program.max_positions
         tokenizer = Tokenizer(model.text, longest) if model.text else None
-        backend = open_backend(options.device, program, model.weights, options.threads)
+        backend = open_backend(options.device, program, model.weights, options.threads, options)
         return cls(backend, options, tokenizer)
 
     def twin(self, **changes: Any) -> Self:
@@ -161,6 +162,8 @@ class Engine:
         drafts = self._draft(counts)
         segments = [self._segment(s, count, drafts.get(s)) for s, count in counts.items()]
         result = self.backend.run(segments, self.bits)
+        if drafts:
+            self.drafter.settle()
 
         pieces, first, gained = [], 0, 0
         for (sequence, count), segment in zip(counts.items(), segments, strict=True):
@@ -255,13 +258,17 @@ def _size_cache(backend: Backend, options: EngineOptions) -> tuple[int, int]:
     length = options.max_model_len or backend.program.max_positions
     if options.kv_cache_tokens is not None:
         return length, pages_for(options.kv_cache_tokens)
-    free, page_bytes = machine.free_memory(), PAGE_TOKENS * backend.program.kv_bytes_per_token
-    pages = min(int(CACHE_SHARE * free / page_bytes), options.max_num_seqs * pages_for(length))
+    if isinstance(backend, DeviceBackend):
+        (room, why), remedy = backend.cache_room(), "raise gpu_memory_utilization"
+    else:
+        room, remedy = int(CACHE_SHARE * machine.free_memory()), "set kv_cache_tokens"
+        why = f"half of the free memory is {room >> 20} MiB"
+    page_bytes = PAGE_TOKENS * backend.program.kv_bytes_per_token
+    pages = min(room // page_bytes, options.max_num_seqs * pages_for(length))
     needed = pages_for(options.max_model_len or 1)
     if pages < needed:
         raise ModelError(
             f"a KV cache of {needed * PAGE_TOKENS} tokens needs {needed * page_bytes >> 20} MiB, "
-            f"and half of the free memory is {int(CACHE_SHARE * free) >> 20} MiB; "
-            "lower max_model_len or set kv_cache_tokens"
+            f"and {why}; lower max_model_len or {remedy}"
         )
     return min(length, pages * PAGE_TOKENS), pages

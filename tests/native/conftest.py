@@ -1,6 +1,7 @@
 import platform
 
 import pytest
+from native import cuda
 from native.driver import DrivenModel
 
 from qspec_llm.backends import cpu
@@ -8,12 +9,18 @@ from qspec_llm.backends import cpu
 BUILDS = [(kind, isa) for kind in ("installed", "sanitized") for isa in cpu.instruction_sets()]
 if platform.machine() == "x86_64":
     BUILDS.append(("arm", "neon"))
+# The interpreter takes minutes over these tests, so it must be asked for: TRITON_INTERPRET=1.
+if cuda.card() or cuda.INTERPRETER_ASKED_FOR:
+    BUILDS.append(("cuda", "card" if cuda.card() else "interpreter"))
 
 
 @pytest.fixture(params=BUILDS, ids="-".join)
 def native(request, monkeypatch):
-    """Opens a CPU back end on one build of one instruction set, with a cache full of NaN."""
+    """Opens CUDA, or one build of one instruction set, with a cache full of NaN."""
     kind, isa = request.param
+    if kind == "cuda":
+        yield lambda program, weights, pages=8, threads=2: cuda.open_cuda(program, weights, pages)
+        return
     driven = []
 
     def drive(*arguments):

@@ -1,13 +1,19 @@
 """Back ends run a Program. They know no architecture and no request."""
 
-from typing import Protocol
+import logging
+from typing import Protocol, runtime_checkable
 
 from qspec_llm.backends.cpu import CpuBackend
+from qspec_llm.backends.cuda import open_cuda
+from qspec_llm.backends.cuda.driver import CudaError, NoCardError, find_card
 from qspec_llm.backends.reference import ReferenceBackend
-from qspec_llm.batch import PassResult, Segment
+from qspec_llm.batch import PassResult, QueuedPass, Segment
 from qspec_llm.errors import InputError
 from qspec_llm.matrix import Floats, Weights
+from qspec_llm.options import EngineOptions
 from qspec_llm.program import Program
+
+log = logging.getLogger(__name__)
 
 
 class Backend(Protocol):
@@ -24,9 +30,38 @@ class Backend(Protocol):
         """The same pass, giving [output rows, vocab]."""
 
 
-def open_backend(device: str, program: Program, weights: Weights, threads: int | None) -> Backend:
-    if device == "cuda":
-        raise InputError("this version of QSpec has no CUDA back end; use device cpu or auto")
+@runtime_checkable
+class DeviceBackend(Backend, Protocol):
+    """A back end with memory of its own, which works on while the host does."""
+
+    def submit(self, segments: list[Segment], bits: int) -> QueuedPass:
+        """As `run`, without waiting."""
+
+    def cache_room(self) -> tuple[int, str]:
+        """The bytes that the cache may take, and a clause that says why."""
+
+    def read_bandwidth(self) -> float:
+        """Bytes a second, from its own memory."""
+
+
+def open_backend(
+    device: str,
+    program: Program,
+    weights: Weights,
+    threads: int | None,
+    options: EngineOptions | None = None,
+) -> Backend:
+    """`options` gives a GPU its share of memory and the largest pass to expect."""
     if device == "reference":
         return ReferenceBackend(program, weights)
+    if device != "cpu":
+        try:
+            if device == "auto":
+                find_card()  # Triton's interpreter is only for those who name cuda.
+            return open_cuda(program, weights, options or EngineOptions(threads=threads))
+        except CudaError as error:
+            if device == "cuda":
+                raise InputError(f"device cuda cannot be used: {error}") from None
+            level = logging.INFO if isinstance(error, NoCardError) else logging.WARNING
+            log.log(level, "Running on the CPU: %s", str(error))
     return CpuBackend(program, weights, threads)

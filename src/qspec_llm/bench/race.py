@@ -4,15 +4,10 @@ A noisy machine then slows every engine alike, and the ratios of their speeds ho
 """
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from qspec_llm.backends import Backend
-from qspec_llm.batch import PassResult, Segment
 from qspec_llm.engine import Engine
 from qspec_llm.errors import InputError, QSpecError
-from qspec_llm.matrix import Floats
 from qspec_llm.params import SamplingParams
 from qspec_llm.results import RequestOutput
 
@@ -72,11 +67,10 @@ def _step(engine: Engine) -> None:
 
 def _timed_step(engine: Engine, lap: Lap) -> None:
     before = engine.stats()
-    with _recording(engine) as passes:
-        start = time.perf_counter()
-        _step(engine)
-        lap.seconds += time.perf_counter() - start
-    after = engine.stats()
+    start = time.perf_counter()
+    _step(engine)
+    lap.seconds += time.perf_counter() - start
+    after, passes = engine.stats(), engine.drafter.last_round
     lap.tokens += after.generated_tokens - before.generated_tokens
     lap.verifications += after.verifications - before.verifications
     lap.drafted += after.drafted - before.drafted
@@ -84,31 +78,3 @@ def _timed_step(engine: Engine, lap: Lap) -> None:
     lap.draft_seconds += [seconds for _, seconds in passes[:-1]]
     lap.verify_seconds.append(passes[-1][1])
     lap.cached_tokens_read += sum(s.tokens_read for segments, _ in passes for s in segments)
-
-
-class _Recorder:
-    def __init__(self, inner: Backend) -> None:
-        self.program, self.name, self.weight_bytes = inner.program, inner.name, inner.weight_bytes
-        self.passes: list[tuple[list[Segment], float]] = []
-        self._inner = inner
-
-    def allocate_cache(self, pages: int) -> None:
-        self._inner.allocate_cache(pages)
-
-    def logits(self, segments: list[Segment], bits: int) -> Floats:
-        return self._inner.logits(segments, bits)
-
-    def run(self, segments: list[Segment], bits: int) -> PassResult:
-        result = self._inner.run(segments, bits)
-        self.passes.append((segments, result.seconds))
-        return result
-
-
-@contextmanager
-def _recording(engine: Engine) -> Iterator[list[tuple[list[Segment], float]]]:
-    inner = engine.backend
-    engine.backend = recorder = _Recorder(inner)
-    try:
-        yield recorder.passes
-    finally:
-        engine.backend = inner

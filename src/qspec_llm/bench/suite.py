@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from qspec_llm import machine
+from qspec_llm.backends import DeviceBackend
 from qspec_llm.backends.cpu import read_bandwidth
 from qspec_llm.batch import PAGE_TOKENS
 from qspec_llm.bench.race import prefill, race
@@ -38,7 +39,10 @@ def run(model: str, options: EngineOptions, plan: Plan, random_weights: bool) ->
     engine = Engine.load(
         assets, replace(options, enable_prefix_caching=True, max_num_seqs=batch_limit)
     )
-    bandwidth = read_bandwidth(options.threads or machine.usable_cores())
+    if isinstance(engine.backend, DeviceBackend):
+        bandwidth = engine.backend.read_bandwidth()
+    else:
+        bandwidth = read_bandwidth(options.threads or machine.usable_cores())
     rows, notes = [], []
     if random_weights:
         notes.append("The weights are random, so acceptance and speed-ups mean nothing.")

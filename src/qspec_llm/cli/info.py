@@ -10,6 +10,7 @@ import typer
 
 from qspec_llm import checks, machine
 from qspec_llm.backends import cpu
+from qspec_llm.backends.cuda.driver import CudaError, find_card
 from qspec_llm.batch import PAGE_TOKENS, pages_for
 from qspec_llm.checkpoint import footprint
 from qspec_llm.checkpoint.gguf_file import is_gguf, open_gguf
@@ -54,8 +55,17 @@ def _machine() -> dict[str, Any]:
         "kernels_available": cpu.instruction_sets(),
         "threads": machine.usable_cores(),
         "free_memory_bytes": machine.free_memory(),
+        **_gpu(),
         "cache_folder": str(cache_folder()),
     }
+
+
+def _gpu() -> dict[str, Any]:
+    try:
+        card = find_card()
+    except CudaError as error:
+        return {"gpu": f"none: {error}"}
+    return {"gpu": str(card), "gpu_memory_bytes": card.memory}
 
 
 def _model(model: str, revision: str | None) -> tuple[Program, dict[str, Any]]:

@@ -152,7 +152,7 @@ class _Job:
         plain = QuantizeOptions()
         _Job(self.source, plain, self.device, self.progress).run_plain(scratch, "First pass")
         weights = read_checkpoint(scratch, self.source.name).weights
-        backend = open_backend("auto", self.program, weights, None)
+        backend = open_backend("cpu", self.program, weights, None)
         shutil.rmtree(scratch)
         windows = calibration.write_windows(backend, self.tokenizer, count)
         return list(self.progress.track(windows, count, description="Writing text"))

@@ -6,7 +6,15 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from qspec_llm.batch import Choice, PassResult, Segment, pages_for
+from qspec_llm.batch import (
+    PAGE_TOKENS,
+    Choice,
+    KeptScores,
+    PassResult,
+    QueuedPass,
+    Segment,
+    pages_for,
+)
 from qspec_llm.options import MAX_SPEC_TOKENS, DraftSpec
 from qspec_llm.program import Program
 from qspec_llm.results import Source
@@ -15,9 +23,10 @@ from qspec_llm.speculation.costs import Work
 from qspec_llm.speculation.lookup import Guesses, Lookup, Successors
 from qspec_llm.speculation.odds import Odds
 from qspec_llm.speculation.planner import BUDGETS, MAX_PASSES, Planner, Prospect, Variant
-from qspec_llm.speculation.sparse import select_pages
+from qspec_llm.speculation.sparse import RECENT_PAGES, select_pages
 
 RunPass = Callable[[list[Segment], int], PassResult]
+SubmitPass = Callable[[list[Segment], int], QueuedPass]
 LEAST_CHANCE = 0.08
 """No guess that is less likely than this has ever paid for its row."""
 
@@ -34,13 +43,20 @@ class Draft:
     margins: list[float] = field(default_factory=list)
     """Of the leading tokens, which draft passes chose."""
     guesses: Guesses = field(default_factory=lambda: Guesses([], []))
-    view: tuple[NDArray[np.int32], int] | None = None
+    view: tuple[NDArray[np.int32] | None, tuple[KeptScores, int] | None, int] | None = None
+    """A sparse pass's `blocks`, `best` and `tail`."""
 
 
 class Drafter:
     def __init__(
-        self, spec: DraftSpec, spec_tokens: int | None, program: Program, bits: int
+        self,
+        spec: DraftSpec,
+        spec_tokens: int | None,
+        program: Program,
+        bits: int,
+        submit: SubmitPass | None = None,
     ) -> None:
+        """With a device's `submit`, page scores and a round's drafts stay on that device."""
         self.spec = spec
         self.planner = Planner(spec, bits)
         self.most = (spec_tokens or MAX_SPEC_TOKENS) if spec.name != "off" else 0
@@ -50,22 +66,34 @@ class Drafter:
         self._successors = Successors() if spec.auto or spec.lookup else None
         self._lookup_odds = (Odds(), Odds())  # Greedy and sampled text repeat at different rates.
         self._lookups: dict[Sequence, Lookup] = {}
-        self._scores: dict[Sequence, NDArray[np.float32]] = {}
+        self._scores: dict[Sequence, NDArray[np.float32] | KeptScores] = {}
         self._variant: Variant | None = None
-        self._seconds = 0.0
+        self._submit = submit
+        self._queued: list[tuple[list[Draft], list[Segment], QueuedPass]] = []
+        self._passes: list[tuple[list[Segment], float]] = []
+        self.last_round = self._passes
+        """The segments and seconds of each pass in the latest round, the verifier's last."""
 
     def propose(self, rooms: dict[Sequence, int], run: RunPass) -> dict[Sequence, Draft]:
-        """Drafts for each sequence, at most as many as it has room for."""
+        """Drafts for each sequence, at most as many as it has room for.
+
+        On a device their tokens may be stand-ins, until `settle` is called after the verify pass.
+        """
         drafts = [
             Draft(sequence, room, Prospect(len(sequence.tokens), sequence.sampling.temperature > 0))
             for sequence, room in rooms.items()
         ]
-        self._seconds = 0.0
+        self._queued, self._passes = [], []
         self._variant = variant = self.planner.begin([draft.prospect for draft in drafts])
         for draft in drafts:
             self._guess(draft)
         if variant is not None:
             active = [draft for draft in drafts if self._can_draft(draft, variant)]
+            # A grammar, and lookup that was asked for by name, must see each token as it comes.
+            blind = self._submit is not None and not self.spec.lookup
+            if blind := blind and all(draft.sequence.constraint is None for draft in active):
+                # Queued passes cannot carry guesses, so good guesses go in their place.
+                active = [draft for draft in active if sum(draft.guesses.chances) < 1]
             for index in range(self.most if self._fixed else MAX_PASSES):
                 active = [draft for draft in active if len(draft.tokens) < draft.room]
                 # A draft that was asked for by name is made at least once a round.
@@ -74,14 +102,32 @@ class Drafter:
                         variant,
                         [draft.prospect for draft in drafts],
                         [draft.prospect for draft in active],
-                        [sum(draft.guesses.chances) for draft in active],
+                        [0.0 if blind else sum(draft.guesses.chances) for draft in active],
                     )
                     active = [draft for draft, pays in zip(active, worth, strict=True) if pays]
                 if not active:
                     break
-                self._draft_pass(active, variant, run)
+                if blind:
+                    self._queue_pass(active, variant)
+                else:
+                    self._draft_pass(active, variant, run)
         self._add_guesses(drafts)
         return {draft.sequence: draft for draft in drafts}
+
+    def settle(self) -> None:
+        """Puts the tokens that queued passes chose in place of their stand-ins."""
+        while self._queued:
+            drafts, segments, queued = self._queued.pop(0)
+            assert self._variant is not None
+            result = queued.result()
+            self._record_cost(self._variant.bits, segments, result)
+            for draft, choice in zip(drafts, result.choices, strict=True):
+                index = len(draft.margins)
+                if choice.token < 0 or choice.token in draft.sequence.end_tokens:
+                    del draft.tokens[index:], draft.sources[index:]
+                elif index < len(draft.tokens):
+                    draft.tokens[index] = choice.token
+                    draft.margins.append(choice.margin)
 
     def ask_for_scores(self, sequence: Sequence, segment: Segment) -> None:
         """Has the verifier report its attention, if a sparse draft may follow."""
@@ -90,11 +136,13 @@ class Drafter:
             self._variant.budget if self._variant else segment.start < sequence.prompt_length - 1
         )
         wanted = self.spec.sparse or (self.spec.auto and likely)
-        if wanted and sequence.may_draft and segment.outputs and end > min(BUDGETS):
+        if not (wanted and sequence.may_draft and segment.outputs and end > min(BUDGETS)):
+            self._scores.pop(sequence, None)
+        elif self._submit is not None:
+            segment.keep = self._scores[sequence] = KeptScores(pages_for(end))
+        else:
             shape = (self._program.layers, self._program.kv_heads, pages_for(end))
             segment.scores = self._scores[sequence] = np.empty(shape, np.float32)
-        else:
-            self._scores.pop(sequence, None)
 
     def observe(self, draft: Draft, choices: list[Choice]) -> int:
         """Learns from the verifier's choices, and returns how many drafts it agreed with."""
@@ -108,7 +156,7 @@ class Drafter:
             lookup, path = self._lookup(draft.sequence), [-1, *draft.sequence.tokens[-2:]][-2:]
             path += draft.tokens
             # Rows after a rejection still show what the verifier would say there.
-            for index, choice in enumerate(choices):
+            for index, choice in enumerate(choices[: len(draft.tokens) + 1]):
                 if choice.token < 0:
                     break
                 if index <= agreed:
@@ -121,12 +169,14 @@ class Drafter:
     ) -> None:
         """`tokens` is what the drafting sequences gained from this verify pass."""
         self._record_cost(self._bits, segments, result)
+        self.last_round, self._passes = self._passes, []
         if drafts:
             used = {source for draft in drafts for source in draft.sources}
             names = [str(self._variant)] * ("draft" in used) + ["lookup"] * ("lookup" in used)
             # A pass that also held a prompt says nothing about the speed of decoding.
             alone = len(drafts) == len(segments)
-            self.planner.end("+".join(names) or "none", tokens * alone, self._seconds * alone)
+            seconds = sum(seconds for _, seconds in self.last_round)
+            self.planner.end("+".join(names) or "none", tokens * alone, seconds * alone)
 
     def forget(self, sequence: Sequence) -> None:
         self._lookups.pop(sequence, None)
@@ -146,16 +196,10 @@ class Drafter:
             contexts,
             [d.guesses.chances[: d.room - len(d.tokens) - 1] for d in drafts],
         )
-        segments = []
-        for draft, count in zip(drafts, checked, strict=True):
-            sequence, guesses = draft.sequence, draft.guesses.tokens[:count]
-            segment = sequence.segment(1, draft.tokens + guesses, skip=len(draft.tokens))
-            budget = variant.reads(sequence.verified)
-            if not draft.tokens and sequence in self._scores and budget < sequence.verified:
-                draft.view = select_pages(self._scores[sequence], sequence.verified, budget)
-            if draft.view:
-                segment.blocks, segment.tail = draft.view
-            segments.append(segment)
+        segments = [
+            self._segment(draft, draft.guesses.tokens[:count], variant)
+            for draft, count in zip(drafts, checked, strict=True)
+        ]
         result = run(segments, variant.bits)
         self._record_cost(variant.bits, segments, result)
 
@@ -175,6 +219,34 @@ class Drafter:
                 if choice.token != guess:
                     break
             self._guess(draft)
+
+    def _queue_pass(self, drafts: list[Draft], variant: Variant) -> None:
+        """One more token for each, which the host will not see until the round is over."""
+        assert self._submit is not None
+        segments = [self._segment(draft, [], variant) for draft in drafts]
+        queued = self._submit(segments, variant.bits)
+        self._queued.append((drafts, segments, queued))
+        for draft, stand_in in zip(drafts, queued.stand_ins, strict=True):
+            draft.tokens.append(stand_in)
+            draft.sources.append("draft")
+            draft.guesses = Guesses([], [])
+            draft.prospect.drafts += 1
+            draft.prospect.survival *= self.planner.agreement(variant, draft.prospect)
+
+    def _segment(self, draft: Draft, guesses: list[int], variant: Variant) -> Segment:
+        sequence, scores = draft.sequence, self._scores.get(draft.sequence)
+        segment = sequence.segment(1, draft.tokens + guesses, skip=len(draft.tokens))
+        budget = variant.reads(sequence.verified)
+        if not draft.tokens and scores is not None and budget < sequence.verified:
+            if isinstance(scores, KeptScores):  # The device makes the choice of `select_pages`.
+                tail = min(sequence.verified // PAGE_TOKENS - RECENT_PAGES, scores.pages)
+                draft.view = None, (scores, min(budget // PAGE_TOKENS - RECENT_PAGES, tail)), tail
+            else:
+                blocks, tail = select_pages(scores, sequence.verified, budget)
+                draft.view = blocks, None, tail
+        if draft.view:
+            segment.blocks, segment.best, segment.tail = draft.view
+        return segment
 
     def _guess(self, draft: Draft) -> None:
         if self._successors is None:
@@ -216,4 +288,4 @@ class Drafter:
     def _record_cost(self, bits: int, segments: list[Segment], result: PassResult) -> None:
         sizes = [(len(s.tokens), s.tokens_read - len(s.tokens) // 2) for s in segments]
         self.planner.costs.record(bits, Work.of(sizes), result.seconds, result.attention_seconds)
-        self._seconds += result.seconds
+        self._passes.append((segments, result.seconds))

@@ -1,0 +1,141 @@
+"""Where kernels run: a card, or Triton's interpreter. Every call to `torch.cuda` is here."""
+
+import contextlib
+import gc
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from qspec_llm import machine
+from qspec_llm.backends.cuda.driver import Card, CudaError
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: dict[str, object]
+    warps: int = 4
+
+    @property
+    def keywords(self) -> dict[str, object]:
+        # Left to itself, the compiler would fuse multiplies and adds differently for each tile.
+        return {**self.arguments, "num_warps": self.warps, "enable_fp_fusion": False}
+
+    def __call__(self) -> None:
+        self.kernel[self.grid](**self.keywords)
+
+
+class Device(Protocol):
+    """Work is done in the order that it is asked for, and only `wait` and `trim` wait for it."""
+
+    card: Card
+    place: torch.device
+    int4: bool
+    """Whether A4 uses the INT4 `mma`."""
+
+    def free_memory(self) -> int: ...
+
+    def trim(self) -> None:
+        """Gives back the memory of tensors that are gone."""
+
+    def upload(self, words: torch.Tensor, target: torch.Tensor) -> None: ...
+
+    def download(self, source: torch.Tensor) -> torch.Tensor:
+        """A copy on the host, valid once a later mark has been waited for."""
+
+    def run(self, launches: list[Launch]) -> None: ...
+
+    def capture(self, launches: list[Launch]) -> Callable[[], None]:
+        """A quick way to run these again and again. It may run them once first."""
+
+    def mark(self) -> Any: ...
+
+    def wait(self, start: Any, end: Any) -> float:
+        """Waits for the second mark, and returns the seconds between the two."""
+
+
+class Gpu:
+    def __init__(self, card: Card) -> None:
+        if not torch.cuda.is_available():
+            raise CudaError(
+                f"PyTorch {torch.__version__} cannot use the card ({card}); "
+                "install a build of it for this driver's CUDA version"
+            )
+        self.card, self.place = card, torch.device("cuda", 0)
+        self.int4 = card.capability < 90  # Later cards only emulate it.
+
+    def free_memory(self) -> int:
+        return torch.cuda.mem_get_info(self.place)[0]
+
+    def trim(self) -> None:
+        gc.collect()
+        with contextlib.suppress(RuntimeError):  # After a fault, every call fails.
+            torch.cuda.synchronize(self.place)
+            torch.cuda.empty_cache()
+
+    def upload(self, words: torch.Tensor, target: torch.Tensor) -> None:
+        # PyTorch does not reuse pinned memory until the copy out of it is done.
+        target.copy_(words.pin_memory(), non_blocking=True)
+
+    def download(self, source: torch.Tensor) -> torch.Tensor:
+        copy = torch.empty(source.shape, dtype=source.dtype, pin_memory=True)
+        return copy.copy_(source, non_blocking=True)
+
+    def run(self, launches: list[Launch]) -> None:
+        for launch in launches:
+            launch()
+
+    def capture(self, launches: list[Launch]) -> Callable[[], None]:
+        self.run(launches)  # Kernels are compiled and loaded by their first launch.
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            self.run(launches)
+        return graph.replay
+
+    def mark(self) -> Any:
+        event: Any = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+        event.record()
+        return event
+
+    def wait(self, start: Any, end: Any) -> float:
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3
+
+
+class Interpreter:
+    """Host memory in place of a card's. Like a graph, a capture keeps its first arguments."""
+
+    def __init__(self, card: Card | None = None) -> None:
+        self.card = card or Card("Triton's interpreter", 90, 1, min(machine.free_memory(), 4 << 30))
+        self.place, self.int4 = torch.device("cpu"), False
+
+    def free_memory(self) -> int:
+        return self.card.memory
+
+    def trim(self) -> None:
+        pass
+
+    def upload(self, words: torch.Tensor, target: torch.Tensor) -> None:
+        target.copy_(words)
+
+    def download(self, source: torch.Tensor) -> torch.Tensor:
+        return source.clone()
+
+    def run(self, launches: list[Launch]) -> None:
+        with np.errstate(all="ignore"):  # A card does not warn of what masked lanes compute.
+            for launch in launches:
+                launch()
+
+    def capture(self, launches: list[Launch]) -> Callable[[], None]:
+        return lambda: self.run(launches)
+
+    def mark(self) -> Any:
+        return time.perf_counter()
+
+    def wait(self, start: Any, end: Any) -> float:
+        return float(end - start)

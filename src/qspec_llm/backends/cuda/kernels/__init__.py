@@ -1,0 +1,1 @@
+"""Triton kernels. Upper-case arguments are fixed when a kernel is compiled."""

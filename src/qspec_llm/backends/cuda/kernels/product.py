@@ -1,0 +1,144 @@
+"""One run of a matrix times prepared rows, on tensor cores.
+
+A block's products are summed as integers, which is exact for any instruction and tile. Blocks are
+added in column order within a slice, and then the slices in order. Slices depend on the matrix's
+shape alone, so a row gets the same bits whether one program takes them all or each has its own.
+"""
+
+# mypy: disable-error-code="import-untyped, untyped-decorator"
+import triton
+import triton.language as tl
+
+from qspec_llm.backends.cuda.kernels.epilogue import arrives_last, finish, join_slices
+from qspec_llm.backends.cuda.kernels.layout import STEP
+from qspec_llm.backends.cuda.kernels.packed import group_values, nibbles
+
+HALF = tl.constexpr(STEP.value // 2)
+
+
+@triton.jit(do_not_specialize=["rows", "steps", "slice_steps"])
+def product(
+    weights: tl.tensor,
+    weight_scales: tl.tensor,
+    weight_offsets: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    totals: tl.tensor,
+    partials: tl.tensor,
+    arrivals: tl.tensor,
+    carry: tl.tensor,
+    factors: tl.tensor,
+    bias: tl.tensor,
+    target: tl.tensor,
+    rows: tl.tensor,
+    pitch: tl.tensor,
+    outputs: tl.tensor,
+    padded: tl.tensor,
+    width: tl.tensor,
+    steps: tl.tensor,
+    slice_steps: tl.tensor,
+    factor: tl.tensor,
+    BITS: tl.constexpr,
+    PLANES: tl.constexpr,
+    BLOCK: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPLIT: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+    ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """The grid is row tiles, output tiles and, with SPLIT, slices.
+
+    Weights are the left operand, so that even 16 rows fill Hopper's 64-row instruction.
+    """
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    begin = tl.program_id(2) * slice_steps
+    end = tl.minimum(begin + slice_steps, steps) if SPLIT else steps
+    total = tl.zeros((OUTPUTS, ROWS), tl.float32)
+    sums = tl.zeros((OUTPUTS, ROWS), tl.float32)
+    boundary = begin + slice_steps
+    for step in tl.range(begin, end, num_stages=STAGES):
+        slab = tl.cast(step, tl.int64) * padded
+        x = codes + (step * PLANES * pitch + row[None, :]) * STEP
+        if BITS == 16:
+            column = tl.arange(0, STEP)
+            w = tl.load(weights + slab * STEP + output[:, None] * STEP + column[None, :])
+            x = tl.load(x + column[:, None])
+            sums = tl.dot(w.to(tl.float32), x, sums, input_precision="tf32x3")
+        else:
+            byte = tl.arange(0, HALF)
+            if BITS == 4:
+                at = weights + slab * HALF + output[:, None] * HALF + byte[None, :]
+                left, right = nibbles(tl.load(at))
+            else:
+                at = weights + slab * STEP + output[:, None] * STEP + byte[None, :]
+                left, right = tl.load(at), tl.load(at + HALF)
+            for part in tl.static_range(STEP // BLOCK):
+                exact = _block(left, right, x + byte[:, None], pitch * STEP, part, PLANES, BLOCK)
+                block = step * (STEP // BLOCK) + part
+                group = block // (GROUP // BLOCK)
+                scale = tl.load(scales + block * pitch + row)[None, :]
+                weight = group_values(weight_scales, group, output, padded)
+                if BITS == 4:
+                    weight *= 1 / 16
+                sums = tl.fma(exact.to(tl.float32), weight[:, None] * scale, sums)
+                if weight_offsets is not None:
+                    offset = group_values(weight_offsets, group, output, padded)[:, None]
+                    inputs = tl.load(totals + block * pitch + row)[None, :] * scale
+                    sums = tl.fma(offset, inputs, sums)
+        if not SPLIT:  # noqa: SIM102 (one test is made when compiling, the other when running)
+            if step + 1 == boundary:
+                total += sums
+                sums = tl.zeros((OUTPUTS, ROWS), tl.float32)
+                boundary += slice_steps
+
+    if SPLIT:
+        at, live = partials + row[:, None] * padded + output[None, :], row[:, None] < rows
+        tl.store(at + tl.program_id(2) * rows * padded, tl.trans(sums), live)
+        if arrives_last(arrivals + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)):
+            y = join_slices(at, live, rows * padded)
+            finish(
+                y, carry, factors, bias, target, rows, outputs, padded, width, factor,
+                EPILOGUE, ROWS, OUTPUTS,
+            )  # fmt: skip
+    else:
+        finish(
+            tl.trans(total + sums), carry, factors, bias, target, rows, outputs, padded, width,
+            factor, EPILOGUE, ROWS, OUTPUTS,
+        )  # fmt: skip
+
+
+@triton.jit
+def _block(
+    left: tl.tensor,
+    right: tl.tensor,
+    x: tl.tensor,
+    plane: tl.tensor,
+    PART: tl.constexpr,
+    PLANES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """One block's integer sums. The largest, 64 * 128 * 32,512, fits 32 bits."""
+    exact = tl.zeros((left.shape[0], x.shape[1]), tl.int32)
+    if PLANES == 2:
+        # The high bytes' sum seeds the low bytes' accumulator, which saves a set of registers.
+        exact = _dots(left, right, x + plane, exact, PART, BLOCK) << 8
+    return _dots(left, right, x, exact, PART, BLOCK)
+
+
+@triton.jit
+def _dots(
+    left: tl.tensor,
+    right: tl.tensor,
+    x: tl.tensor,
+    exact: tl.tensor,
+    PART: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    if PART == 0:
+        exact = tl.dot(left, tl.load(x), exact, out_dtype=tl.int32)
+    if PART == 1 or BLOCK == STEP:
+        exact = tl.dot(right, tl.load(x + HALF), exact, out_dtype=tl.int32)
+    return exact

@@ -1,0 +1,103 @@
+"""The launches of a linear op: for each run of each matrix, one to prepare and one to multiply."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from qspec_llm.backends.cuda import tiles
+from qspec_llm.backends.cuda.device import Launch
+from qspec_llm.backends.cuda.kernels.prepare import prepare
+from qspec_llm.backends.cuda.kernels.product import product as product_kernel
+from qspec_llm.backends.cuda.kernels.product_int4 import product_int4
+from qspec_llm.backends.cuda.scratch import Scratch
+from qspec_llm.backends.cuda.weights import STEP, Product
+from qspec_llm.backends.reference_linear import CODE_LIMITS
+from qspec_llm.program import Buffer, Epilogue, Program
+
+
+def linear_launches(
+    product: Product,
+    program: Program,
+    scratch: Scratch,
+    buffers: Mapping[Buffer, Tensor],
+    rows: int,
+    bits: int,
+    has_int4: bool,
+) -> Iterator[Launch]:
+    matrix, pitch = product.matrix, max(rows, tiles.LEAST_PITCH)
+    for run in matrix.runs:
+        last, floats = run is matrix.runs[-1], run.bits == 16
+        width = max(bits, run.bits)  # Activations are never narrower than the weights they meet.
+        int4 = has_int4 and width == 4 and run.block == STEP and run.offsets is None
+        codes = scratch.codes.view(torch.float32) if floats else scratch.codes
+        totals = None if run.offsets is None else scratch.totals
+        factors = scratch.factors if product.normed and last else None
+        chunk = max(tiles.PREPARE_COLUMNS, product.hadamard)
+        height = max(tiles.PREPARE_ROWS * tiles.PREPARE_COLUMNS // chunk, 1)
+        yield Launch(
+            prepare,
+            (-(-rows // height), -(-run.columns // chunk) + (factors is not None)),
+            {
+                "source": buffers[product.source],
+                "order": product.order,
+                "gain": product.gain,
+                "codes": codes,
+                "scales": scratch.scales,
+                "totals": totals,
+                "factors": factors,
+                "rows": rows,
+                "pitch": pitch,
+                "width": program.widths[product.source],
+                "first": run.first,
+                "columns": run.columns,
+                "eps": float(program.eps),
+                "LIMIT": 0 if floats else CODE_LIMITS[width],
+                "NIBBLES": int4,
+                "BLOCK": run.block,
+                "LEVELS": max(product.hadamard.bit_length() - 1, 0),
+                "ROWS": height,
+                "CHUNK": chunk,
+            },
+        )
+
+        tile = tiles.product_tile(rows, run.bits, int4)
+        count, length = tiles.slices(run.steps, matrix.padded, run.bits)
+        split = count > 1 and rows <= tiles.SPLIT_ROWS
+        # The runs before the last only add to the carry.
+        arguments: dict[str, object] = {
+            "weights": run.codes.view(torch.int64) if int4 else run.codes,
+            "weight_scales": run.scales,
+            "codes": codes.view(torch.int64) if int4 else codes,
+            "scales": scratch.scales,
+            "partials": scratch.slice_sums,
+            "arrivals": scratch.arrivals,
+            "carry": scratch.carry if run.first else None,
+            "factors": factors,
+            "bias": product.bias if last else None,
+            "target": buffers[product.target][product.column :] if last else scratch.carry,
+            "rows": rows,
+            "pitch": pitch,
+            "outputs": matrix.outputs if last else matrix.padded,
+            "padded": matrix.padded,
+            "width": program.widths[product.target] if last else matrix.padded,
+            "steps": run.steps,
+            "slice_steps": length,
+            "factor": product.hadamard**-0.5 if last and product.hadamard else 1.0,
+            "GROUP": 0 if floats else run.group,
+            "SPLIT": split,
+            "EPILOGUE": product.epilogue if last else int(Epilogue.STORE),
+            "ROWS": tile.rows,
+            "OUTPUTS": tile.outputs,
+            "STAGES": tile.stages,
+        }
+        if not int4:
+            arguments |= {
+                "weight_offsets": run.offsets,
+                "totals": totals,
+                "BITS": run.bits,
+                "PLANES": 2 if width == 16 and not floats else 1,
+                "BLOCK": run.block,
+            }
+        grid = (-(-rows // tile.rows), matrix.padded // tile.outputs, count if split else 1)
+        yield Launch(product_int4 if int4 else product_kernel, grid, arguments, tile.warps)

@@ -1,0 +1,102 @@
+"""Runs the model's last layer on the device and on the CPU, before the device is trusted.
+
+The layer keeps its own weights and shapes, so the kernels that are checked are the ones that will
+serve. A small random embedding and head stand in for the model's.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from qspec_llm.backends.cpu import CpuBackend
+from qspec_llm.backends.cuda.backend import CudaBackend
+from qspec_llm.backends.cuda.device import Device
+from qspec_llm.backends.cuda.driver import CudaError
+from qspec_llm.backends.reference_sampling import choose_rows
+from qspec_llm.batch import KeptScores, Sampling, Segment, pages_for
+from qspec_llm.checkpoint.random_weights import RandomWeights
+from qspec_llm.matrix import Floats, Matrix, Weights
+from qspec_llm.options import EngineOptions
+from qspec_llm.program import Attend, Embed, Linear, Program, StoreKV
+
+VOCAB = 272
+LENGTH, OUTPUTS = 264, 24
+"""The output rows lie on both sides of the end of attention's first span."""
+TOLERANCES = {16: 0.01, 8: 0.05, 4: 0.35}
+"""Of a row's relative error. At the narrow widths, a last bit in attention can flip a code."""
+SAMPLING = Sampling(0.9, 40, 0.9, 0.01, 0x9E3779B97F4A7C15, 0.5, 0.5, 1.2, 100, ((3, 2.0),))
+
+
+class _Layer:
+    def __init__(self, program: Program, weights: Weights) -> None:
+        ops = program.ops
+        store = max(index for index, op in enumerate(ops) if isinstance(op, StoreKV))
+        embed, head = ops[0], ops[-1]
+        assert isinstance(embed, Embed) and isinstance(head, Linear)
+        layer = [
+            replace(op, layer=0) if isinstance(op, StoreKV | Attend) else op
+            for op in ops[store - 1 : -1]
+        ]
+        ends = replace(head, weights=(embed.weights,), outputs=(VOCAB,), biases=())
+        widths = (*program.widths[:-1], VOCAB)
+        self.program = replace(program, ops=(embed, *layer, ends), widths=widths, layers=1)
+        self._embedding, self._weights = embed.weights, weights
+
+    def matrix(self, name: str, shape: tuple[int, int]) -> Matrix:
+        source = RandomWeights(VOCAB) if name == self._embedding else self._weights
+        return source.matrix(name, shape)
+
+    def vector(self, name: str, length: int) -> Floats:
+        return self._weights.vector(name, length)
+
+
+def self_check(device: Device, program: Program, weights: Weights, threads: int | None) -> None:
+    layer = _Layer(program, weights)
+    options = EngineOptions(max_model_len=LENGTH, gpu_memory_utilization=1.0)
+    ours = CudaBackend(device, layer.program, layer, options)
+    theirs = CpuBackend(layer.program, layer, threads)
+    random = np.random.default_rng(0)
+    tokens = random.integers(VOCAB, size=LENGTH).tolist()
+    pages = random.permutation(pages_for(LENGTH)).tolist()
+    ours.allocate_cache(len(pages))
+    theirs.allocate_cache(len(pages))
+
+    def rows(start: int, end: int = LENGTH) -> Segment:
+        return Segment(tokens[start:end], start, pages, min(end - start, OUTPUTS))
+
+    def require(condition: object, failure: str) -> None:
+        if not condition:
+            raise CudaError(f"the self-check on {device.card.name} failed: {failure}")
+
+    def compare(what: str, actual: Floats, wanted: Floats, bits: int = 16) -> None:
+        sizes = np.linalg.norm(wanted, axis=-1)
+        error = (np.linalg.norm(actual - wanted, axis=-1) / np.maximum(sizes, 1e-30)).max()
+        limit = TOLERANCES[bits]
+        require(error <= limit, f"{what} differ from the CPU's by {error:.2g}, above {limit}")
+
+    first = LENGTH - OUTPUTS
+    for bits in (4, 8, 16):
+        whole = ours.logits([rows(0)], bits)
+        compare(f"A{bits} logits", whole, theirs.logits([rows(0)], bits), bits)
+        for start, end in ((first, first + 1), (LENGTH - 11, LENGTH - 3)):
+            same = np.array_equal(
+                ours.logits([rows(start, end)], bits), whole[start - first : end - first]
+            )
+            require(same, f"A{bits} rows change when {end - start} are run in place of {LENGTH}")
+
+    shape = (1, program.kv_heads, len(pages))
+    verify = replace(rows(LENGTH - 8), sampling=SAMPLING, history=tokens, logprobs=2)
+    scores, wanted = np.empty((2, *shape), np.float32)
+    kept = KeptScores(len(pages))
+    choices = ours.run([replace(verify, scores=scores, keep=kept)], 16).choices
+    theirs.logits([replace(verify, scores=wanted)], 16)
+    compare("page scores", scores, wanted)
+    for choice, expected in zip(choices, choose_rows(verify, whole[-8:]), strict=True):
+        agrees = choice.token == expected.token and abs(choice.logprob - expected.logprob) < 1e-3
+        require(agrees or expected.margin < 1e-3, f"the sampler gave {choice}, not {expected}")
+
+    draft = replace(rows(LENGTH - 1), tail=12)
+    ranks = np.concatenate([np.full((*shape[:2], 1), np.inf), scores[..., 1:12]], axis=-1)
+    blocks = np.sort(np.argsort(-ranks, kind="stable")[..., :4]).astype(np.int32)
+    sparse = ours.logits([replace(draft, best=(kept, 4))], 16)
+    compare("a sparse draft's logits", sparse, theirs.logits([replace(draft, blocks=blocks)], 16))

@@ -1,0 +1,53 @@
+"""Brings the back end up, and turns whatever goes wrong on the way into one clear error."""
+
+import logging
+
+from qspec_llm.backends.cuda.backend import CudaBackend
+from qspec_llm.backends.cuda.device import Device, Gpu, Interpreter
+from qspec_llm.backends.cuda.driver import Card, CudaError
+from qspec_llm.backends.cuda.memory import Budget
+from qspec_llm.backends.cuda.self_check import self_check
+from qspec_llm.errors import QSpecError
+from qspec_llm.matrix import Weights
+from qspec_llm.options import EngineOptions
+from qspec_llm.program import Program
+
+log = logging.getLogger(__name__)
+
+
+def start(
+    card: Card | None, program: Program, weights: Weights, options: EngineOptions
+) -> CudaBackend:
+    """With no card, the kernels run in Triton's interpreter, unchecked."""
+    if card is None:
+        return CudaBackend(Interpreter(), program, weights, options)
+    device: Device | None = None
+    try:
+        device = Gpu(card)
+        Budget(device, options.gpu_memory_utilization).check_weights(program)
+        log.info("Checking the CUDA kernels on %s; the first run compiles them", card.name)
+        _check(device, program, weights, options)
+        return CudaBackend(device, program, weights, options)
+    except CudaError as error:
+        reason = str(error)
+    except QSpecError:
+        raise
+    except Exception as error:  # PyTorch, Triton and its compilers have no common error.
+        log.info("The CUDA back end failed to start", exc_info=True)
+        detail = (str(error).strip().splitlines() or [""])[0]
+        reason = f"the CUDA back end failed on {card.name}: {type(error).__name__}: {detail:.300}"
+    # Out here no traceback holds the tensors, so their memory can go back.
+    if device is not None:
+        device.trim()
+    raise CudaError(reason)
+
+
+def _check(device: Device, program: Program, weights: Weights, options: EngineOptions) -> None:
+    try:
+        self_check(device, program, weights, options.threads)
+    except CudaError as error:
+        if not device.int4:
+            raise
+        device.int4 = False
+        self_check(device, program, weights, options.threads)
+        log.warning("A4 runs on 8-bit tensor cores, since with 4-bit ones %s", error)

@@ -1,0 +1,181 @@
+"""Writes one part of a pass as the words that `kernels/layout.py` describes: one upload."""
+
+import struct
+from array import array
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qspec_llm.backends.cuda import tiles
+from qspec_llm.backends.cuda.kernels import layout
+from qspec_llm.backends.cuda.parts import Piece
+from qspec_llm.batch import PAGE_TOKENS, SCORED_ROWS, Segment, pages_for
+from qspec_llm.program import Program
+
+HEADER_WORDS: int = layout.HEADER_WORDS.value
+ITEM_WORDS: int = layout.ITEM_WORDS.value
+DRAW = struct.Struct("=5iQi3f2i")
+RULES = struct.Struct("=3f7i")
+
+
+class Selection(NamedTuple):
+    """The sparse views that are chosen from one tensor of kept scores."""
+
+    scores: Any
+    orders_at: int
+    orders: int
+    longest_tail: int
+
+
+class Tables:
+    def __init__(self, pieces: list[Piece], program: Program, pages: int, chosen: int) -> None:
+        """`pages` is the size of the cache, and `chosen` the place for the first choice."""
+        self._program, self._pieces = program, pieces
+        self.words = array("i", bytes(4 * HEADER_WORDS))
+        self.wanted: list[int] = []
+        """For each output row, how many alternatives to report, or -1."""
+        self.has_rules = False
+        self.scored: list[tuple[Segment, int]] = []
+        """Segments whose page scores this part gives, and where they start within `scores`."""
+        self.selections: list[Selection] = []
+
+        items = self._add_rows()
+        pages_at = len(self.words)
+        for (segment, _, end), item in zip(pieces, items, strict=True):
+            item[layout.ITEM_PAGES_AT] = self._add(segment.pages[: pages_for(segment.start + end)])
+        if np.frombuffer(self.words, np.uint32)[pages_at:].max() >= pages:
+            raise ValueError("a page is outside the cache")
+        draws_at = self._add(self._draws(chosen))
+        group = program.heads // program.kv_heads
+        counts = [-(-(p.end - p.first) * group // tiles.ATTENTION_PAIRS) * p.spans for p in pieces]
+        items_at = self._add(bytes(4 * ITEM_WORDS * sum(counts)))
+        self.size = self._add_views(items)
+        """Words needed on the device: these, then the pages and scores that kernels write."""
+        scores_at = self.size
+        self._add_scores(items)
+        self.scores = slice(scores_at, self.size)
+
+        words = np.frombuffer(self.words, np.int32)
+        listed = words[items_at : items_at + ITEM_WORDS * sum(counts)].reshape(-1, ITEM_WORDS)
+        listed[:] = np.repeat(np.array(items, np.int32), counts, axis=0)
+        index = np.arange(len(listed)) - np.repeat(np.cumsum(counts) - counts, counts)
+        tile, listed[:, layout.ITEM_SPAN.value] = divmod(index, listed[:, layout.ITEM_SPANS.value])
+        listed[:, layout.ITEM_PAIR.value] = tile * tiles.ATTENTION_PAIRS
+        self.rows, self.outputs = sum(p.end - p.first for p in pieces), len(self.wanted)
+        self.top_count = max(self.wanted, default=-1)
+        for field, value in (
+            (layout.ROWS, self.rows),
+            (layout.OUTPUTS, self.outputs),
+            (layout.ITEMS, len(listed)),
+            (layout.ITEMS_AT, items_at),
+            (layout.DRAWS_AT, draws_at),
+            (layout.TOP_COUNT, self.top_count),
+        ):
+            self.words[field] = value
+
+    def _add(self, values: Iterable[int] | bytes) -> int:
+        at = len(self.words)
+        self.words += array("i", values)
+        return at
+
+    def _add_rows(self) -> list[list[int]]:
+        """Returns, for each piece, what all its items have in common."""
+        items, row, unit = [], 0, 0
+        for piece in self._pieces:
+            segment, first, end = piece
+            rows, spans, listed = end - first, piece.spans, segment.listed
+            skipped, start = segment.tail - listed, segment.start + first
+            item = [row, rows, start, unit, spans, 0, listed, skipped, rows]
+            items.append(item + [0] * (ITEM_WORDS - len(item)))
+            for position, token in enumerate(segment.tokens[first:end], start):
+                page = segment.pages[position // PAGE_TOKENS]
+                view, slot = position - skipped * PAGE_TOKENS, page * PAGE_TOKENS
+                self.words.extend((token, position, view, slot + position % PAGE_TOKENS, unit))
+                unit += spans
+            row += rows
+        return items
+
+    def _draws(self, chosen: int) -> bytes:
+        draws, base, vocab = [], 0, self._program.vocab
+        for piece in self._pieces:
+            segment, sampling = piece.segment, piece.segment.sampling
+            rules_at = self._add_rules(segment) if piece.outputs else 0
+            masks = segment.masks
+            for row in piece.outputs:
+                index = row - (len(segment.tokens) - segment.outputs)
+                choosing = index - len(segment.targets)
+                wanted = segment.logprobs if choosing >= 0 else segment.prompt_logprobs
+                masked = masks is not None and choosing >= 0
+                draw = DRAW.pack(
+                    base + row - piece.first,
+                    segment.start + row + 1,
+                    chosen + len(self.wanted),
+                    -1 if choosing >= 0 else segment.targets[index],
+                    min(wanted, vocab),
+                    sampling.stream,
+                    sampling.top_k,
+                    sampling.temperature,
+                    sampling.top_p,
+                    sampling.min_p,
+                    rules_at if choosing >= 0 else 0,
+                    self._add(masks[choosing].tobytes()) if masked and masks is not None else 0,
+                )
+                draws.append(draw)
+                self.wanted.append(min(wanted, vocab))
+            base += piece.end - piece.first
+        return b"".join(draws)
+
+    def _add_rules(self, segment: Segment) -> int:
+        """Returns 0 where the logits stay as they are."""
+        sampling, biases = segment.sampling, segment.sampling.logit_bias
+        banning = sampling.banned and segment.start + 1 < sampling.banned_until
+        if not (segment.history or biases or banning or segment.masks is not None):
+            return 0
+        self.has_rules = True
+        biases_at = self._add([token for token, _ in biases])
+        self._add(array("f", [bias for _, bias in biases]).tobytes())
+        rules = RULES.pack(
+            sampling.presence_penalty,
+            sampling.frequency_penalty,
+            sampling.repetition_penalty,
+            sampling.prompt_length,
+            self._add(segment.history) if segment.history else 0,
+            biases_at,
+            len(biases),
+            self._add(sampling.banned),
+            len(sampling.banned),
+            sampling.banned_until,
+        )
+        return self._add(rules)
+
+    def _add_views(self, items: list[list[int]]) -> int:
+        """Adds the listed pages, or the orders to select them. Returns the words now in use."""
+        by_source: dict[int, list[tuple[Segment, list[int]]]] = {}
+        for (segment, _, _), item in zip(self._pieces, items, strict=True):
+            if segment.best:
+                by_source.setdefault(id(segment.best[0].place), []).append((segment, item))
+            elif segment.blocks is not None:
+                item[layout.ITEM_BLOCKS_AT] = self._add(segment.blocks.astype(np.int32).tobytes())
+        size = len(self.words) + 5 * sum(map(len, by_source.values()))
+        for views in by_source.values():
+            orders_at = len(self.words)
+            for segment, item in views:
+                assert segment.best is not None
+                kept, count = segment.best
+                self._add((kept.offset, kept.pages, segment.tail, count, size))
+                item[layout.ITEM_BLOCKS_AT] = size
+                size += self._program.layers * self._program.kv_heads * count
+            longest = max(segment.tail for segment, _ in views)
+            self.selections.append(Selection(kept.place, orders_at, len(views), longest))
+        return size
+
+    def _add_scores(self, items: list[list[int]]) -> None:
+        first_at = self.size
+        for (segment, first, end), item in zip(self._pieces, items, strict=True):
+            if end == len(segment.tokens) and (segment.scores is not None or segment.keep):
+                item[layout.ITEM_SCORED] = max(end - first - SCORED_ROWS, 0)
+                item[layout.ITEM_SCORES_AT] = self.size
+                self.scored.append((segment, self.size - first_at))
+                lists = self._program.layers * self._program.kv_heads
+                self.size += lists * pages_for(segment.start + end)

@@ -1,0 +1,62 @@
+"""Every tile size, and the buckets of rows. This is the file to tune; none of it is tuned yet.
+
+A product's tile may depend on anything. What changes the order of floating-point sums (`slices`
+and the other kernels' tiles) must not depend on the rows in a pass.
+"""
+
+from typing import NamedTuple
+
+from qspec_llm.backends.cuda.driver import Card
+
+PREPARE_ROWS, PREPARE_COLUMNS = 8, 256
+COPY_ROWS, COPY_COLUMNS = 16, 256
+HEAD_ROWS = 16
+"""The (row, head) pairs in a tile of the kernels around attention."""
+ATTENTION_PAIRS = 64
+ATTENTION_WAVES = 8
+"""Attention's programs for each processor."""
+SAMPLER_CHUNK, SAMPLER_WARPS = 4096, 16
+LEAST_PITCH = 32
+"""Buffers hold at least this many rows, so that the smallest tiles need no masks to load."""
+SPLIT_ROWS = 64
+"""Up to here a product has too few tiles to fill a card, and each slice gets its own program."""
+
+
+class ProductTile(NamedTuple):
+    rows: int
+    outputs: int
+    stages: int
+
+    @property
+    def warps(self) -> int:
+        return self.outputs // 16
+
+
+def power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def bucket(rows: int) -> int:
+    """The rows that a graph for this many is captured with."""
+    unit = power_of_two(rows) if rows <= 64 else 64 if rows <= 512 else 256
+    return -(-rows // unit) * unit
+
+
+def slices(steps: int, padded: int, bits: int) -> tuple[int, int]:
+    """How many slices a run is summed in, and the steps in each: enough for 512 programs."""
+    count = 1 if bits == 16 else max(1, min(8, steps // 4, 512 * 64 // padded))
+    length = -(-steps // count)
+    return -(-steps // length), length
+
+
+def product_tile(rows: int, bits: int, int4: bool) -> ProductTile:
+    if bits == 16:
+        return ProductTile(32, 64, 2)  # Floats are summed by the instruction, so one tile serves.
+    if int4:
+        return ProductTile(min(max(rows, 8), 32), 64, 4)
+    return ProductTile(min(max(rows, 16), 64), 64 if rows <= 128 else 128, 5 if rows <= 32 else 4)
+
+
+def attention_keys(card: Card, padded_dim: int) -> tuple[int, int]:
+    """The keys in a step and the loop's stages, within the card's shared memory."""
+    return (64 if padded_dim <= 128 else 32), 4
