@@ -86,7 +86,8 @@ class Generation:
     def replay(self, tokens: list[int]) -> None:
         """Brings the text, stops and grammar to where they stood after these tokens."""
         self.extend((Choice(token, 0.0, math.nan, []), "verifier") for token in tokens)
-        self.request.prompt_logprobs, self.sequence.unscored = None, None
+        if self.output.index == 0:  # The choice that scores the prompt, before its first token.
+            self.request.prompt_logprobs, self.sequence.unscored = None, None
 
     def extend(self, choices: Iterable[tuple[Choice, Source]]) -> Piece:
         """Commits tokens one by one, so that an end inside a run of drafts is honoured."""

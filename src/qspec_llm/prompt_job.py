@@ -7,19 +7,67 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 import xxhash
 
 from qspec_llm.engine import Engine
 from qspec_llm.errors import InputError, QSpecError
 from qspec_llm.params import SamplingParams
-from qspec_llm.results import RequestOutput
+from qspec_llm.results import RequestOutput, Stats
 from qspec_llm.text.prompt_files import PromptRecord
 
 LINE_START = b'{"index": '
 # JSON allows these unescaped, but some readers split lines at them and terminals obey others.
 ESCAPES = {c: f"\\u{c:04x}" for c in (*range(127, 160), 0x2028, 0x2029)}
+
+
+class Answerer(Protocol):
+    def check(self, records: Sequence[PromptRecord]) -> None:
+        """Finds a prompt that cannot run before any time is spent on the others."""
+
+    def answers(self, records: Sequence[PromptRecord]) -> Iterator[list[RequestOutput]]:
+        """Yields the next results in order, or none just to show that it is alive."""
+
+    def stats(self) -> Stats:
+        """At least `generated_tokens`, `drafted` and `accepted`."""
+
+
+class EngineAnswerer:
+    def __init__(self, engine: Engine, params: SamplingParams) -> None:
+        self._engine, self._params = engine, params
+
+    def check(self, records: Sequence[PromptRecord]) -> None:
+        for record in records:
+            try:
+                self._engine.check(self._encode(record), self._params)
+            except InputError as error:
+                raise InputError(f"line {record.line}: {error}") from None
+
+    def answers(self, records: Sequence[PromptRecord]) -> Iterator[list[RequestOutput]]:
+        engine, started = self._engine, 0
+        pending: deque[RequestOutput] = deque()
+        while pending or started < len(records):
+            # A few wait their turn, so that a sequence that ends is replaced at once.
+            room = engine.options.max_num_seqs + 1 - sum(not r.finished for r in pending)
+            for record in records[started : started + room]:
+                pending.append(engine.add(self._encode(record), self._params))
+                started += 1
+            engine.step()
+            finished = []
+            while pending and pending[0].finished:
+                finished.append(pending.popleft())
+            yield finished
+
+    def stats(self) -> Stats:
+        return self._engine.stats()
+
+    def _encode(self, record: PromptRecord) -> list[int]:
+        tokenizer = self._engine.tokenizer
+        assert tokenizer is not None
+        if isinstance(record.prompt, str):
+            return tokenizer.encode(record.prompt)
+        return tokenizer.encode_chat(record.prompt)
 
 
 class PromptJob:
@@ -56,28 +104,10 @@ class PromptJob:
                 if not existed and not path.stat().st_size:
                     path.unlink()
 
-    def check(self, engine: Engine, params: SamplingParams) -> None:
-        """Finds a prompt that cannot run before any time is spent on the others."""
-        for record in self.records[self.done :]:
-            try:
-                engine.check(_encode(engine, record), params)
-            except InputError as error:
-                raise InputError(f"line {record.line}: {error}") from None
-
-    def run(
-        self, engine: Engine, params: SamplingParams, file: BinaryIO, report: Callable[[], None]
-    ) -> None:
-        """Calls `report` after each round."""
-        pending: deque[RequestOutput] = deque()
-        while self.done < len(self.records):
-            # A few wait their turn, so that a sequence that ends is replaced at once.
-            room = engine.options.max_num_seqs + 1 - sum(not r.finished for r in pending)
-            first = self.done + len(pending)
-            for record in self.records[first : first + room]:
-                pending.append(engine.add(_encode(engine, record), params))
-            engine.step()
-            while pending and pending[0].finished:
-                self._append(file, self._result(pending.popleft()))
+    def run(self, answerer: Answerer, file: BinaryIO, report: Callable[[], None]) -> None:
+        for finished in answerer.answers(self.records[self.done :]):
+            for request in finished:
+                self._append(file, self._result(request))
             report()
 
     def _question(self, index: int) -> dict[str, Any]:
@@ -141,10 +171,3 @@ class PromptJob:
         if any(result.get(key) != value for key, value in self._question(self.done).items()):
             return f"this answers another prompt than input line {self.records[self.done].line}"
         return None if stamp == self.stamp else "this was made with another model or other options"
-
-
-def _encode(engine: Engine, record: PromptRecord) -> list[int]:
-    assert engine.tokenizer is not None
-    if isinstance(record.prompt, str):
-        return engine.tokenizer.encode(record.prompt)
-    return engine.tokenizer.encode_chat(record.prompt)

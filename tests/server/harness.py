@@ -6,6 +6,7 @@ import http.client
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -46,24 +47,20 @@ def serve(model, *flags, key=None, launcher=("-m", "qspec_llm")):
             process.wait()
 
 
-class Server:
-    def __init__(self, process, log, key):
-        self.process, self._log = process, log
-        self.name, self.url, port = wait_until(self._announcement, 300).groups()
-        self.port = int(port)
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class Client:
+    def __init__(self, name, port, key):
+        self.name, self.port, self.url = name, port, f"http://127.0.0.1:{port}"
         self.client = openai.OpenAI(
             base_url=f"{self.url}/v1",
             api_key=key or "none",
             max_retries=0,
             http_client=openai.DefaultHttpxClient(trust_env=False),
         )
-
-    def _announcement(self):
-        assert self.process.poll() is None, self.log()
-        return re.search(r"Serving (.*) at (http://127\.0\.0\.1:(\d+))\n", self.log())
-
-    def log(self):
-        return self._log.read_text()
 
     def chat(self, messages=PARIS, **options):
         options = {"model": self.name, "temperature": 0, "max_tokens": 24} | options
@@ -82,7 +79,7 @@ class Server:
     def start_stream(self, **options):
         """An answer that goes on for long, not yet read."""
         return self.client.completions.create(
-            model=self.name, prompt=COUNT, stream=True, **ENDLESS | options
+            model=self.name, stream=True, **{"prompt": COUNT} | ENDLESS | options
         )
 
     def connect(self):
@@ -114,6 +111,33 @@ class Server:
     def wait_until_idle(self):
         gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
         wait_until(lambda: not any(map(self.metric, gauges)))
+
+
+class Server(Client):
+    def __init__(self, process, log, key):
+        self.process, self._log = process, log
+        name, port = wait_until(self._announcement, 300).groups()
+        super().__init__(name, int(port), key)
+
+    def _announcement(self):
+        assert self.process.poll() is None, self.log()
+        return re.search(r"Serving (.*) at http://127\.0\.0\.1:(\d+)\n", self.log())
+
+    def log(self):
+        return self._log.read_text()
+
+
+@contextlib.contextmanager
+def aborting(server, count=1):
+    """The block must leave this many choices cancelled, and no page in use."""
+    before = server.metric("request_success_total", finished_reason="abort")
+    tokens = server.metric("generation_tokens_total")
+    yield
+    wait_until(
+        lambda: server.metric("request_success_total", finished_reason="abort") == before + count
+    )
+    server.wait_until_idle()
+    assert server.metric("generation_tokens_total") - tokens < ENDLESS["max_tokens"]
 
 
 def _checked(completion, options):

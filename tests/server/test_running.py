@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-from server.harness import ENDLESS, serve, wait_until
+from server.harness import ENDLESS, aborting, serve, wait_until
 from support import COUNT, SMOL, qspec
 
 from qspec_llm import QSpecError, SamplingParams, StructuredOutputsParams
@@ -26,9 +26,9 @@ from qspec_llm.engine import Engine
 
 add, step = Engine.add, Engine.step
 
-def faulty_add(self, prompt, params, constraint):
+def faulty_add(self, prompt, *rest):
     self.doomed = prompt == [8]
-    return 1 / 0 if prompt == [7] else add(self, prompt, params, constraint)
+    return 1 / 0 if prompt == [7] else add(self, prompt, *rest)
 
 Engine.add = faulty_add
 Engine.step = lambda self: 1 / 0 if self.doomed else step(self)
@@ -42,19 +42,6 @@ def narrow(cache):
     flags = ("--max-num-seqs", 1, "--max-queue", 1, "--max-model-len", 2048)
     with serve(SMOL, *flags, key=KEY) as server:
         yield server
-
-
-@contextlib.contextmanager
-def aborting(server, count=1):
-    """The block must leave this many choices cancelled, and no page in use."""
-    before = server.metric("request_success_total", finished_reason="abort")
-    tokens = server.metric("generation_tokens_total")
-    yield
-    wait_until(
-        lambda: server.metric("request_success_total", finished_reason="abort") == before + count
-    )
-    server.wait_until_idle()
-    assert server.metric("generation_tokens_total") - tokens < ENDLESS["max_tokens"]
 
 
 def test_closing_a_stream_stops_its_work(smol):

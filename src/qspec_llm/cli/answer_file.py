@@ -2,7 +2,7 @@
 
 import sys
 import time
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,11 +10,13 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 from qspec_llm.cli.flags import SamplingFlags
+from qspec_llm.cluster import ClusterOptions, ray_extra
 from qspec_llm.engine import Engine
 from qspec_llm.errors import InputError
 from qspec_llm.loading import cached_checkpoint, load_model
 from qspec_llm.options import EngineOptions
-from qspec_llm.prompt_job import PromptJob
+from qspec_llm.params import SamplingParams
+from qspec_llm.prompt_job import Answerer, EngineAnswerer, PromptJob
 from qspec_llm.text.prompt_files import as_messages, read_prompts
 
 LOG_SECONDS = 10
@@ -24,6 +26,7 @@ LOG_SECONDS = 10
 def answer_file(
     model: str,
     options: EngineOptions,
+    cluster: ClusterOptions,
     sampling: SamplingFlags,
     source: Path,
     output: Path | None,
@@ -47,21 +50,29 @@ def answer_file(
             return
         if job.done:
             _say(f"Resuming {output} after {job.done} of {len(records)} results")
-        engine, params = (
-            Engine.load(load_model(model, options.revision), options),
-            sampling.params(),
-        )
-        try:
-            job.check(engine, params)
-        except InputError as error:
-            raise InputError(f"{source}, {error}") from None
-        with _Meter(job, engine, bar=not (to_stdout and sys.stdout.isatty())) as meter:
-            job.run(engine, params, file, meter.show)
-    _say(meter.summary())
+        with _answerer(model, options, cluster, sampling.params()) as answerer:
+            try:
+                answerer.check(records[job.done :])
+            except InputError as error:
+                raise InputError(f"{source}, {error}") from None
+            with _Meter(job, answerer, bar=not (to_stdout and sys.stdout.isatty())) as meter:
+                job.run(answerer, file, meter.show)
+            _say(meter.summary())
+
+
+def _answerer(
+    model: str, options: EngineOptions, cluster: ClusterOptions, params: SamplingParams
+) -> AbstractContextManager[Answerer]:
+    if cluster.replicas is None:
+        engine = Engine.load(load_model(model, options.revision), options)
+        return nullcontext(EngineAnswerer(engine, params))
+    with ray_extra():
+        from qspec_llm.cluster.batch import on_replicas
+    return on_replicas(model, options, params, cluster)
 
 
 class _Meter(Progress):
-    def __init__(self, job: PromptJob, engine: Engine, bar: bool) -> None:
+    def __init__(self, job: PromptJob, answerer: Answerer, bar: bool) -> None:
         console = Console(stderr=True)
         super().__init__(
             *Progress.get_default_columns(),
@@ -72,7 +83,7 @@ class _Meter(Progress):
             redirect_stdout=False,
             disable=not (bar and console.is_terminal),
         )
-        self._job, self._engine = job, engine
+        self._job, self._answerer = job, answerer
         self._start = self._logged = time.perf_counter()
         self._task = self.add_task(
             "Answering", total=len(job.records), completed=job.done, speed=""
@@ -85,12 +96,12 @@ class _Meter(Progress):
             _say(self.summary())
 
     def summary(self) -> str:
-        stats = self._engine.stats()
+        stats = self._answerer.stats()
         drafts = f", acceptance {stats.accepted / stats.drafted:.0%}" if stats.drafted else ""
         return f"{self._job.done} of {len(self._job.records)} results, {self._speed()}{drafts}"
 
     def _speed(self) -> str:
-        tokens = self._engine.stats().generated_tokens
+        tokens = self._answerer.stats().generated_tokens
         return f"{tokens / (time.perf_counter() - self._start):.1f} tokens/s"
 
 

@@ -5,6 +5,7 @@ import typer
 
 from qspec_llm.cli.answer import stream_answer
 from qspec_llm.cli.flags import Model, SamplingFlags, with_flags
+from qspec_llm.cluster import ClusterOptions
 from qspec_llm.errors import InputError
 from qspec_llm.llm import LLM
 from qspec_llm.options import EngineOptions
@@ -15,6 +16,7 @@ def generate(
     model: Model,
     sampling: SamplingFlags,
     options: EngineOptions,
+    cluster: ClusterOptions,
     prompt: Annotated[
         str | None, typer.Option("--prompt", "-p", help="The text to continue.")
     ] = None,
@@ -37,10 +39,10 @@ def generate(
     if source is not None:
         from qspec_llm.cli.answer_file import answer_file  # Keeps a single prompt's start quick.
 
-        answer_file(model, options, sampling, source, output, field=field, chat=chat)
+        answer_file(model, options, cluster, sampling, source, output, field=field, chat=chat)
         return
-    if output is not None or field is not None:
-        raise InputError("--output and --field need --input")
+    if output is not None or field is not None or cluster.replicas is not None:
+        raise InputError("--output, --field and --replicas need --input")
     if not prompt:
         raise InputError("the prompt is empty")
     llm = LLM(model, **vars(options))

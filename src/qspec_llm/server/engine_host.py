@@ -6,18 +6,21 @@ import queue
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from qspec_llm.batch import Constraint
 from qspec_llm.engine import Engine
 from qspec_llm.results import Piece, RequestOutput
 from qspec_llm.server.errors import ApiError
-from qspec_llm.server.host import Job, Update
+from qspec_llm.server.host import SHUTTING_DOWN, Job, Update
 from qspec_llm.server.metrics import Metrics
 from qspec_llm.text.grammar import Grammars
 
 log = logging.getLogger(__name__)
+
+SWITCH_SECONDS = 0.001
+"""The longest that the engine waits for the GIL after a pass. Python's 5 ms is a whole pass."""
 
 
 @dataclass(eq=False)
@@ -94,8 +97,7 @@ class EngineHost:
     async def metrics(self) -> bytes:
         return self._metrics.render()
 
-    def refuse_all(self, reason: str = "the server is shutting down") -> None:
-        """Fails every job, now and from now on."""
+    def refuse_all(self, reason: str = SHUTTING_DOWN) -> None:
         self._down = self._down or reason
         for ticket in list(self._tickets):
             self._end(ticket, ApiError(503, reason))
@@ -111,7 +113,7 @@ class EngineHost:
         if job.sequences > self._capacity:
             message = f"the request has {job.sequences} choices; the limit is {self._capacity}"
             raise ApiError(400, message, "n")
-        if self._unfinished + job.sequences > self._capacity:
+        if self._unfinished + job.sequences > self._capacity and not job.moved:
             message = f"the queue is full: the server takes {self._capacity} sequences at a time"
             raise ApiError(429, message, code="queue_full")
 
@@ -152,6 +154,8 @@ class EngineHost:
         prompt_length = len(ticket.job.prompts[index // ticket.job.params.n])
         if index in ticket.heard:
             metrics.between_tokens.observe(now - ticket.heard[index])
+        elif index in ticket.job.begun:
+            ticket.lengths[index] = len(ticket.job.begun[index])
         else:
             metrics.first_token.observe(now - ticket.start)
             if piece.index == 0:
@@ -189,9 +193,15 @@ class EngineHost:
         job = ticket.job
         try:
             for number, prompt in enumerate(job.prompts):
-                request = self._engine.add(prompt, job.params, ticket.constraint)
+                choices = range(first := number * job.params.n, first + job.params.n)
+                if job.ended.issuperset(choices):
+                    continue
+                begun = {at - first: job.begun[at] for at in choices if at in job.begun}
+                params = replace(job.params, seed=job.seeds[number]) if job.seeds else job.params
+                request = self._engine.add(prompt, params, ticket.constraint, begun)
                 ticket.requests.append(request)
-                self._prompts[request.request_id] = _Prompt(ticket, request, number * job.params.n)
+                ended = sum(bool(output.finish_reason) for output in request.outputs)
+                self._prompts[request.request_id] = _Prompt(ticket, request, first, ended=ended)
         except Exception as error:
             self._cancel(ticket)
             self._loop.call_soon_threadsafe(self._end, ticket, ApiError.of(error))
@@ -228,7 +238,8 @@ class EngineHost:
             )
             prompt.started.add(piece.index)
             prompt.ended += piece.finish_reason is not None
-            news.append((ticket, update))
+            if update.index not in ticket.job.ended:  # One with no tokens to replay ends again.
+                news.append((ticket, update))
         if prompt.ended == len(request.outputs):
             del self._prompts[request.request_id]
         return news

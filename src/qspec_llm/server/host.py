@@ -1,21 +1,32 @@
 """What the routes need from whatever runs the model. All that crosses can be pickled."""
 
-from collections.abc import AsyncGenerator
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from qspec_llm.params import SamplingParams
 from qspec_llm.results import Piece, TokenLogprobs
+
+SHUTTING_DOWN = "the server is shutting down"
 
 
 @dataclass(frozen=True)
 class Job:
     prompts: list[list[int]]
     params: SamplingParams
+    seeds: Sequence[int] = ()
+    """One for each prompt, in place of that of `params`."""
+    moved: bool = False
+    """Another engine accepted it, so a full queue does not refuse it."""
+    begun: Mapping[int, list[int]] = field(default_factory=dict)
+    """By `Update.index`, the tokens made there. They are not sent again."""
+    ended: frozenset[int] = frozenset()
+    """The choices that were finished there."""
 
     @property
     def sequences(self) -> int:
-        return len(self.prompts) * self.params.n
+        """Those that are left to run."""
+        return len(self.prompts) * self.params.n - len(self.ended)
 
 
 @dataclass(slots=True)
@@ -45,3 +56,8 @@ class Host(Protocol):
 
     async def metrics(self) -> bytes:
         """In Prometheus' text format."""
+
+    def refuse_all(self) -> None:
+        """Fails every job, now and from now on."""
+
+    def close(self) -> None: ...

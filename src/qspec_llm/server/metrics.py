@@ -27,6 +27,18 @@ TOTALS = (
 )
 
 
+def single(
+    kind: type[GaugeMetricFamily | CounterMetricFamily],
+    name: str,
+    meaning: str,
+    model: str,
+    value: float,
+) -> Metric:
+    family = kind(PREFIX + name, meaning, labels=["model_name"])
+    family.add_metric([model], value)
+    return family
+
+
 class Metrics(Collector):
     def __init__(self, engine: Engine, model: str) -> None:
         self._engine, self._model = engine, model
@@ -70,9 +82,7 @@ class Metrics(Collector):
             (GaugeMetricFamily, "kv_cache_usage_perc", usage, "Pages in use, from 0 to 1."),
             *((CounterMetricFamily, name, stats[key], meaning) for name, key, meaning in TOTALS),
         ):
-            family = kind(PREFIX + name, meaning, labels=["model_name"])
-            family.add_metric([self._model], value)
-            yield family
+            yield single(kind, name, meaning, self._model, value)
 
     def _histogram(self, name: str, meaning: str, buckets: list[float] | list[int]) -> Histogram:
         return Histogram(

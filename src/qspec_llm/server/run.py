@@ -1,4 +1,4 @@
-"""One engine behind uvicorn, from start to graceful stop."""
+"""A host behind uvicorn, from start to graceful stop."""
 
 import asyncio
 import gc
@@ -6,21 +6,21 @@ import logging
 import signal
 import socket
 import sys
+from collections.abc import Callable
+from contextlib import closing
 
 import uvicorn
 
-from qspec_llm.engine import Engine
 from qspec_llm.errors import InputError
 from qspec_llm.server.app import build_app
-from qspec_llm.server.engine_host import EngineHost
+from qspec_llm.server.engine_host import SWITCH_SECONDS
+from qspec_llm.server.host import Host
 from qspec_llm.server.served import ServedModel
 
 log = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 75
 """Longer than clients and proxies keep a connection, so that they never reuse a closed one."""
-SWITCH_SECONDS = 0.001
-"""The longest that the engine waits for the GIL after a pass. Python's 5 ms is a whole pass."""
 FLUSH_SECONDS = 2
 """For the errors that end the last streams to reach their readers."""
 
@@ -40,7 +40,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, host: EngineHost, name: str, grace: float) -> None:
+    def __init__(self, config: uvicorn.Config, host: Host, name: str, grace: float) -> None:
         super().__init__(config)
         self._host, self._name, self._grace = host, name, grace
 
@@ -56,36 +56,33 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-async def run_server(
-    engine: Engine,
+def run_server(
+    model: ServedModel,
+    open_host: Callable[[], Host],
     listener: socket.socket,
-    *,
-    name: str,
     api_key: str | None,
-    max_queue: int,
     shutdown_timeout: int,
 ) -> None:
     """Returns after SIGTERM or Ctrl-C, once the requests in progress have ended."""
-    assert engine.tokenizer is not None
-    model = ServedModel(name, engine.tokenizer, engine.backend.program.vocab, engine.max_model_len)
-    host = EngineHost(engine, model.grammars, name, max_queue)
-    try:
-        config = uvicorn.Config(
-            build_app(model, host, api_key),
-            http="h11",
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=shutdown_timeout + FLUSH_SECONDS,
-        )
-        server = _Server(config, host, name, shutdown_timeout)
-        # uvicorn raises the signal again when it is done, which would turn status 0 into 130.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, server.handle_exit)
-        gc.freeze()  # Or each full collection walks all that was imported, and stalls a round.
-        sys.setswitchinterval(SWITCH_SECONDS)
-        await server.serve([listener])
-    finally:
-        host.close()
+
+    async def run() -> None:
+        with closing(open_host()) as host:
+            config = uvicorn.Config(
+                build_app(model, host, api_key),
+                http="h11",
+                ws="none",
+                lifespan="off",
+                log_config=None,
+                access_log=False,
+                timeout_keep_alive=KEEP_ALIVE_SECONDS,
+                timeout_graceful_shutdown=shutdown_timeout + FLUSH_SECONDS,
+            )
+            server = _Server(config, host, model.name, shutdown_timeout)
+            # uvicorn raises the signal again when it is done, which would turn status 0 into 130.
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, server.handle_exit)
+            gc.freeze()  # Or each full collection walks all that was imported, and stalls a round.
+            sys.setswitchinterval(SWITCH_SECONDS)
+            await server.serve([listener])
+
+    asyncio.run(run())

@@ -2,9 +2,11 @@
 
 import contextlib
 import time
+from typing import Self
 
 from llguidance import LLTokenizer
 
+from qspec_llm.engine import Engine
 from qspec_llm.errors import ModelError
 from qspec_llm.server.errors import ApiError
 from qspec_llm.text.grammar import Grammars
@@ -24,6 +26,11 @@ class ServedModel:
         with contextlib.suppress(ModelError):
             # Built now, since building it holds the GIL and would stall every stream.
             self._tokens = self.grammars.tokens
+
+    @classmethod
+    def of(cls, name: str, engine: Engine) -> Self:
+        assert engine.tokenizer is not None
+        return cls(name, engine.tokenizer, engine.backend.program.vocab, engine.max_model_len)
 
     def check_name(self, name: str | None) -> None:
         if name and name != self.name:

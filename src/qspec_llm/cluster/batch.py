@@ -1,0 +1,119 @@
+"""Answers prompts on Ray Data, for `qspec generate --input --replicas`."""
+
+import logging
+import pickle
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import ray
+import ray.data
+
+from qspec_llm.cluster import ClusterOptions, resources
+from qspec_llm.cluster.model import SharedModel
+from qspec_llm.cluster.runtime import connected, last_cause
+from qspec_llm.errors import QSpecError
+from qspec_llm.loading import load_model
+from qspec_llm.options import EngineOptions
+from qspec_llm.params import SamplingParams
+from qspec_llm.prompt_job import EngineAnswerer
+from qspec_llm.results import RequestOutput, Stats
+from qspec_llm.text.prompt_files import PromptRecord
+
+BATCHES_A_BLOCK = 4
+"""A block ends with a thin batch, so larger ones are faster, but are written later."""
+
+
+@contextmanager
+def on_replicas(
+    model: str, options: EngineOptions, params: SamplingParams, cluster: ClusterOptions
+) -> Iterator["ClusterAnswerer"]:
+    replicas = cluster.replicas or 1
+    with connected(cluster.ray_address):
+        options = resources.share(options, replicas)
+        resources.check_room(options, replicas)
+        shared = SharedModel.of(model, load_model(model, options.revision), options)
+        yield ClusterAnswerer(shared, params, replicas)
+
+
+class ClusterAnswerer:
+    """An `Answerer`. Rows hold pickles, since Arrow cannot hold every string that Python can."""
+
+    def __init__(self, model: SharedModel, params: SamplingParams, replicas: int) -> None:
+        self._model, self._params, self._replicas = model, params, replicas
+        self._needs = resources.actor_options(model.options)
+        self._identity: str | None = None
+        self._totals = Counter(generated_tokens=0, drafted=0, accepted=0)
+
+    def check(self, records: Sequence[PromptRecord]) -> None:
+        # Its process ends with it, which frees the weights.
+        task = ray.remote(max_calls=1, **self._needs)(_check)
+        with _plain_errors():
+            self._identity = ray.get(task.remote(self._model, self._params, records))
+
+    def answers(self, records: Sequence[PromptRecord]) -> Iterator[list[RequestOutput]]:
+        for row in self._rows(records):
+            identity, results = pickle.loads(row["data"])
+            if identity != self._identity:
+                raise QSpecError(
+                    f"the replicas would not answer alike: one has {self._identity}, and another "
+                    f"{identity}; QSPEC_ISA gives all machines the same kernels"
+                )
+            for (output,) in (result.outputs for result in results):
+                self._totals.update(
+                    generated_tokens=len(output.token_ids),
+                    drafted=output.drafted,
+                    accepted=output.accepted,
+                )
+            yield results
+
+    def stats(self) -> Stats:
+        return Stats(self._totals)
+
+    def _rows(self, records: Sequence[PromptRecord]) -> Iterator[dict[str, Any]]:
+        most = BATCHES_A_BLOCK * self._model.options.max_num_seqs
+        rounds = -(-len(records) // (most * self._replicas))
+        size = -(-len(records) // (rounds * self._replicas))
+        rows = [
+            {"data": pickle.dumps(records[at : at + size])} for at in range(0, len(records), size)
+        ]
+        logging.getLogger("ray.data").handlers.clear()
+        logging.getLogger("ray.data").addHandler(logging.NullHandler())
+        context = ray.data.DataContext.get_current()
+        context.execution_options.preserve_order = True
+        context.enable_progress_bars = False
+        pool = ray.data.ActorPoolStrategy(
+            size=min(self._replicas, len(rows)), max_tasks_in_flight_per_actor=1
+        )
+        blocks = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
+            _Worker, compute=pool, fn_constructor_args=(self._model, self._params), **self._needs
+        )
+        with _plain_errors():
+            yield from blocks.iter_rows()
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except ray.exceptions.RayError as error:
+        if isinstance(cause := getattr(error, "cause", None), QSpecError):
+            raise cause from None
+        raise QSpecError(f"a replica failed: {last_cause(error)}") from None
+
+
+def _check(model: SharedModel, params: SamplingParams, records: Sequence[PromptRecord]) -> str:
+    engine, identity = model.load()
+    EngineAnswerer(engine, params).check(records)
+    return identity
+
+
+class _Worker:
+    def __init__(self, model: SharedModel, params: SamplingParams) -> None:
+        engine, self._identity = model.load()
+        self._answerer = EngineAnswerer(engine, params)
+
+    def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
+        rounds = self._answerer.answers(pickle.loads(row["data"]))
+        return {"data": pickle.dumps((self._identity, [r for done in rounds for r in done]))}

@@ -1,0 +1,156 @@
+"""A `Host` whose engines are Serve's replicas, and whose streams outlive them."""
+
+import asyncio
+import logging
+import pickle
+import time
+from collections.abc import AsyncGenerator, Awaitable
+from contextlib import aclosing
+from typing import Any, TypeVar
+
+from ray.exceptions import RayActorError, RayError
+from ray.serve.exceptions import DeploymentUnavailableError
+from ray.serve.handle import DeploymentHandle
+
+from qspec_llm.cluster.progress import Progress
+from qspec_llm.cluster.totals import Totals
+from qspec_llm.server.errors import ApiError
+from qspec_llm.server.host import SHUTTING_DOWN, Job, Update
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+MAX_DEATHS = 3
+"""Of replicas under one request. It may be what kills them."""
+RETRY_SECONDS = 0.25
+ASK_SECONDS = 5
+"""For all replicas to report."""
+
+
+class _Lost(Exception):
+    """The replica died, or was not one that could take the job."""
+
+
+class ClusterHost:
+    def __init__(self, replicas: DeploymentHandle[Any], model: str, patience: float) -> None:
+        """A request waits `patience` seconds for a replica, at first and after each death."""
+        self._replicas, self._patience = replicas, patience
+        self._streams = replicas.options(method_name="generate", stream=True)
+        self._totals = Totals(model)
+        self._waits: set[asyncio.Timeout] = set()
+        self._refusing = False
+
+    async def generate(self, job: Job) -> AsyncGenerator[list[Update], None]:
+        progress, accepted = Progress(job), False
+        identity: str | None = None
+        """Of the replica that made the first tokens."""
+        for _ in range(MAX_DEATHS):
+            there, news = await self._hand_over(progress.remainder(accepted), identity)
+            async with aclosing(news):
+                if accepted:
+                    self._totals.failovers += 1
+                else:
+                    accepted = True
+                    yield []
+                try:
+                    while not progress.finished:
+                        updates = await self._wait(anext(news))
+                        identity = there
+                        for update in updates:
+                            progress.record(update)
+                        yield updates
+                    return
+                except _Lost as cause:
+                    log.warning("Moving a request to another replica: %s", cause)
+        raise ApiError(503, f"{MAX_DEATHS} replicas in turn died while they had this request")
+
+    async def check_health(self) -> None:
+        try:
+            if not await self._ask_all("check_health"):
+                raise ApiError(503, "no replica is running")
+        except TimeoutError:
+            pass  # One slow replica does not make the server unwell, and Serve is watching it.
+
+    async def metrics(self) -> bytes:
+        try:
+            return self._totals.render(dict(await self._ask_all("metrics")))
+        except TimeoutError:
+            raise ApiError(503, f"a replica did not report within {ASK_SECONDS} s") from None
+
+    def refuse_all(self) -> None:
+        self._refusing = True
+        for wait in self._waits:
+            if not wait.expired():
+                wait.reschedule(0)
+
+    def close(self) -> None:
+        self.refuse_all()
+
+    async def _hand_over(
+        self, job: Job, identity: str | None
+    ) -> tuple[str, AsyncGenerator[Any, None]]:
+        """The identity of the replica that accepts the job, and its updates."""
+        deadline, other = time.monotonic() + self._patience, None
+        while (left := deadline - time.monotonic()) > 0:
+            news = self._messages(job, identity)
+            try:
+                there = await self._wait(anext(news), left)
+                if identity in (None, there):
+                    return there, news
+                other = there
+            except (_Lost, TimeoutError):
+                pass
+            await news.aclose()
+            await asyncio.sleep(RETRY_SECONDS)
+        message = f"no replica could take the request within {self._patience:g} s"
+        if identity is not None:
+            message = f"the replica died in the middle of the answer, and {message}"
+        if other is not None:
+            message += f": it was begun with {identity}, and would go on differently with {other}"
+        raise ApiError(503, message, code="no_replica")
+
+    async def _messages(self, job: Job, identity: str | None) -> AsyncGenerator[Any, None]:
+        """What one replica says of a job. Closing this before the job has ended cancels it."""
+        call: Any = self._streams.remote(job, identity)
+        unfinished = job.sequences
+        try:
+            async for data in call:
+                message = pickle.loads(data)
+                if isinstance(message, ApiError):
+                    raise message
+                if isinstance(message, list):
+                    unfinished -= sum(bool(update.piece.finish_reason) for update in message)
+                yield message
+            raise _Lost("it ended the stream early")
+        except (RayActorError, DeploymentUnavailableError) as error:
+            raise _Lost(str(error).splitlines()[0]) from None
+        except RayError as error:
+            # Large messages wait in the store of the replica's machine, and die with it.
+            log.warning("Ray failed a request", exc_info=error)
+            raise _Lost(type(error).__name__) from None
+        finally:
+            if unfinished:
+                call.cancel()
+
+    async def _wait(self, step: Awaitable[T], seconds: float | None = None) -> T:
+        """Awaits `step`, unless the time runs out or the server stops."""
+        try:
+            async with asyncio.timeout(0 if self._refusing else seconds) as wait:
+                self._waits.add(wait)
+                try:
+                    return await step
+                finally:
+                    self._waits.remove(wait)
+        except TimeoutError:
+            if self._refusing:
+                raise ApiError(503, SHUTTING_DOWN) from None
+            raise
+
+    async def _ask_all(self, method: str) -> list[Any]:
+        """The replies of the replicas that are well."""
+        try:
+            call = self._replicas.broadcast(method)
+            replies = await call.results_async(timeout_s=ASK_SECONDS, return_exceptions=True)
+        except DeploymentUnavailableError:
+            return []
+        return [reply for reply in replies if not isinstance(reply, BaseException)]

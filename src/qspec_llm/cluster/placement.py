@@ -1,0 +1,52 @@
+"""Which replica gets a prompt: the one that holds most of it, unless that one is overloaded."""
+
+import random
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from qspec_llm.batch import PAGE_TOKENS
+
+SLACK = 4
+"""A prefix is worth this many requests more than the idlest replica has, or half as many."""
+MAX_PAGES = 1 << 16
+"""Remembered for one replica, however large its cache."""
+
+
+@dataclass(eq=False)
+class Seat:
+    """What the front knows of one replica."""
+
+    max_num_seqs: int
+    kv_cache_tokens: int
+    load: int = 0
+    pages: OrderedDict[int, None] = field(default_factory=OrderedDict)
+    """Of the prompts sent there, oldest first: a guess at what its cache still holds."""
+
+    def held(self, keys: list[int]) -> int:
+        return next((n for n, key in enumerate(keys) if key not in self.pages), len(keys))
+
+    def remember(self, keys: list[int]) -> None:
+        for key in reversed(keys):  # As the cache does, forget a prefix from its end.
+            self.pages[key] = None
+            self.pages.move_to_end(key)
+        while len(self.pages) > min(self.kv_cache_tokens // PAGE_TOKENS, MAX_PAGES):
+            self.pages.popitem(last=False)
+
+    def overloaded(self, least: int) -> bool:
+        queues = self.load >= self.max_num_seqs and self.load > least
+        return queues or self.load - least > max(SLACK, least // 2)
+
+
+def place(prompt: list[int], seats: Sequence[Seat]) -> list[Seat]:
+    """The seats, best first. The first is taken to hold the prompt from now on."""
+    keys, key = [], 0
+    for end in range(PAGE_TOKENS, len(prompt) + 1, PAGE_TOKENS):
+        keys.append(key := hash((key, *prompt[end - PAGE_TOKENS : end])))
+    least = min(seat.load for seat in seats)
+    ranked = sorted(
+        seats,
+        key=lambda seat: (seat.overloaded(least), -seat.held(keys), seat.load, random.random()),
+    )
+    ranked[0].remember(keys)
+    return ranked

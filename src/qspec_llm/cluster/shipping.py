@@ -1,0 +1,77 @@
+"""Brings a checkpoint from the machine that made it to the others, so that it is made once."""
+
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import ray
+from filelock import FileLock
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from qspec_llm.checkpoint import format as layout
+from qspec_llm.checkpoint.reader import read_description
+from qspec_llm.errors import ModelError
+from qspec_llm.loading import cache_folder
+
+PART_BYTES = 16 << 20
+PARTS_AHEAD = 4
+
+
+@dataclass(frozen=True)
+class Shipment:
+    folder: Path
+    fingerprint: str
+    node: str
+
+    @classmethod
+    def of(cls, folder: Path) -> Self:
+        node = ray.get_runtime_context().get_node_id()
+        return cls(folder.resolve(), read_description(folder)["fingerprint"], node)
+
+    def local_folder(self) -> Path:
+        return self.folder if self._is_in(self.folder) else self.fetch()
+
+    def fetch(self) -> Path:
+        """Copies the checkpoint into this machine's cache, unless it is there."""
+        copy = cache_folder() / f"copy-{self.fingerprint}"
+        partial = copy.with_suffix(".partial")
+        try:
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(f"{copy}.lock"):
+                if not copy.exists():
+                    shutil.rmtree(partial, ignore_errors=True)
+                    self._receive(partial)
+                    partial.rename(copy)
+        except (OSError, ray.exceptions.RayError) as error:
+            cause = getattr(error, "cause", error)
+            raise ModelError(f"cannot copy {self.folder} to this machine: {cause}") from None
+        return copy
+
+    def _receive(self, folder: Path) -> None:
+        folder.mkdir()
+        send = ray.remote(_parts).options(
+            num_cpus=0,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(self.node, soft=False),
+            _generator_backpressure_num_objects=PARTS_AHEAD,
+        )
+        for part in send.remote(self.folder):  # type: ignore[attr-defined]
+            name, data = ray.get(part)
+            with (folder / name).open("ab") as file:
+                file.write(data)
+        if not self._is_in(folder):
+            raise ModelError(f"{self.folder} has changed since the replicas were started")
+
+    def _is_in(self, folder: Path) -> bool:
+        try:
+            return bool(read_description(folder)["fingerprint"] == self.fingerprint)
+        except ModelError:
+            return False
+
+
+def _parts(folder: Path) -> Iterator[tuple[str, bytes]]:
+    for name in (layout.DESCRIPTION, layout.TOKENIZER, *read_description(folder)["shards"]):
+        with (folder / name).open("rb") as file:
+            while data := file.read(PART_BYTES):
+                yield name, data

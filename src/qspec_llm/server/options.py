@@ -1,0 +1,55 @@
+"""The options of a server that do not depend on who listens. Each is a flag of `qspec serve`."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from qspec_llm import checks
+from qspec_llm.assets import ModelAssets
+from qspec_llm.errors import InputError, ModelError
+from qspec_llm.loading import load_model
+from qspec_llm.options import option
+from qspec_llm.text.template import ChatTemplate
+
+API_KEY_VARIABLE = "QSPEC_API_KEY"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    served_model_name: str | None = option(None, "The model's name in the API. By default, MODEL.")
+    chat_template: str | None = option(
+        None, "A Jinja file to use in place of the model's template."
+    )
+    max_queue: int = option(1024, "Sequences that may wait, beyond --max-num-seqs.")
+    shutdown_timeout: int = option(25, "Seconds that requests get to finish after SIGTERM.")
+    replica_timeout: int = option(60, "Seconds that a request waits for a replica to take it.")
+
+    def __post_init__(self) -> None:
+        checks.integer("max_queue", self.max_queue, 0)
+        checks.integer("shutdown_timeout", self.shutdown_timeout, 0)
+        checks.integer("replica_timeout", self.replica_timeout, 1)
+        for name in ("served_model_name", "chat_template"):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise InputError(f"{name} must be a string, got {value!r:.80}")
+
+    def load_model(self, model: str, revision: str | None) -> ModelAssets:
+        """The model with the chosen template."""
+        template = None if self.chat_template is None else _read_template(Path(self.chat_template))
+        assets = load_model(model, revision)
+        if assets.text is None:
+            raise ModelError(f"{model} has no tokenizer")
+        if template is None:
+            return assets
+        ChatTemplate(template, assets.text.special_tokens)  # One that does not parse fails now.
+        return replace(assets, text=replace(assets.text, chat_template=template))
+
+
+def check_api_key(key: str | None) -> None:
+    if key is not None and not (key and key == key.strip() and key.isascii()):
+        raise InputError("the API key must be ASCII text, with no spaces around it")
+
+
+def _read_template(path: Path) -> str:
+    try:
+        return path.read_text("utf-8")
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"cannot read the chat template {path}: {error}") from None

@@ -1,0 +1,1 @@
+from server.conftest import completions_are_still_served  # noqa: F401

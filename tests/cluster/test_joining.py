@@ -1,0 +1,225 @@
+"""A Ray that is already running: config files, files of prompts, and what can go wrong."""
+
+import re
+import shutil
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import pytest
+import yaml
+from cluster.processes import replicas
+from server.harness import Client, free_port, wait_until
+from support import COUNT, assert_refused, greedy, qspec
+
+from qspec_llm import LLM, InputError, ModelError
+from qspec_llm.backends import cpu
+from qspec_llm.loading import cached_checkpoint, load_model
+from qspec_llm.options import EngineOptions
+from qspec_llm.text.prompt_files import read_prompts
+
+CORES = 4
+CHOOSE_KERNELS = """
+import os, pathlib
+os.environ["QSPEC_ISA"] = pathlib.Path(__file__).with_name("kernels").read_text()
+"""
+WITHOUT_RAY = "import sys; sys.modules['ray'] = None; from qspec_llm.cli import main; main()"
+
+
+@pytest.fixture(scope="module")
+def address(cache):
+    import ray  # Slow to load, so not while the tests are collected.
+
+    from qspec_llm.cluster.runtime import connected
+
+    with connected(None, CORES):
+        yield ray.get_runtime_context().gcs_address
+
+
+def test_a_file_of_prompts_gets_what_one_process_gives(address, tiny_model, tmp_path):
+    prompts, one, many = (tmp_path / name for name in ("prompts.txt", "one", "many"))
+    prompts.write_text("".join(f"Prompt {n} caf\u00e9\n" for n in range(50)))
+    command = ("generate", tiny_model, "-i", prompts, "--max-tokens", 12, "--temperature", 1)
+    command += ("--seed", 5, "--threads", 1, "--max-num-seqs", 2)
+    qspec(*command, "-o", one)
+    many.write_bytes(one.read_bytes()[:500])  # As a run that was cut off leaves it.
+    result = qspec(*command, "-o", many, "--replicas", 2, "--ray-address", address)
+    assert many.read_bytes() == one.read_bytes(), result.stderr
+    assert re.fullmatch(r"Resuming .*\n(\d+ of 50 results.*\n)+", result.stderr)
+
+
+def test_a_prompt_that_cannot_run_is_found_on_a_replica(address, tiny_model, tmp_path):
+    from qspec_llm.cluster.batch import ClusterAnswerer
+    from qspec_llm.cluster.model import SharedModel
+
+    (tmp_path / "in.txt").write_text("short\n" + "long " * 50)
+    name, options = str(tiny_model), EngineOptions(threads=1, max_model_len=32)
+    answerer = ClusterAnswerer(SharedModel.of(name, load_model(name), options), greedy(), 2)
+    with pytest.raises(InputError, match=r"^line 2: .* max_model_len \(32\)$"):
+        answerer.check(read_prompts(tmp_path / "in.txt", None))
+
+
+def test_a_replica_that_cannot_start_says_why_and_leaves_nothing(address, tiny_model, tmp_path):
+    import ray
+
+    load_model(str(tiny_model))
+    damaged = shutil.copytree(cached_checkpoint(str(tiny_model)), tmp_path / "damaged")
+    (shard,) = damaged.glob("weights-*")
+    shard.write_bytes(shard.read_bytes()[:-64] + bytes(range(64)))
+    result = qspec("serve", damaged, "--port", 0, "--replicas", 1, "--ray-address", address)
+    assert_refused(result, "a replica failed to start", shard.name, "checksum")
+    wait_until(lambda: "SERVE" not in str(ray.util.list_named_actors(all_namespaces=True)))
+
+
+def test_each_replica_gets_its_share_or_the_error_says_what_is_short(address, monkeypatch):
+    from ray.util import placement_group, remove_placement_group
+
+    from qspec_llm.cluster import resources
+
+    options = EngineOptions(device="cpu")
+    assert [resources.share(options, count).threads for count in (1, 2, 3)] == [4, 2, 1]
+    for chosen, count, words in (
+        (options, 5, "too few cores for 5 replicas with 1 each: there are 4"),
+        (EngineOptions(device="cpu", threads=3), 2, "too few cores .* 3 each"),
+        (EngineOptions(device="cuda"), 64, "too few GPUs for 64 replicas"),
+    ):
+        with pytest.raises(InputError, match=words):
+            resources.check_room(resources.share(chosen, count), count)
+    monkeypatch.setattr(resources, "FREE_SECONDS", 0.5)
+    other_work = placement_group([{"CPU": 3}])
+    assert other_work.wait(60)
+    with pytest.raises(InputError, match="other work on the cluster leaves"):
+        resources.check_room(resources.share(options, 2), 2)
+    remove_placement_group(other_work)
+
+
+def test_a_machine_without_the_checkpoint_gets_a_copy(address, tiny_model, tmp_path, monkeypatch):
+    from qspec_llm.cluster.model import SharedModel
+
+    name, options = str(tiny_model), EngineOptions(threads=1)
+    model = SharedModel.of(name, load_model(name), options)
+    assert model.source.local_folder() == cached_checkpoint(name).resolve()
+    monkeypatch.setenv("QSPEC_CACHE", str(tmp_path))
+    copy = str(model.source.fetch())
+    assert Path(copy).parent == tmp_path
+    assert SharedModel.of(copy, load_model(copy), options).load()[1] == model.load()[1]
+
+    gone = type(model.source)(tmp_path / "gone", "0", model.source.node)
+    with pytest.raises(ModelError, match=r"cannot copy .*gone"):
+        gone.local_folder()
+
+
+def test_other_weights_have_another_identity(address, tiny_model, tmp_path):
+    from qspec_llm.cluster.model import SharedModel
+
+    assert qspec("quantize", tiny_model, "-o", tmp_path / "q", "--group-size", 32).returncode == 0
+    first, second = (
+        SharedModel.of(name, load_model(name), EngineOptions(threads=1)).load()[1].split(",")
+        for name in map(str, (tiny_model, tmp_path / "q"))
+    )
+    assert first[0] != second[0] and first[1:] == second[1:]
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        ({}, "model must be"),
+        ({"model": "a/b", "api_key": "k"}, "unknown argument api_key"),
+        ({"model": "a/b", "replicas": 0}, "replicas must be"),
+        ({"model": "a/b", "replicas": 2, "autoscaling": {}}, "either replicas"),
+        ({"model": "a/b", "autoscaling": {"most": 2}}, "no setting most"),
+    ],
+)
+def test_the_builder_names_a_bad_argument(args, words):
+    from qspec_llm.cluster.app import build
+
+    with pytest.raises(InputError, match=words):
+        build(args)
+
+
+@pytest.mark.skipif(len(cpu.instruction_sets()) < 2, reason="needs two sets of kernels")
+def test_the_config_file_scales_up_and_moves_no_stream_to_other_kernels(
+    address, tiny_model, tmp_path
+):
+    from ray import serve
+    from ray.serve.context import _get_global_client
+    from ray.serve.schema import ServeDeploySchema
+
+    page = (Path(__file__).parents[2] / "docs/deployment.md").read_text()
+    config = yaml.safe_load(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+    (application,) = config["applications"]
+    args = application["args"]
+    args |= {"model": str(tiny_model), "threads": 1, "max_num_seqs": 1, "replica_timeout": 1}
+    args["autoscaling"] |= {"max_replicas": 2, "target_ongoing_requests": 1, "upscale_delay_s": 0}
+    args["autoscaling"] |= {"metrics_interval_s": 0.2, "look_back_period_s": 0.5}
+    (tmp_path / "sitecustomize.py").write_text(CHOOSE_KERNELS)
+    (tmp_path / "kernels").write_text("")
+    variables = {"PYTHONPATH": str(tmp_path), "QSPEC_API_KEY": "sesame"}
+    application["runtime_env"] = {"env_vars": variables}
+
+    def running():
+        status = serve.status().applications[application["name"]]
+        assert status.status != "DEPLOY_FAILED", status.message
+        states = status.deployments and status.deployments["Replica"].replica_states
+        return status.status == "RUNNING" and states.get("RUNNING")
+
+    front = Client(str(tiny_model), free_port(), "sesame")
+    serve.start(http_options={"host": "127.0.0.1", "port": front.port})
+    try:
+        # This is the call that `serve deploy` has the dashboard make.
+        _get_global_client().deploy_apps(ServeDeploySchema.model_validate(config))
+        wait_until(lambda: running() == 1, 120)
+        (expected,) = LLM(tiny_model, draft="off").generate(COUNT, greedy())
+        assert front.complete().choices[0].text == expected.outputs[0].text
+        assert front.send("/v1/models")[0] == 401
+        with front.start_stream(n=64) as stream:
+            next(stream)
+        front.wait_until_idle()
+        assert front.metric("request_success_total", finished_reason="abort") > 0
+
+        (tmp_path / "kernels").write_text("portable")
+        (first,) = replicas()
+        streams = [front.start_stream(n=64) for _ in range(2)]
+        next(streams[0])
+        first.suspend()  # So the queue stays long, at no cost.
+        wait_until(lambda: running() == 2, 120)
+        first.kill()
+        with pytest.raises(openai.APIError, match=r"would go on differently with .*portable"):
+            list(streams[0])
+        streams[1].close()
+        assert front.complete().choices[0].finish_reason
+    finally:
+        front.client.close()
+
+
+def test_a_cluster_that_cannot_be_joined_is_an_error(tiny_model):
+    def join(address):
+        return qspec("serve", tiny_model, "--port", 0, "--replicas", 1, "--ray-address", address)
+
+    with socket.create_server(("127.0.0.1", 0)) as silent, ThreadPoolExecutor() as pool:
+        addresses = [f"127.0.0.1:{port}" for port in (free_port(), silent.getsockname()[1])]
+        for address, result in zip(addresses, pool.map(join, addresses), strict=True):
+            assert_refused(result, "cannot join the Ray cluster", address)
+
+
+def test_an_address_of_another_form_is_an_error():
+    from qspec_llm.cluster.runtime import _host_and_port
+
+    assert _host_and_port("[::1]:6379") == ("::1", 6379)
+    for address in ("ray://head:10001", "head", "head:port", ""):
+        with pytest.raises(InputError, match="HOST:PORT"):
+            _host_and_port(address)
+
+
+def test_only_replicas_need_ray(tiny_model, tmp_path):
+    def run(*flags):
+        command = ["-c", WITHOUT_RAY, "generate", tiny_model, "-i", "/dev/stdin", "--max-tokens", 1]
+        command = [sys.executable, *map(str, (*command, *flags))]
+        return subprocess.run(command, input="Hello", capture_output=True, text=True)
+
+    assert run().returncode == 0
+    assert_refused(run("--replicas", 2), "needs Ray", "'.[ray]'")
+    assert_refused(run("--ray-address", "auto"), "needs --replicas")
