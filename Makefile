@@ -4,7 +4,7 @@ PROMPT ?= Why is the sky blue?
 BIN := .venv/bin
 NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: run test lint install dev clean
+.PHONY: run test lint install dev dist clean
 
 run: install
 	$(BIN)/qspec generate $(MODEL) --chat --draft a4 -p "$(PROMPT)"
@@ -32,5 +32,9 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet -e '.[dev]'
 	@touch $@ .venv/.installed
 
+dist: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet build
+	$(BIN)/python -m build
+
 clean:
-	rm -rf .venv build
+	rm -rf .venv build dist
