@@ -46,6 +46,22 @@ QSPEC_INLINE float score_factor(const AttendJob& job) {
   return kLog2e / __builtin_sqrtf(float(job.heads.dim));
 }
 
+// Adds each query's factor times each cached vector. The factors are held and the vectors pass
+// through one register, which is all that AVX2's sixteen leave.
+template <int Queries, int Vectors, class Locate>
+QSPEC_INLINE void accumulate(F (&sums)[Queries][Vectors], const float* factors, int stride,
+                             Locate vector) {
+  F held[Queries];
+  QSPEC_UNROLL
+  for (int q = 0; q < Queries; q++) held[q] = splat(factors[q * stride]);
+  QSPEC_UNROLL
+  for (int v = 0; v < Vectors; v++) {
+    const F cached = widen(load<H>(vector(v)));
+    QSPEC_UNROLL
+    for (int q = 0; q < Queries; q++) sums[q][v] = fused(cached, held[q], sums[q][v]);
+  }
+}
+
 template <int Queries>
 __attribute__((noinline)) void score_keys(const Span& span, int pages, int dim,
                                           const float* queries, Fetcher ahead,
@@ -57,16 +73,9 @@ __attribute__((noinline)) void score_keys(const Span& span, int pages, int dim,
     int d = 0;
     do {
       ahead.advance();
-      F key[4];
-      QSPEC_UNROLL
-      for (int v = 0; v < 4; v++)
-        key[v] = widen(load<H>(keys[v / kPageVectors] + d * kPageTokens + v % kPageVectors * kLanes));
-      QSPEC_UNROLL
-      for (int q = 0; q < Queries; q++) {
-        const F x = splat(queries[q * kMaxHeadDim + d]);
-        QSPEC_UNROLL
-        for (int v = 0; v < 4; v++) sums[q][v] = fused(key[v], x, sums[q][v]);
-      }
+      accumulate(sums, queries + d, kMaxHeadDim, [&](int v) {
+        return keys[v / kPageVectors] + d * kPageTokens + v % kPageVectors * kLanes;
+      });
     } while (++d < dim);
     QSPEC_UNROLL
     for (int q = 0; q < Queries; q++)
@@ -119,15 +128,7 @@ __attribute__((noinline)) void mix_values(const Span& span, int tokens, int widt
   do {
     values = token % kPageTokens ? values + width : span.values[token / kPageTokens] + column;
     ahead.advance();
-    F value[Vectors];
-    QSPEC_UNROLL
-    for (int v = 0; v < Vectors; v++) value[v] = widen(load<H>(values + v * kLanes));
-    QSPEC_UNROLL
-    for (int q = 0; q < Queries; q++) {
-      const F weight = splat(weights[q][token]);
-      QSPEC_UNROLL
-      for (int v = 0; v < Vectors; v++) sums[q][v] = fused(value[v], weight, sums[q][v]);
-    }
+    accumulate(sums, weights[0] + token, kSpanTokens, [&](int v) { return values + v * kLanes; });
   } while (++token < tokens);
   fetcher = ahead;
   QSPEC_UNROLL

@@ -16,11 +16,10 @@ struct Lookahead {
   }
 };
 
-QSPEC_INLINE void load_scales(bool wide, const char*& w, Lookahead& ahead, F (&out)[2]) {
+QSPEC_INLINE void load_floats(bool wide, const char*& w, F (&out)[2]) {
   for (int t = 0; t < 2; t++)
     out[t] = wide ? load<F>(w + t * sizeof(F)) : widen(load<H>(w + t * sizeof(H)));
   w += wide ? kPair : kPair / 2;
-  ahead.advance(wide);
 }
 
 template <int Bits, bool Wide, int Rows>
@@ -35,31 +34,38 @@ __attribute__((noinline)) void multiply_codes(const Run& run, const char* w, con
   for (int left = run.columns, left_in_group = 0; left > 0; left -= block, meta += Rows) {
     if ((left_in_group -= block) < 0) {
       left_in_group += group;
-      load_scales(wide_scales, w, ahead, scales);
-      if (has_offsets) load_scales(wide_scales, w, ahead, offsets);
+      load_floats(wide_scales, w, scales);
+      ahead.advance(wide_scales);
+      if (has_offsets) {
+        load_floats(wide_scales, w, offsets);
+        ahead.advance(wide_scales);
+      }
     }
     typename D::Sum sums[Rows][2];
     QSPEC_UNROLL
     for (int r = 0; r < Rows; r++) sums[r][0] = sums[r][1] = D::start(meta[r].zero);
-    // One flat loop: around a nested one, GCC shuffles every sum from register to register.
+    // One flat loop, of kTurnPairs pairs a turn: around a nested one, GCC shuffles every sum from
+    // register to register.
     int v = 0;
 #pragma GCC unroll 1
     do {
-      ahead.advance();
-      const I packed[2] = {load<I>(w), load<I>(w + sizeof(I))};
       QSPEC_UNROLL
-      for (int step = 0; step < D::kSteps; step++) {
-        const auto first = D::unpack(packed[0], step), second = D::unpack(packed[1], step);
+      for (int pair = 0; pair < kTurnPairs; pair++, w += kPair, x += kVectorBytes) {
+        ahead.advance();
+        const I packed[2] = {load<I>(w), load<I>(w + sizeof(I))};
         QSPEC_UNROLL
-        for (int r = 0; r < Rows; r++) {
-          const auto inputs = D::fetch(x + r * kRowBytes + step * (kVectorBytes / D::kSteps));
-          sums[r][0] = D::add(sums[r][0], first, inputs);
-          sums[r][1] = D::add(sums[r][1], second, inputs);
+        for (int step = 0; step < D::kSteps; step++) {
+          const auto first = D::unpack(packed[0], step), second = D::unpack(packed[1], step);
+          QSPEC_UNROLL
+          for (int r = 0; r < Rows; r++) {
+            const auto inputs = D::fetch(x + r * kRowBytes + step * (kVectorBytes / D::kSteps));
+            sums[r][0] = D::add(sums[r][0], first, inputs);
+            sums[r][1] = D::add(sums[r][1], second, inputs);
+          }
         }
       }
-      w += kPair;
-      const bool unit_ends = ++v % Bits == 0;
-      x += kVectorBytes + unit_ends * (Rows - 1) * kRowBytes;
+      const bool unit_ends = (v += kTurnPairs) % Bits == 0;
+      x += unit_ends * (Rows - 1) * kRowBytes;
       if (unit_ends) {
         QSPEC_UNROLL
         for (int r = 0; r < Rows; r++)
@@ -80,27 +86,30 @@ __attribute__((noinline)) void multiply_codes(const Run& run, const char* w, con
   }
 }
 
-template <int Rows>
+template <Code Kind, int Rows>
 __attribute__((noinline)) void multiply_floats(const Run& run, const char* w, const char* x,
                                                Lookahead ahead, F (*totals)[2]) {
-  const Code code = run.code;
+  constexpr int kVectors = Kind == Code::kFloat ? 2 : 1, kColumns = 2 * kTurnPairs / kVectors;
   F sums[Rows][2] = {};
-  for (int unit = 0; unit < run.columns; unit += kUnit, x += 4 * kUnit * (Rows - 1))
-    for (int i = 0; i < kUnit; i++, x += 4) {
+  int done = 0;
+#pragma GCC unroll 1
+  do {
+    QSPEC_UNROLL
+    for (int i = 0; i < kColumns; i++, x += 4) {
+      if (i * kVectors % 2 == 0) ahead.advance();
       F column[2];
-      if (code == Code::kBfloat) {
-        for (int t = 0; t < 2; t++)
-          column[t] = F(__builtin_convertvector(load<H>(w + t * sizeof(H)), U) << 16);
-        w += kPair / 2;
-        ahead.advance(false);
+      if constexpr (Kind == Code::kBfloat) {
+        for (int t = 0; t < 2; t++, w += sizeof(H)) column[t] = widen_bfloat(load<H>(w));
       } else {
-        load_scales(code == Code::kFloat, w, ahead, column);
+        load_floats(Kind == Code::kFloat, w, column);
       }
       QSPEC_UNROLL
       for (int r = 0; r < Rows; r++)
         for (int t = 0; t < 2; t++)
           sums[r][t] = fused(column[t], splat(load<float>(x + 4 * kUnit * r)), sums[r][t]);
     }
+    x += ((done += kColumns) % kUnit == 0) * 4 * kUnit * (Rows - 1);
+  } while (done < run.columns);
   QSPEC_UNROLL
   for (int r = 0; r < Rows; r++)
     for (int t = 0; t < 2; t++) totals[r][t] += sums[r][t];
@@ -111,7 +120,9 @@ QSPEC_INLINE void multiply_run(int rows, bool wide, const Run& run, const char* 
                                Lookahead ahead, F (*totals)[2]) {
   if constexpr (Rows > 1)
     if (rows < Rows) return multiply_run<Rows - 1>(rows, wide, run, w, x, ahead, totals);
-  auto* kernel = multiply_floats<Rows>;
+  auto* kernel = multiply_floats<Code::kFloat, Rows>;
+  if (run.code == Code::kHalf) kernel = multiply_floats<Code::kHalf, Rows>;
+  if (run.code == Code::kBfloat) kernel = multiply_floats<Code::kBfloat, Rows>;
   if (run.code == Code::kInt4)
     kernel = wide ? multiply_codes<4, true, Rows> : multiply_codes<4, false, Rows>;
   if (run.code == Code::kInt8)

@@ -9,7 +9,7 @@ namespace qspec {
 namespace {
 
 constexpr char kName[] = "neon";
-constexpr int kLanes = 4, kTileRows = 5, kTileQueries = 6;
+constexpr int kLanes = 4, kTileRows = 5, kTurnPairs = 1, kTileQueries = 6;
 #include "../../kernels/vectors.h"
 
 QSPEC_INLINE F fused(F a, F b, F c) {
@@ -17,6 +17,7 @@ QSPEC_INLINE F fused(F a, F b, F c) {
 }
 QSPEC_INLINE F widen(H x) { return F(vcvt_f32_f16(float16x4_t(x))); }
 QSPEC_INLINE H narrow(F x) { return H(vcvt_f16_f32(float32x4_t(x))); }
+QSPEC_INLINE F widen_bfloat(H x) { return F(__builtin_convertvector(x, U) << 16); }
 QSPEC_INLINE bool any_above(F a, F b) { return vmaxvq_u32(uint32x4_t(a > b)); }
 
 // SDOT takes bytes, so a 16-bit code is kept as 256 * high + low: four lows, then four highs.

@@ -7,7 +7,7 @@ namespace qspec {
 namespace {
 
 constexpr char kName[] = "portable";
-constexpr int kLanes = 4, kTileRows = 3, kTileQueries = 2;
+constexpr int kLanes = 4, kTileRows = 3, kTurnPairs = 1, kTileQueries = 2;
 #include "../../kernels/vectors.h"
 
 QSPEC_INLINE F fused(F a, F b, F c) { return a * b + c; }
@@ -28,6 +28,7 @@ QSPEC_INLINE H narrow(F x) {
   return __builtin_convertvector(half | (U(x) >> 16 & 0x8000), H);
 }
 
+QSPEC_INLINE F widen_bfloat(H x) { return F(__builtin_convertvector(x, U) << 16); }
 QSPEC_INLINE bool any_above(F a, F b) { return sum_of(I(a > b)); }
 
 QSPEC_INLINE void store_wide(char* to, I codes) { store(to, __builtin_convertvector(codes, H)); }
