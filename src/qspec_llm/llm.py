@@ -5,7 +5,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import fields
 from functools import cached_property
 from numbers import Number
 from typing import TYPE_CHECKING, Any
@@ -35,12 +34,9 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        known = [field.name for field in fields(EngineOptions)]
-        if unknown := sorted(options.keys() - known):
-            raise InputError(f"unknown option {unknown[0]}; the options are {', '.join(known)}")
+        chosen = EngineOptions.from_keywords(options)
         if not isinstance(model, str | os.PathLike):
             raise InputError(f"model must be a hub id or a path, got {model!r:.80}")
-        chosen = EngineOptions(**options)
         self._engine = Engine.load(load_model(os.fspath(model), chosen.revision), chosen)
         self._turnstile, self._lock = threading.Lock(), threading.Lock()
         self._streams: dict[int, deque[Piece]] = {}

@@ -1,6 +1,7 @@
 """The options of an engine. Each is a keyword of `LLM` and a flag of the commands."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from qspec_llm import checks
@@ -62,6 +63,13 @@ class EngineOptions:
     revision: str | None = option(None, "The branch, tag or commit of a hub model.")
     kv_cache_tokens: int | None = option(None, "The cache's size. By default, from free memory.")
     threads: int | None = option(None, "By default, one for each core that may be used.")
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
+        known = [member.name for member in fields(cls)]
+        if unknown := sorted(keywords.keys() - known):
+            raise InputError(f"unknown option {unknown[0]}; the options are {', '.join(known)}")
+        return cls(**keywords)
 
     def __post_init__(self) -> None:
         checks.one_of("device", self.device, DEVICES)

@@ -106,7 +106,9 @@ def test_a_run_of_drafts_stops_at_any_end(smol, smol_off):
     assert paris[0][0][2] == "stop"
     for k in range(1, 9):
         llm = smol(draft="a4", spec_tokens=k)
-        results = llm.generate([COUNT] * len(ends), ends) + llm.chat(PARIS, greedy(logit_bias=EAGER_TO_END))
+        results = llm.generate([COUNT] * len(ends), ends) + llm.chat(
+            PARIS, greedy(logit_bias=EAGER_TO_END)
+        )
         assert answers(results) == counted + paris
         outputs = [result.outputs[0] for result in results]
         assert (

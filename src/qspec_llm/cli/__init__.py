@@ -9,6 +9,7 @@ import typer
 
 from qspec_llm.cli.bench import bench
 from qspec_llm.cli.chat import chat
+from qspec_llm.cli.evaluate import evaluate
 from qspec_llm.cli.generate import generate
 from qspec_llm.cli.info import info
 from qspec_llm.cli.quantize import quantize
@@ -24,6 +25,7 @@ app = typer.Typer(
 )
 for command in (generate, chat, quantize, serve, bench, info):
     app.command()(command)
+app.command("eval")(evaluate)
 
 
 def main() -> None:

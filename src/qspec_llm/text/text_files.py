@@ -1,7 +1,10 @@
 """Decodes a text file, however an editor or a spreadsheet saved it."""
 
 import codecs
+import gzip
+import io
 import re
+import zlib
 from pathlib import Path
 
 from qspec_llm.errors import InputError
@@ -14,18 +17,21 @@ MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16-le"),
     (codecs.BOM_UTF16_BE, "utf-16-be"),
 )
+GZIP = b"\x1f\x8b"
 FOREIGN = {
     b"PK\x03\x04": "a ZIP archive or an office document",
     b"\xd0\xcf\x11\xe0": "an office document",
-    b"\x1f\x8b": "compressed with gzip",
+    GZIP: "compressed with gzip",
     b"PAR1\x15": "a Parquet file",
     b"%PDF-": "a PDF",
 }
 
 
-def read_text_file(path: Path) -> str:
+def read_text_file(path: Path, *, unzip: bool = False) -> str:
     """The text with no byte-order mark, and with every line ending in a plain newline."""
     data = _read(path)
+    if unzip and data.startswith(GZIP):
+        data = _unzipped(path, data)
     for signature, kind in FOREIGN.items():
         if data.startswith(signature):
             raise InputError(f"{path} is {kind}; save it as plain text, CSV or JSON Lines")
@@ -55,6 +61,16 @@ def _read(path: Path) -> bytes:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB; split it")
+
+
+def _unzipped(path: Path, data: bytes) -> bytes:
+    try:
+        data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_FILE_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is a damaged gzip file: {error}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise InputError(f"{path} unpacks to more than the limit of {MAX_FILE_BYTES >> 20} MiB")
+    return data
 
 
 def _encoding(data: bytes) -> str:

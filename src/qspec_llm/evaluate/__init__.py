@@ -1,0 +1,1 @@
+"""Quality at each precision, on lm-evaluation-harness's tasks and scores."""

@@ -1,0 +1,87 @@
+"""The tasks of the QSpec paper: the harness's name for each, its score and its records."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+UNQUANTIZED = "w16a16"
+
+
+@dataclass(frozen=True)
+class TaskSpec:
+    recipe: str
+    """The harness's file for the task."""
+    metric: str
+    files: Mapping[str, str]
+    """Each split's file in a data folder. The first split is the one that is scored."""
+    fields: Mapping[str, type]
+    """What every record must hold."""
+    hub: tuple[str, str | None]
+    """The data set on the Hugging Face hub, and its configuration."""
+    filter: str = "none"
+    generates: bool = True
+    runs_code: bool = False
+    changes: Mapping[str, object] = field(default_factory=dict)
+    """To the harness's recipe."""
+
+
+TASKS = {
+    "wikitext": TaskSpec(
+        "wikitext/wikitext.yaml",
+        "word_perplexity",
+        {"test": "wikitext2/test.txt.gz"},
+        {"page": str},
+        ("EleutherAI/wikitext_document_level", "wikitext-2-raw-v1"),
+        generates=False,
+        changes={"validation_split": None},
+    ),
+    "piqa": TaskSpec(
+        "piqa/piqa.yaml",
+        "acc",
+        {"validation": "piqa/valid.jsonl"},
+        {"goal": str, "sol1": str, "sol2": str},
+        ("baber/piqa", None),
+        generates=False,
+    ),
+    "winogrande": TaskSpec(
+        "winogrande/default.yaml",
+        "acc",
+        {"validation": "winogrande/dev.jsonl"},
+        {"sentence": str, "option1": str, "option2": str, "answer": str},
+        ("allenai/winogrande", "winogrande_xl"),
+        generates=False,
+    ),
+    "gsm8k": TaskSpec(
+        "gsm8k/gsm8k.yaml",
+        "exact_match",
+        {"test": "gsm8k/test.jsonl", "train": "gsm8k/train-512.jsonl"},
+        {"question": str, "answer": str},
+        ("openai/gsm8k", "main"),
+        filter="strict-match",
+        # The same examples before every problem, so that the prefix cache computes them once.
+        changes={"fewshot_config": {"sampler": "first_n"}},
+    ),
+    "math": TaskSpec(
+        "minerva_math/minerva_math500.yaml",
+        "math_verify",
+        {"test": "math500/test.jsonl"},
+        {"problem": str, "solution": str},
+        ("HuggingFaceH4/MATH-500", "default"),
+    ),
+    "mbpp": TaskSpec(
+        "mbpp/mbpp.yaml",
+        "pass_at_1",
+        {"test": "mbpp/sanitized-mbpp.json"},
+        {"task_id": int, "prompt": str, "test_imports": list, "test_list": list},
+        ("google-research-datasets/mbpp", "sanitized"),
+        runs_code=True,
+    ),
+    "humaneval": TaskSpec(
+        "humaneval/humaneval.yaml",
+        "pass@1",
+        {"test": "humaneval/HumanEval.jsonl.gz"},
+        {"prompt": str, "test": str, "entry_point": str},
+        ("openai/openai_humaneval", None),
+        filter="create_test",
+        runs_code=True,
+    ),
+}

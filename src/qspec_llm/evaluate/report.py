@@ -1,0 +1,106 @@
+"""Scores side by side, each with a paired confidence interval against the baseline's."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qspec_llm.evaluate.store import Sample
+
+BASELINE = "w4a16"
+DRAFTED = "qspec"
+RESAMPLES = 2000
+Total = Callable[[list[Any]], float]
+
+
+@dataclass(frozen=True)
+class Score:
+    value: float
+    difference: float | None
+    """From the baseline's value. This and the next two are None for the baseline itself."""
+    interval: tuple[float, float] | None
+    """Of the difference, at 95%."""
+    same_answers: int | None
+    """Generated answers that are the baseline's, token for token."""
+    acceptance: float | None
+
+
+@dataclass(frozen=True)
+class TaskResult:
+    task: str
+    metric: str
+    samples: int
+    baseline: str
+    scores: dict[str, Score]
+
+
+def summarize(
+    task: str, metric: str, total: Total, columns: Mapping[str, list[Sample]]
+) -> TaskResult:
+    baseline = BASELINE if BASELINE in columns else next(iter(columns))
+    base, scores = columns[baseline], {}
+    base_scores = [sample.score for sample in base]
+    for name, samples in columns.items():
+        own, drafted = [sample.score for sample in samples], sum(s.drafted for s in samples)
+        acceptance = sum(sample.accepted for sample in samples) / drafted if drafted else None
+        same = sum(a.token_ids == b.token_ids for a, b in zip(samples, base, strict=True))
+        compared = name != baseline
+        scores[name] = Score(
+            total(own),
+            total(own) - total(base_scores) if compared else None,
+            paired_interval(total, own, base_scores) if compared else None,
+            same if compared and base[0].token_ids is not None else None,
+            acceptance,
+        )
+    return TaskResult(task, metric, len(base), baseline, scores)
+
+
+def paired_interval(total: Total, first: list[Any], second: list[Any]) -> tuple[float, float]:
+    """A bootstrap that draws the same samples on both sides, so that their difficulty cancels."""
+    random, differences = np.random.default_rng(0), []
+    for _ in range(RESAMPLES if first != second else 1):
+        drawn = random.integers(len(first), size=len(first)).tolist()
+        differences.append(total([first[i] for i in drawn]) - total([second[i] for i in drawn]))
+    low, high = np.quantile(differences, [0.025, 0.975]).tolist()
+    return low, high
+
+
+def as_markdown(results: list[TaskResult]) -> str:
+    """Padded, so that it reads in a terminal too."""
+    baseline, names = results[0].baseline, list(results[0].scores)
+    scores = [["Task", "Metric", "Samples", *map(_title, names)]]
+    answers = [["Task", *(_title(name) for name in names if name != baseline), "Acceptance"]]
+    for result in results:
+        cells = [_cell(score, result.metric) for score in result.scores.values()]
+        scores.append([result.task, result.metric, str(result.samples), *cells])
+        counts = [s.same_answers for s in result.scores.values() if s.same_answers is not None]
+        if counts:
+            rates = [s.acceptance for s in result.scores.values() if s.acceptance is not None]
+            same = [f"{count} of {result.samples}" for count in counts]
+            answers.append([result.task, *same, f"{rates[0]:.1%}" if rates else "-"])
+    parts = [_table(scores)]
+    if len(names) > 1:
+        parts.append(f"In brackets: the 95% interval of the difference from {_title(baseline)}.")
+    if len(answers) > 1:
+        parts += [f"Answers that equal {_title(baseline)}'s:", _table(answers)]
+    return "\n\n".join(parts)
+
+
+def _title(column: str) -> str:
+    return "QSpec" if column == DRAFTED else column.upper()
+
+
+def _cell(score: Score, metric: str) -> str:
+    scale, digits, unit = (1, 2, "") if metric.endswith("perplexity") else (100, 1, "%")
+    text = f"{score.value * scale:.{digits}f}{unit}"
+    if score.interval in (None, (0, 0)):
+        return text + " (0)" * bool(score.interval)
+    low, high = (f"{bound * scale:+.{digits}f}" for bound in score.interval or ())
+    return f"{text} ({low} to {high})"
+
+
+def _table(rows: list[list[str]]) -> str:
+    widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
+    ruled = [rows[0], ["-" * width for width in widths], *rows[1:]]
+    return "\n".join(f"| {' | '.join(map(str.ljust, cells, widths))} |" for cells in ruled)
