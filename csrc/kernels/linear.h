@@ -3,14 +3,18 @@
 
 constexpr int kPair = 2 * sizeof(I);
 
-// While one 32 KiB window of weights is read in order, this fetches the next, a little from each
-// of its eight memory pages in turn. One core gets a quarter more bandwidth from eight streams.
+// Fetches weights before they are read. Eight streams take the next 32 KiB, a little from each
+// memory page in turn. An Ice Lake core reads a quarter faster so; a busy Zen 3 core loses more
+// to working out the addresses than it gains.
 struct Lookahead {
   uintptr_t at;
   int step;  // For each pair of vectors. Row groups share a tile's fetching, so it may be less.
+  template <bool EightStreams = kEightStreams>
   QSPEC_INLINE void advance(bool whole_pair = true) {
     constexpr uintptr_t kPage = 4096, kWindow = 8 * kPage, kPiece = kPair < 64 ? 64 : kPair;
-    const uintptr_t to = (at | (kWindow - 1)) + 1 + at / kPiece % 8 * kPage + (at / 8 & (kPage - kPiece));
+    uintptr_t to = at + 2048;
+    if constexpr (EightStreams)
+      to = (at | (kWindow - 1)) + 1 + at / kPiece % 8 * kPage + (at / 8 & (kPage - kPiece));
     for (uintptr_t line = 0; line < kPiece; line += 64) prefetch(reinterpret_cast<char*>(to + line));
     at += whole_pair ? step : step / 2;
   }
@@ -25,7 +29,7 @@ QSPEC_INLINE void load_floats(bool wide, const char*& w, F (&out)[2]) {
 template <int Bits, bool Wide, int Rows>
 __attribute__((noinline)) void multiply_codes(const Run& run, const char* w, const char* x,
                                               Lookahead ahead, F (*totals)[2]) {
-  using D = Dot<Bits, Wide>;
+  using D = Dot<Bits, Wide, Rows>;
   constexpr int kRowBytes = kUnit * (Wide ? 2 : 1), kVectorBytes = kRowBytes / Bits;
   const auto* meta = reinterpret_cast<const BlockMeta*>(x + size_t(2) * run.columns * Rows);
   const int group = run.group, block = run.block, vectors = block / kUnit * Bits;

@@ -11,7 +11,7 @@ float read(const char* data, size_t bytes) {
   I seen{};
   Lookahead ahead{uintptr_t(data), kPair};
   for (const char* at = data; at < data + bytes; at += kPair) {
-    ahead.advance();
+    ahead.advance<true>();
     seen ^= load<I>(at) ^ load<I>(at + sizeof(I));
   }
   return sum_of(to_float(seen));

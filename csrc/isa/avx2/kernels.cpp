@@ -10,6 +10,7 @@ namespace {
 
 constexpr char kName[] = "avx2";
 constexpr int kLanes = 8, kTileRows = 6, kTurnPairs = 4, kTileQueries = 3;
+constexpr bool kEightStreams = false;
 #include "../../kernels/vectors.h"
 
 QSPEC_INLINE F fused(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
@@ -62,8 +63,35 @@ struct ByteDot<8> : PlainSum {
   }
 };
 
-template <int Bits, bool Wide>
-using Dot = std::conditional_t<Wide, WordDot<Bits>, ByteDot<Bits>>;
+// One row leaves registers for a sum for each place in a word, which saves shifting the nibbles
+// down. The largest sum of a block, 16 * 0xf00 * 32512, still fits.
+struct LoneWordDot {
+  static constexpr int kSteps = 4;
+  struct Sum {
+    I at[3];
+  };
+  struct Nibbles {
+    I words;
+    int place;
+  };
+  static QSPEC_INLINE Sum start(int32_t zero) { return {{splat(zero), I{}, I{}}}; }
+  static QSPEC_INLINE Nibbles unpack(I packed, int step) {
+    const int place = step % 2 * 2 + step / 2;
+    if (place == 3) return {I(Words(packed) >> 12), 0};
+    return {packed & 0x000f000f << 4 * place, place};
+  }
+  static QSPEC_INLINE I fetch(const char* x) { return PlainSum::fetch(x); }
+  static QSPEC_INLINE Sum add(Sum sum, Nibbles weights, I x) {
+    sum.at[weights.place] = add_word_products(sum.at[weights.place], weights.words, x);
+    return sum;
+  }
+  static QSPEC_INLINE Sum settle(Sum sum) { return sum; }
+  static QSPEC_INLINE I finish(Sum sum) { return sum.at[0] + (sum.at[1] >> 4) + (sum.at[2] >> 8); }
+};
+
+template <int Bits, bool Wide, int Rows>
+using Dot = std::conditional_t<
+    Wide, std::conditional_t<Bits == 4 && Rows == 1, LoneWordDot, WordDot<Bits>>, ByteDot<Bits>>;
 #include "../../kernels/table.h"
 
 }  // namespace

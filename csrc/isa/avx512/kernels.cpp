@@ -10,6 +10,7 @@ namespace {
 
 constexpr char kName[] = "avx512";
 constexpr int kLanes = 16, kTileRows = 12, kTurnPairs = 1, kTileQueries = 6;
+constexpr bool kEightStreams = true;
 #include "../../kernels/vectors.h"
 
 QSPEC_INLINE F fused(F a, F b, F c) { return _mm512_fmadd_ps(a, b, c); }
@@ -37,7 +38,7 @@ struct ByteDot : PlainSum {
   }
 };
 
-template <int Bits, bool Wide>
+template <int Bits, bool Wide, int Rows>
 using Dot = std::conditional_t<Wide, WordDot<Bits>, ByteDot<Bits>>;
 #include "../../kernels/table.h"
 

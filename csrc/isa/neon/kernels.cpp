@@ -10,6 +10,7 @@ namespace {
 
 constexpr char kName[] = "neon";
 constexpr int kLanes = 4, kTileRows = 5, kTurnPairs = 1, kTileQueries = 6;
+constexpr bool kEightStreams = false;
 #include "../../kernels/vectors.h"
 
 QSPEC_INLINE F fused(F a, F b, F c) {
@@ -27,7 +28,7 @@ QSPEC_INLINE void store_wide(char* to, I codes) {
   store(to + 4, __builtin_convertvector(high, B));
 }
 
-template <int Bits, bool Wide>
+template <int Bits, bool Wide, int Rows>
 struct Dot {
   static constexpr int kSteps = 8 / Bits;
   struct Sum {

@@ -8,6 +8,7 @@ namespace {
 
 constexpr char kName[] = "portable";
 constexpr int kLanes = 4, kTileRows = 3, kTurnPairs = 1, kTileQueries = 2;
+constexpr bool kEightStreams = false;
 #include "../../kernels/vectors.h"
 
 QSPEC_INLINE F fused(F a, F b, F c) { return a * b + c; }
@@ -35,7 +36,7 @@ QSPEC_INLINE void store_wide(char* to, I codes) { store(to, __builtin_convertvec
 
 // Two products fit a float exactly (2 * 255 * 2^15 < 2^24), and
 // floats multiply fast even where 32-bit integers do not.
-template <int Bits, bool Wide>
+template <int Bits, bool Wide, int Rows>
 struct Dot {
   static constexpr int kSteps = 8 / Bits;
   using Sum = I;
