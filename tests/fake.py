@@ -2,6 +2,8 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
+from types import SimpleNamespace
 
 from qspec_llm.batch import PAGE_TOKENS, Choice, PassResult
 from qspec_llm.engine import Engine
@@ -69,6 +71,43 @@ class FakeBackend:
                 unsure = wrong or self.random.random() < 0.05
                 token = (self.say(state, position + 1) + wrong) % VOCAB
                 yield Choice(token, 0.05 if unsure else 5.0, 0.0, [])
+
+
+class FakeDevice(FakeBackend):
+    """The same behind a queue: a submitted pass's tokens cannot be seen until a `run` is over."""
+
+    def __init__(self, *costs, **named_costs):
+        super().__init__(*costs, **named_costs)
+        self.hidden, self.waits, self.views = [], 0, []
+
+    def cache_room(self):
+        return 1 << 20, "the fake has 1 MiB"
+
+    def read_bandwidth(self):
+        return 1.0
+
+    def submit(self, segments, bits):
+        outcome, first, waits = self._pass(segments, bits), len(self.hidden), self.waits
+        self.hidden += [choice.token for choice in outcome.choices]
+
+        def result():
+            assert self.waits > waits, "the host waited for a draft pass"
+            return outcome
+
+        stand_ins = range(VOCAB + first, VOCAB + len(self.hidden))
+        return SimpleNamespace(stand_ins=stand_ins, result=result)
+
+    def run(self, segments, bits):
+        outcome = self._pass(segments, bits)
+        self.hidden, self.waits = [], self.waits + 1
+        return outcome
+
+    def _pass(self, segments, bits):
+        assert all(segment.scores is None and segment.blocks is None for segment in segments)
+        self.views += [segment.tokens_read for segment in segments if segment.best]
+        known = [[t if t < VOCAB else self.hidden[t - VOCAB] for t in s.tokens] for s in segments]
+        pairs = zip(segments, known, strict=True)
+        return super().run([replace(segment, tokens=tokens) for segment, tokens in pairs], bits)
 
 
 def fake_engine(backend=None, **options):

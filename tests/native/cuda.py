@@ -1,8 +1,7 @@
 """Opens the CUDA back end on a card where there is one, and otherwise in Triton's interpreter."""
 
 import functools
-import importlib.util
-import os
+import importlib
 
 import pytest
 
@@ -10,7 +9,6 @@ from qspec_llm.backends.cuda import interpreting, usable_card
 from qspec_llm.backends.cuda.driver import CudaError
 from qspec_llm.options import EngineOptions
 
-INSTALLED = all(importlib.util.find_spec(name) for name in ("torch", "triton"))
 INTERPRETER_ASKED_FOR = interpreting()
 
 
@@ -22,16 +20,23 @@ def card():
         return None
 
 
-if INSTALLED and card() is None:
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported.
+def import_kernels():
+    """Triton reads its setting as a kernel is defined. No other test should inherit it."""
+    with pytest.MonkeyPatch.context() as patch:
+        if card() is None:
+            patch.setenv("TRITON_INTERPRET", "1")
+        importlib.import_module("qspec_llm.backends.cuda.start")
 
 
 def device():
-    if not INSTALLED:
-        pytest.skip("the cuda extra is not installed")
-    from qspec_llm.backends.cuda.device import Gpu, Interpreter
+    import_kernels()
+    if card():
+        from qspec_llm.backends.cuda.device import Gpu
 
-    return Gpu(card()) if card() else Interpreter()
+        return Gpu(card())
+    from native.interpreter import CheckedInterpreter
+
+    return CheckedInterpreter()
 
 
 def open_cuda(program, weights, pages=8, on=None, **options):

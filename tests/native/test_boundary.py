@@ -7,31 +7,30 @@ from native.programs import identity_model
 from qspec_llm.backends.cpu import CpuBackend
 from qspec_llm.batch import Sampling, Segment
 
+GOOD_SEGMENT = {"tokens": [5], "start": 16, "pages": [0, 1]}
+BAD_SEGMENTS = [
+    ({"tokens": [32]}, "outside the vocabulary"),
+    ({"tokens": [-1]}, "outside the vocabulary"),
+    ({"tokens": []}, "needs tokens"),
+    ({"targets": [99]}, "outside the vocabulary"),
+    ({"sampling": Sampling(logit_bias=((32, 1.0),))}, "outside the vocabulary"),
+    ({"sampling": Sampling(banned=(32,))}, "outside the vocabulary"),
+    ({"start": 32}, "too few pages"),
+    ({"start": -1}, "a start"),
+    ({"pages": [0, 4]}, "outside the cache"),
+    ({"outputs": 2}, "fit its rows"),
+    ({"history": [1, 2]}, "end with the segment"),
+    ({"masks": np.zeros((2, 1), np.int32)}, "one row of bits"),
+    ({"tail": 2}, "own pages"),
+    ({"tail": 1, "blocks": np.ones((1, 1, 1), np.int32)}, "before the tail"),
+    ({"scores": np.zeros((1, 1, 1), np.float32)}, "scores must be"),
+]
 
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"tokens": [32]}, "outside the vocabulary"),
-        ({"tokens": [-1]}, "outside the vocabulary"),
-        ({"tokens": []}, "needs tokens"),
-        ({"targets": [99]}, "outside the vocabulary"),
-        ({"sampling": Sampling(logit_bias=((32, 1.0),))}, "outside the vocabulary"),
-        ({"sampling": Sampling(banned=(32,))}, "outside the vocabulary"),
-        ({"start": 32}, "too few pages"),
-        ({"start": -1}, "a start"),
-        ({"pages": [0, 4]}, "outside the cache"),
-        ({"outputs": 2}, "fit its rows"),
-        ({"history": [1, 2]}, "end with the segment"),
-        ({"masks": np.zeros((2, 1), np.int32)}, "one row of bits"),
-        ({"tail": 2}, "own pages"),
-        ({"tail": 1, "blocks": np.ones((1, 1, 1), np.int32)}, "before the tail"),
-        ({"scores": np.zeros((1, 1, 1), np.float32)}, "scores must be"),
-    ],
-)
+
+@pytest.mark.parametrize(("changes", "message"), BAD_SEGMENTS)
 def test_a_bad_segment_is_refused(changes, message):
     backend = CpuBackend(*identity_model(np.eye(32)))
     backend.allocate_cache(4)
-    good = {"tokens": [5], "start": 16, "pages": [0, 1]}
     with pytest.raises(ValueError, match=message):
-        backend.run([Segment(**good | changes)], 16)
-    assert backend.run([Segment(**good)], 16).choices[0].token == 5
+        backend.run([Segment(**GOOD_SEGMENT | changes)], 16)
+    assert backend.run([Segment(**GOOD_SEGMENT)], 16).choices[0].token == 5

@@ -47,7 +47,11 @@ def test_every_option_matches_the_reference(native):
     random = np.random.default_rng(0)
     model = identity_model(random.normal(0, 3, (VOCAB, VOCAB)))
     segments = [random_segment(random) for _ in range(120)]
-    actual, wanted = (b.run(segments, 16).choices for b in (native(*model), reference(*model)))
+    assert_same_choices(native(*model), reference(*model), segments)
+
+
+def assert_same_choices(backend, expected, segments):
+    actual, wanted = (b.run(segments, 16).choices for b in (backend, expected))
     assert [choice.token for choice in actual] == [choice.token for choice in wanted]
     for a, b in zip(actual, wanted, strict=True):
         assert a.logprob == pytest.approx(b.logprob, abs=1e-5)

@@ -31,8 +31,8 @@ class Backend(Protocol):
 
 
 @runtime_checkable
-class DeviceBackend(Backend, Protocol):
-    """A back end with memory of its own, which works on while the host does."""
+class DeviceBackend(Protocol):
+    """What a back end adds if it has memory of its own, and works on while the host does."""
 
     def submit(self, segments: list[Segment], bits: int) -> QueuedPass:
         """As `run`, without waiting."""

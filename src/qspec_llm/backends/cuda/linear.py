@@ -95,6 +95,7 @@ def linear_launches(
             arguments |= {
                 "weight_offsets": run.offsets,
                 "totals": totals,
+                "SLICED": count > 1,
                 "BITS": run.bits,
                 "PLANES": 2 if width == 16 and not floats else 1,
                 "BLOCK": run.block,

@@ -20,14 +20,16 @@ from qspec_llm.options import EngineOptions
 from qspec_llm.program import Attend, Embed, Linear, Program, StoreKV
 
 VOCAB = 272
-LENGTH, OUTPUTS = 264, 24
-"""The output rows lie on both sides of the end of attention's first span."""
+LENGTH, COMPARED = 264, 16
+"""The compared rows lie on both sides of the end of attention's first span."""
+ROW_COUNTS = {4: (1, 32), 8: (1, 32), 16: (1, 16, 32, 64, 128)}
+"""At the verifier's usual width, which goes last, one for each tile of a product."""
 TOLERANCES = {16: 0.01, 8: 0.05, 4: 0.35}
 """Of a row's relative error. At the narrow widths, a last bit in attention can flip a code."""
 SAMPLING = Sampling(0.9, 40, 0.9, 0.01, 0x9E3779B97F4A7C15, 0.5, 0.5, 1.2, 100, ((3, 2.0),))
 
 
-class _Layer:
+class LastLayer:
     def __init__(self, program: Program, weights: Weights) -> None:
         ops = program.ops
         store = max(index for index, op in enumerate(ops) if isinstance(op, StoreKV))
@@ -51,7 +53,7 @@ class _Layer:
 
 
 def self_check(device: Device, program: Program, weights: Weights, threads: int | None) -> None:
-    layer = _Layer(program, weights)
+    layer = LastLayer(program, weights)
     options = EngineOptions(max_model_len=LENGTH, gpu_memory_utilization=1.0)
     ours = CudaBackend(device, layer.program, layer, options)
     theirs = CpuBackend(layer.program, layer, threads)
@@ -61,8 +63,8 @@ def self_check(device: Device, program: Program, weights: Weights, threads: int 
     ours.allocate_cache(len(pages))
     theirs.allocate_cache(len(pages))
 
-    def rows(start: int, end: int = LENGTH) -> Segment:
-        return Segment(tokens[start:end], start, pages, min(end - start, OUTPUTS))
+    def rows(start: int) -> Segment:
+        return Segment(tokens[start:], start, pages, LENGTH - start)
 
     def require(condition: object, failure: str) -> None:
         if not condition:
@@ -74,23 +76,21 @@ def self_check(device: Device, program: Program, weights: Weights, threads: int 
         limit = TOLERANCES[bits]
         require(error <= limit, f"{what} differ from the CPU's by {error:.2g}, above {limit}")
 
-    first = LENGTH - OUTPUTS
-    for bits in (4, 8, 16):
+    for bits, counts in ROW_COUNTS.items():
         whole = ours.logits([rows(0)], bits)
-        compare(f"A{bits} logits", whole, theirs.logits([rows(0)], bits), bits)
-        for start, end in ((first, first + 1), (LENGTH - 11, LENGTH - 3)):
-            same = np.array_equal(
-                ours.logits([rows(start, end)], bits), whole[start - first : end - first]
-            )
-            require(same, f"A{bits} rows change when {end - start} are run in place of {LENGTH}")
+        wanted = theirs.logits([replace(rows(0), outputs=COMPARED)], bits)
+        compare(f"A{bits} logits", whole[-COMPARED:], wanted, bits)
+        for count in counts:
+            same = np.array_equal(ours.logits([rows(LENGTH - count)], bits), whole[-count:])
+            require(same, f"A{bits} rows change when {count} are run in place of {LENGTH}")
 
     shape = (1, program.kv_heads, len(pages))
     verify = replace(rows(LENGTH - 8), sampling=SAMPLING, history=tokens, logprobs=2)
-    scores, wanted = np.empty((2, *shape), np.float32)
+    scores, their_scores = np.empty((2, *shape), np.float32)
     kept = KeptScores(len(pages))
     choices = ours.run([replace(verify, scores=scores, keep=kept)], 16).choices
-    theirs.logits([replace(verify, scores=wanted)], 16)
-    compare("page scores", scores, wanted)
+    theirs.logits([replace(verify, scores=their_scores)], 16)
+    compare("page scores", scores, their_scores)
     for choice, expected in zip(choices, choose_rows(verify, whole[-8:]), strict=True):
         agrees = choice.token == expected.token and abs(choice.logprob - expected.logprob) < 1e-3
         require(agrees or expected.margin < 1e-3, f"the sampler gave {choice}, not {expected}")

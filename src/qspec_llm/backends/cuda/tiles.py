@@ -25,11 +25,8 @@ SPLIT_ROWS = 64
 class ProductTile(NamedTuple):
     rows: int
     outputs: int
+    warps: int
     stages: int
-
-    @property
-    def warps(self) -> int:
-        return self.outputs // 16
 
 
 def power_of_two(count: int) -> int:
@@ -43,7 +40,7 @@ def bucket(rows: int) -> int:
 
 
 def slices(steps: int, padded: int, bits: int) -> tuple[int, int]:
-    """How many slices a run is summed in, and the steps in each: enough for 512 programs."""
+    """How many slices a run is summed in, and the steps in each: enough to fill a card."""
     count = 1 if bits == 16 else max(1, min(8, steps // 4, 512 * 64 // padded))
     length = -(-steps // count)
     return -(-steps // length), length
@@ -51,12 +48,14 @@ def slices(steps: int, padded: int, bits: int) -> tuple[int, int]:
 
 def product_tile(rows: int, bits: int, int4: bool) -> ProductTile:
     if bits == 16:
-        return ProductTile(32, 64, 2)  # Floats are summed by the instruction, so one tile serves.
+        return ProductTile(32, 64, 4, 2)  # The instruction sums floats, so one tile serves all.
     if int4:
-        return ProductTile(min(max(rows, 8), 32), 64, 4)
-    return ProductTile(min(max(rows, 16), 64), 64 if rows <= 128 else 128, 5 if rows <= 32 else 4)
+        return ProductTile(min(max(rows, 8), 32), 64, 4, 4)  # A warp for each 16 outputs.
+    if rows <= 32:
+        return ProductTile(max(rows, 8), 128, 4, 5)
+    return ProductTile(64, 64, 4, 4) if rows <= 128 else ProductTile(64, 128, 8, 4)
 
 
 def attention_keys(card: Card, padded_dim: int) -> tuple[int, int]:
     """The keys in a step and the loop's stages, within the card's shared memory."""
-    return (64 if padded_dim <= 128 else 32), 4
+    return (64 if padded_dim <= 128 else 32), 3

@@ -75,7 +75,9 @@ def adjust(
             )
             y = tl.where(mark > 0, tl.where(y > 0, y / repetition, y * repetition), y)
             y = tl.where(mark > 1, y - (frequency * (mark >> 1).to(tl.float32) + presence), y)
-            word = tl.load(tables + mask_at + (ids >> 5), (ids < vocab) & (mask_at != 0), -1)
+            word = tl.load(
+                tables + mask_at + (ids >> 5), ids < tl.where(mask_at != 0, vocab, 0), -1
+            )
             tl.store(
                 x + ids, tl.where((word >> (ids & 31)) & 1 == 1, y, float("-inf")), ids < vocab
             )

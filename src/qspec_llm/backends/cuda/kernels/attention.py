@@ -79,6 +79,11 @@ def attend(
         if low < high:
             pages = tables + tl.load(item + ITEM_PAGES_AT)
             blocks = tables + tl.load(item + ITEM_BLOCKS_AT) + (layer * KV_HEADS + kv_head) * listed
+            # The span's pages are looked up once, so that keys can be fetched well ahead.
+            entry = span * (SPAN // PAGE) + tl.arange(0, SPAN // PAGE)
+            numbers = tl.load(blocks + entry, entry < listed, 0)
+            numbers = tl.where(entry < listed, numbers, entry + skipped)
+            places = tl.load(pages + numbers, entry * PAGE < high, 0)
             scored = tl.load(item + ITEM_SCORED)
             pair = first + tl.arange(0, PAIRS)
             row, head = pair // GROUP, kv_head * GROUP + pair % GROUP
@@ -93,10 +98,11 @@ def attend(
             out = tl.zeros((PAIRS, PADDED), tl.float32)
             for base in tl.range(low, high, KEYS, num_stages=STAGES):
                 key = base + tl.arange(0, KEYS)
-                written, entry = key < high, key // PAGE
-                page = tl.load(blocks + entry, entry < listed, 0)
-                page = tl.where(entry < listed, page, entry + skipped)
-                stored = tl.load(pages + page, written, 0).to(tl.int64)
+                written, within = key < high, key % SPAN // PAGE
+                page, stored = (
+                    tl.gather(numbers, within, 0),
+                    tl.gather(places, within, 0).to(tl.int64),
+                )
                 line = (stored * (2 * KV_HEADS) + kv_head) * PAGE + key % PAGE
                 at, mask = cache + line[:, None] * DIM + dim, written[:, None] & (dim < DIM)
                 k, v = tl.load(at, mask, 0.0), tl.load(at + KV_HEADS * PAGE * DIM, mask, 0.0)

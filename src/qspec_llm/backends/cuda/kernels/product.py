@@ -43,6 +43,7 @@ def product(
     BLOCK: tl.constexpr,
     GROUP: tl.constexpr,
     SPLIT: tl.constexpr,
+    SLICED: tl.constexpr,
     EPILOGUE: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -68,15 +69,18 @@ def product(
             x = tl.load(x + column[:, None])
             sums = tl.dot(w.to(tl.float32), x, sums, input_precision="tf32x3")
         else:
-            byte = tl.arange(0, HALF)
-            if BITS == 4:
-                at = weights + slab * HALF + output[:, None] * HALF + byte[None, :]
-                left, right = nibbles(tl.load(at))
-            else:
-                at = weights + slab * STEP + output[:, None] * STEP + byte[None, :]
-                left, right = tl.load(at), tl.load(at + HALF)
             for part in tl.static_range(STEP // BLOCK):
-                exact = _block(left, right, x + byte[:, None], pitch * STEP, part, PLANES, BLOCK)
+                column = part * BLOCK + tl.arange(0, BLOCK)
+                if BITS == 4:
+                    w = _unpacked(weights + slab * HALF + output[:, None] * HALF, part, BLOCK)
+                else:
+                    w = tl.load(weights + slab * STEP + output[:, None] * STEP + column[None, :])
+                # Exact: the largest sum, 64 * 128 * 32,512, fits 32 bits.
+                exact = tl.zeros((OUTPUTS, ROWS), tl.int32)
+                if PLANES == 2:
+                    high = tl.load(x + pitch * STEP + column[:, None])
+                    exact = tl.dot(w, high, exact, out_dtype=tl.int32) << 8
+                exact = tl.dot(w, tl.load(x + column[:, None]), exact, out_dtype=tl.int32)
                 block = step * (STEP // BLOCK) + part
                 group = block // (GROUP // BLOCK)
                 scale = tl.load(scales + block * pitch + row)[None, :]
@@ -88,7 +92,7 @@ def product(
                     offset = group_values(weight_offsets, group, output, padded)[:, None]
                     inputs = tl.load(totals + block * pitch + row)[None, :] * scale
                     sums = tl.fma(offset, inputs, sums)
-        if not SPLIT:  # noqa: SIM102 (one test is made when compiling, the other when running)
+        if SLICED and not SPLIT:  # noqa: SIM102 (one test is made when compiling, the other when running)
             if step + 1 == boundary:
                 total += sums
                 sums = tl.zeros((OUTPUTS, ROWS), tl.float32)
@@ -111,34 +115,11 @@ def product(
 
 
 @triton.jit
-def _block(
-    left: tl.tensor,
-    right: tl.tensor,
-    x: tl.tensor,
-    plane: tl.tensor,
-    PART: tl.constexpr,
-    PLANES: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tl.tensor:
-    """One block's integer sums. The largest, 64 * 128 * 32,512, fits 32 bits."""
-    exact = tl.zeros((left.shape[0], x.shape[1]), tl.int32)
-    if PLANES == 2:
-        # The high bytes' sum seeds the low bytes' accumulator, which saves a set of registers.
-        exact = _dots(left, right, x + plane, exact, PART, BLOCK) << 8
-    return _dots(left, right, x, exact, PART, BLOCK)
-
-
-@triton.jit
-def _dots(
-    left: tl.tensor,
-    right: tl.tensor,
-    x: tl.tensor,
-    exact: tl.tensor,
-    PART: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tl.tensor:
-    if PART == 0:
-        exact = tl.dot(left, tl.load(x), exact, out_dtype=tl.int32)
-    if PART == 1 or BLOCK == STEP:
-        exact = tl.dot(right, tl.load(x + HALF), exact, out_dtype=tl.int32)
-    return exact
+def _unpacked(lines: tl.tensor, PART: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """One block of 4-bit codes, as bytes 16 times their size."""
+    low, high = nibbles(tl.load(lines + tl.arange(0, HALF)[None, :]))
+    if BLOCK == STEP:
+        codes = tl.reshape(tl.permute(tl.join(low, high), (0, 2, 1)), (lines.shape[0], STEP))
+    else:
+        codes = low if PART == 0 else high
+    return codes

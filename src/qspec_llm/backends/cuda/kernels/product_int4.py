@@ -4,7 +4,7 @@ Triton has no 4-bit `dot`, so the loop is written for single threads: each of it
 element a thread. It makes the same sums in the same order as `product`.
 """
 
-# mypy: disable-error-code="import-untyped, untyped-decorator"
+# mypy: disable-error-code="import-untyped, untyped-decorator, assignment"
 import triton
 import triton.language as tl
 
@@ -14,13 +14,13 @@ from qspec_llm.backends.cuda.kernels.packed import group_values
 
 
 @triton.jit
-def mma(top: tl.tensor, bottom: tl.tensor, x: tl.tensor) -> tuple[tl.tensor, ...]:
+def mma(top: tl.tensor, bottom: tl.tensor, x: tl.tensor) -> tl.tuple:
     """16 outputs by 8 rows by 64 columns, by one warp.
 
     Lane 4g + t brings the t-th 8 bytes of outputs g and g + 8, and of row g. It gets output g
     for rows 2t and 2t + 1, then output g + 8 for the same rows.
     """
-    sums: tuple[tl.tensor, ...] = tl.inline_asm_elementwise(
+    return tl.inline_asm_elementwise(
         "{ .reg .b32 a<4>, b<2>, zero; mov.b32 zero, 0;"
         " mov.b64 {a0, a2}, $4; mov.b64 {a1, a3}, $5; mov.b64 {b0, b1}, $6;"
         " mma.sync.aligned.m16n8k64.row.col.s32.s4.s4.s32"
@@ -31,7 +31,6 @@ def mma(top: tl.tensor, bottom: tl.tensor, x: tl.tensor) -> tuple[tl.tensor, ...
         is_pure=False,
         pack=1,
     )
-    return sums
 
 
 @triton.jit(do_not_specialize=["rows", "steps", "slice_steps"])
@@ -81,7 +80,7 @@ def product_int4(
                 row = step * pitch + first + 8 * tile
                 a, b, c, d = mma(top, bottom, tl.load(codes + (row + g) * 4 + t))
                 even, odd = tl.load(scales + row + 2 * t), tl.load(scales + row + 2 * t + 1)
-                after += (  # type: ignore[assignment]
+                after += (
                     tl.fma(a.to(tl.float32), upper * even, sums[4 * tile]),
                     tl.fma(b.to(tl.float32), upper * odd, sums[4 * tile + 1]),
                     tl.fma(c.to(tl.float32), lower * even, sums[4 * tile + 2]),
@@ -107,15 +106,15 @@ def product_int4(
 
 @triton.jit
 def _repeated(value: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    values: tl.tuple = ()
-    for _ in tl.static_range(COUNT):
+    values = (value,)
+    for _ in tl.static_range(1, COUNT):
         values += (value,)
     return values
 
 
 @triton.jit
 def _added(a: tl.tuple, b: tl.tuple, COUNT: tl.constexpr) -> tl.tuple:
-    sums: tl.tuple = ()
-    for index in tl.static_range(COUNT):
+    sums = (a[0] + b[0],)
+    for index in tl.static_range(1, COUNT):
         sums += (a[index] + b[index],)
     return sums

@@ -1,0 +1,3 @@
+from native import cuda
+
+cuda.import_kernels()

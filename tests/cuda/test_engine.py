@@ -1,0 +1,116 @@
+import numpy as np
+import pytest
+from fake import FakeDevice, continuation, fake_engine, finish
+from native import cuda
+from native.programs import reference
+from native.small import VOCAB, model
+from support import SMOL, answers, greedy, relative_error
+
+from qspec_llm import LLM, SamplingParams
+from qspec_llm.backends.cuda.backend import CudaBackend
+from qspec_llm.batch import Segment
+from qspec_llm.engine import Engine
+from qspec_llm.options import EngineOptions
+
+PROMPTS = [[5, 6, 7] * 5, [9, 8]]
+PARAMS = [
+    greedy(5, logprobs=2, frequency_penalty=0.1),
+    SamplingParams(max_tokens=5, temperature=0.05, seed=7, logprobs=0),
+]
+
+
+def engine(shape=None, **options):
+    options = EngineOptions(**{"kv_cache_tokens": 512} | options)
+    return Engine(CudaBackend(cuda.device(), *model(**shape or {}), options), options)
+
+
+def generate(engine, prompts=PROMPTS, params=PARAMS):
+    results = list(map(engine.add, prompts, params))
+    finish(engine)
+    return answers(results)
+
+
+@pytest.fixture(scope="module")
+def plain():
+    return generate(engine(draft="off"))
+
+
+def test_a_whole_model_is_close_to_the_reference():
+    segments = [Segment(PROMPTS[0], 0, [3], 15)]
+    actual, wanted = (b(*model()).logits(segments, 16) for b in (cuda.open_cuda, reference))
+    assert max(map(relative_error, actual, wanted)) < 2e-3
+
+
+def test_drafts_change_no_bit_and_share_one_copy_of_weights_and_cache(plain):
+    drafting = engine(draft="a4", spec_tokens=2)
+    backend = drafting.backend
+    assert generate(drafting) == plain
+    assert 0 < drafting.stats().accepted < drafting.stats().drafted
+
+    def memory(bits):
+        stages = [stage for stage in backend._graphs if stage.bits == bits]
+        given = [launch.arguments for s in stages for launch in backend.stages.launches(s)]
+        return {
+            each[name].data_ptr() for each in given for name in each.keys() & {"weights", "cache"}
+        }
+
+    assert memory(4) == memory(16) != set()
+
+
+def test_chunks_and_preemption_change_no_bit(plain):
+    cramped = engine(draft="off", kv_cache_tokens=32, max_num_batched_tokens=12)
+    assert generate(cramped) == plain
+    assert cramped.stats().preemptions
+
+
+def test_sparse_drafts_and_the_prefix_cache_change_no_bit():
+    off = engine({"num_hidden_layers": 1}, draft="off")
+    request = [np.random.default_rng(0).integers(VOCAB, size=390).tolist()], [greedy(4, logprobs=1)]
+    expected, sparse = generate(off, *request), off.twin(draft="a8+sparse", spec_tokens=2)
+    result = sparse.add(request[0][0], request[1][0])
+    sparse.step()
+    sparse.step()
+    assert [segments[0].tokens_read < 300 for segments, _ in sparse.drafter.last_round] == [1, 1, 0]
+    finish(sparse)
+    assert answers([result]) == expected
+    assert result.num_cached_tokens == 384
+
+
+@pytest.mark.skipif(not cuda.card(), reason="the interpreter takes minutes for each token")
+@pytest.mark.parametrize("draft", ["a4", "a8+sparse", "a4+lookup", "auto"])
+def test_drafts_change_no_bit_of_a_real_model(draft):
+    prompts = ["The history of Paris. " * 100, "def fibonacci(n):", "1, 2, 3,"]
+    params = [greedy(48, logprobs=2), SamplingParams(max_tokens=48, seed=1, top_p=0.9), greedy(48)]
+    off, on = (
+        LLM(SMOL, device="cuda", draft=name, kv_cache_tokens=4096) for name in ("off", draft)
+    )
+    alone = [off.generate(*request)[0] for request in zip(prompts, params, strict=True)]
+    assert answers(on.generate(prompts, params)) == answers(alone)
+    assert on.stats().drafted
+
+
+@pytest.mark.parametrize("draft", ["a4", "a8+sparse", "auto"])
+def test_a_round_waits_once_and_drafts_stop_at_an_end_token(draft):
+    device = FakeDevice(lambda bits, rows: 1.0 if bits == 16 else 0.2, 1e-3)
+    queued, prompts = fake_engine(device, draft=draft), [[first] * 700 for first in range(8)]
+    wanted = [continuation(prompt, 20 + prompt[0]) for prompt in prompts]
+    results = [
+        queued.add(prompt, greedy(40, stop_token_ids=tokens[-1:]))
+        for prompt, tokens in zip(prompts, wanted, strict=True)
+    ]
+    finish(queued)
+    stats = queued.stats()
+    assert [result.outputs[0].token_ids for result in results] == wanted
+    assert {result.outputs[0].sources[-1] for result in results} == {"verifier"}
+    assert 0 < stats.accepted < stats.drafted
+    assert device.waits == stats.rounds
+    assert draft != "a8+sparse" or 0 < max(device.views) < 300
+
+
+def test_named_lookup_sees_each_draft_as_it_comes():
+    device = FakeDevice()
+    stepwise = fake_engine(device, draft="a4+lookup", spec_tokens=3)
+    result = stepwise.add([1, 2], greedy(12))
+    finish(stepwise)
+    assert result.outputs[0].token_ids == continuation([1, 2], 12)
+    assert device.waits == device.passes.total() > stepwise.stats().rounds
