@@ -113,6 +113,6 @@ def _scaling(args: Mapping[str, Any], options: EngineOptions) -> tuple[int, dict
         raise InputError("give either replicas, a number, or autoscaling, a mapping")
     if unknown := sorted(given.keys() - AutoscalingConfig.model_fields.keys()):
         raise InputError(f"autoscaling has no setting {unknown[0]}")
-    # By default, a replica is added when requests begin to queue.
-    config = AutoscalingConfig(**{"target_ongoing_requests": options.max_num_seqs, **given})
+    # By default, a replica is added when requests begin to queue. Serve counts the feed as one.
+    config = AutoscalingConfig(**{"target_ongoing_requests": options.max_num_seqs + 1, **given})
     return config.max_replicas, {"autoscaling_config": config}

@@ -1,23 +1,20 @@
 """A `Host` whose engines are Serve's replicas, and whose streams outlive them."""
 
 import asyncio
-import logging
-import pickle
 import time
 from collections.abc import AsyncGenerator, Awaitable
 from contextlib import aclosing
 from typing import Any, TypeVar
 
-from ray.exceptions import RayActorError, RayError
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
+from qspec_llm.cluster.calls import Calls, Lost
 from qspec_llm.cluster.progress import Progress
 from qspec_llm.cluster.totals import Totals
 from qspec_llm.server.errors import ApiError
 from qspec_llm.server.host import SHUTTING_DOWN, Job, Update
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 MAX_DEATHS = 3
@@ -27,15 +24,11 @@ ASK_SECONDS = 5
 """For all replicas to report."""
 
 
-class _Lost(Exception):
-    """The replica died, or was not one that could take the job."""
-
-
 class ClusterHost:
     def __init__(self, replicas: DeploymentHandle[Any], model: str, patience: float) -> None:
         """A request waits `patience` seconds for a replica, at first and after each death."""
         self._replicas, self._patience = replicas, patience
-        self._streams = replicas.options(method_name="generate", stream=True)
+        self._calls = Calls(replicas, patience)
         self._totals = Totals(model)
         self._waits: set[asyncio.Timeout] = set()
         self._refusing = False
@@ -60,8 +53,8 @@ class ClusterHost:
                             progress.record(update)
                         yield updates
                     return
-                except _Lost as cause:
-                    log.warning("Moving a request to another replica: %s", cause)
+                except Lost:
+                    continue
         raise ApiError(503, f"{MAX_DEATHS} replicas in turn died while they had this request")
 
     async def check_health(self) -> None:
@@ -92,13 +85,13 @@ class ClusterHost:
         """The identity of the replica that accepts the job, and its updates."""
         deadline, other = time.monotonic() + self._patience, None
         while (left := deadline - time.monotonic()) > 0:
-            news = self._messages(job, identity)
+            news = self._calls.run(job, identity)
             try:
                 there = await self._wait(anext(news), left)
                 if identity in (None, there):
                     return there, news
                 other = there
-            except (_Lost, TimeoutError):
+            except (Lost, TimeoutError):
                 pass
             await news.aclose()
             await asyncio.sleep(RETRY_SECONDS)
@@ -108,29 +101,6 @@ class ClusterHost:
         if other is not None:
             message += f": it was begun with {identity}, and would go on differently with {other}"
         raise ApiError(503, message, code="no_replica")
-
-    async def _messages(self, job: Job, identity: str | None) -> AsyncGenerator[Any, None]:
-        """What one replica says of a job. Closing this before the job has ended cancels it."""
-        call: Any = self._streams.remote(job, identity)
-        unfinished = job.sequences
-        try:
-            async for data in call:
-                message = pickle.loads(data)
-                if isinstance(message, ApiError):
-                    raise message
-                if isinstance(message, list):
-                    unfinished -= sum(bool(update.piece.finish_reason) for update in message)
-                yield message
-            raise _Lost("it ended the stream early")
-        except (RayActorError, DeploymentUnavailableError) as error:
-            raise _Lost(str(error).splitlines()[0]) from None
-        except RayError as error:
-            # Large messages wait in the store of the replica's machine, and die with it.
-            log.warning("Ray failed a request", exc_info=error)
-            raise _Lost(type(error).__name__) from None
-        finally:
-            if unfinished:
-                call.cancel()
 
     async def _wait(self, step: Awaitable[T], seconds: float | None = None) -> T:
         """Awaits `step`, unless the time runs out or the server stops."""

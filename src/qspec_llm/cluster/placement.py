@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from qspec_llm.batch import PAGE_TOKENS
 
 SLACK = 4
-"""A prefix is worth this many requests more than the idlest replica has, or half as many."""
+"""How far above the idlest a replica may be and keep its conversations: this, or half as much."""
 MAX_PAGES = 1 << 16
 """Remembered for one replica, however large its cache."""
 
@@ -20,6 +20,7 @@ class Seat:
     max_num_seqs: int
     kv_cache_tokens: int
     load: int = 0
+    """Unfinished sequences."""
     pages: OrderedDict[int, None] = field(default_factory=OrderedDict)
     """Of the prompts sent there, oldest first: a guess at what its cache still holds."""
 

@@ -5,47 +5,90 @@ import os
 import pickle
 import secrets
 import sys
-from collections.abc import AsyncIterator
-from contextlib import aclosing
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing, contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 from qspec_llm.cluster.model import SharedModel
 from qspec_llm.cluster.runtime import keep_replica_on_loopback
-from qspec_llm.engine import Engine
 from qspec_llm.server.engine_host import SWITCH_SECONDS, EngineHost
 from qspec_llm.server.errors import ApiError
-from qspec_llm.server.host import Job
+from qspec_llm.server.host import Job, Update
 from qspec_llm.server.served import ServedModel
+
+UNREAD_SECONDS = 600
+"""Until what was kept for a front is dropped, since that front must have died."""
+
+News = list[Update] | ApiError | None
+"""None comes last, however a job has ended."""
+
+
+@dataclass
+class _Outbox:
+    """What one front has yet to read."""
+
+    jobs: int = 0
+    news: list[tuple[int, News]] = field(default_factory=list)
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+    expiry: asyncio.TimerHandle | None = None
+
+    def put(self, key: int, news: News) -> None:
+        self.news.append((key, news))
+        self.changed.set()
 
 
 class Replica:
+    """Each job is a call, which Serve routes, counts and cancels. Its tokens go by `feed`.
+
+    A message costs Ray over a millisecond, so one carries a whole round of all the front's jobs.
+    Values go as plain pickles, which cost less than Ray's own, and errors as values.
+    """
+
     async def __init__(self, model: SharedModel, name: str, max_queue: int) -> None:  # type: ignore[misc]
         keep_replica_on_loopback()
-        engine, self._identity = await asyncio.to_thread(model.load)
-        self._host = EngineHost(engine, ServedModel.of(name, engine).grammars, name, max_queue)
-        self._engine: Engine = engine
+        self._engine, self._identity = await asyncio.to_thread(model.load)
+        grammars = ServedModel.of(name, self._engine).grammars
+        self._host = EngineHost(self._engine, grammars, name, max_queue)
         self._name = secrets.token_hex(8)
+        self._outboxes = defaultdict[str, _Outbox](_Outbox)
         sys.setswitchinterval(SWITCH_SECONDS)
 
-    async def generate(self, job: Job, identity: str | None) -> AsyncIterator[bytes]:
-        """Yields its identity, then lists of updates, and perhaps an ApiError at the end.
-
-        It does not take a job that needs another identity. Values go as plain pickles, which cost
-        less than Ray's own, and errors as values, which Ray does not wrap.
-        """
+    async def run(
+        self, job: Job, identity: str | None, front: str, key: int
+    ) -> AsyncIterator[bytes]:
+        """Yields an ApiError, or its name and identity. It takes no job for another identity."""
+        greeting = pickle.dumps((self._name, self._identity))
         if identity not in (None, self._identity):
-            yield pickle.dumps(self._identity)
+            yield greeting
             return
-        try:
-            async with aclosing(self._host.generate(job)) as news:
-                async for updates in news:
-                    yield pickle.dumps(updates or self._identity)
-        except Exception as cause:
-            error = ApiError.of(cause)
-            if error.status_code == 503:
-                # The engine has died. To go with it moves every stream, and gets us replaced.
-                os._exit(1)
-            yield pickle.dumps(error)
+        async with aclosing(self._host.generate(job)) as updates:
+            try:
+                await anext(updates)
+            except Exception as error:
+                yield pickle.dumps(_survivable(error))
+                return
+            with self._outbox(front, key) as outbox:
+                yield greeting
+                try:
+                    async for news in updates:
+                        outbox.put(key, news)
+                except Exception as error:
+                    outbox.put(key, _survivable(error))
+
+    async def feed(self, name: str, front: str) -> AsyncIterator[bytes]:
+        """Yields lists of keys with news, the first at once, until the front has no job here."""
+        if name != self._name:
+            return
+        outbox = self._outboxes[front]
+        while True:
+            outbox.changed.clear()
+            news, outbox.news = outbox.news, []
+            yield pickle.dumps(news)
+            if not outbox.jobs and not outbox.news:
+                return
+            await outbox.changed.wait()
 
     async def metrics(self) -> tuple[str, bytes]:
         return self._name, await self._host.metrics()
@@ -58,4 +101,26 @@ class Replica:
         options = self._engine.options
         cached = self._engine.kv_cache_tokens if options.enable_prefix_caching else 0
         seat = {"max_num_seqs": options.max_num_seqs, "kv_cache_tokens": cached}
-        return {"identity": self._identity, "seat": seat}
+        return {"name": self._name, "identity": self._identity, "seat": seat}
+
+    @contextmanager
+    def _outbox(self, front: str, key: int) -> Iterator[_Outbox]:
+        outbox = self._outboxes[front]
+        if outbox.expiry:
+            outbox.expiry.cancel()
+        outbox.jobs += 1
+        try:
+            yield outbox
+        finally:
+            outbox.jobs -= 1
+            outbox.put(key, None)
+            if not outbox.jobs:
+                later = asyncio.get_running_loop().call_later
+                outbox.expiry = later(UNREAD_SECONDS, self._outboxes.pop, front)
+
+
+def _survivable(cause: Exception) -> ApiError:
+    error = ApiError.of(cause)
+    if error.status_code == 503:
+        os._exit(1)  # The engine has died. This moves its streams, and gets the replica replaced.
+    return error

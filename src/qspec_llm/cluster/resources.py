@@ -1,6 +1,7 @@
 """What each replica gets: a GPU, or an equal share of the cluster's cores."""
 
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
 
 import ray
@@ -18,7 +19,7 @@ def share(options: EngineOptions, replicas: int) -> EngineOptions:
     """The options of each replica, with its device and threads settled."""
     device = options.device
     if device == "auto":
-        device = "cpu"
+        device = "cuda" if any(_per_node("GPU")) and find_spec("triton") else "cpu"
     if device == "cuda" or options.threads:
         return replace(options, device=device, threads=options.threads or 1)
     cores = _per_node("CPU")

@@ -1,24 +1,31 @@
 """Lets `placement` choose Serve's replicas."""
 
-import asyncio
 from typing import Any
+from weakref import WeakValueDictionary
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
 from qspec_llm.cluster.placement import Seat, place
+from qspec_llm.server.host import Job
 
 
 class PrefixRouter(RequestRouter):
-    """For calls of `Replica.generate`, whose arguments it reads."""
+    """For calls of `Replica.run` and `Replica.feed`, whose arguments it reads.
+
+    A call that no replica suits goes to any, which refuses it. To wait here would hold up others.
+    """
 
     def initialize_state(self, **_: Any) -> None:
         self._seats: dict[ReplicaID, Seat] = {}
+        self._jobs: dict[ReplicaID, WeakValueDictionary[str, Job]] = {}
+        """Weak, since Serve does not report a call that is cancelled before it is sent."""
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
         self._seats = {
             r.replica_id: self._seats.get(r.replica_id) or Seat(**r.replica_metadata["seat"])
             for r in replicas
         }
+        self._jobs = {key: self._jobs.get(key) or WeakValueDictionary() for key in self._seats}
         super().update_replicas(replicas)
 
     async def choose_replicas(
@@ -28,24 +35,33 @@ class PrefixRouter(RequestRouter):
     ) -> list[list[RunningReplica]]:
         assert pending_request is not None
         pending_request.routing_context.should_backoff = True
-        job, identity = pending_request.args
-        # If none matches, any will refuse the job. To wait here would hold up other requests.
-        alike = [r for r in candidate_replicas if r.replica_metadata["identity"] == identity]
-        replicas = {self._seats[r.replica_id]: r for r in alike or candidate_replicas}
-        ranked = place(job.prompts[0], list(replicas))
-        # Requests that come together are all placed before the first is sent and counted.
-        chosen = replicas[ranked[0]].replica_id
-        self._count(chosen, 1)
-        asyncio.get_running_loop().call_soon(self._count, chosen, -1)
-        return [[replicas[seat]] for seat in ranked]
+        if pending_request.metadata.call_method == "feed":
+            return [_suiting(candidate_replicas, "name", pending_request.args[0])]
+        job, identity, *_ = pending_request.args
+        self._take(call := pending_request.metadata.internal_request_id)
+        replicas = {}
+        for replica in _suiting(candidate_replicas, "identity", identity):
+            seat = self._seats[replica.replica_id]
+            seat.load = sum(other.sequences for other in self._jobs[replica.replica_id].values())
+            replicas[seat] = replica
+        ranked = [replicas[seat] for seat in place(job.prompts[0], list(replicas))]
+        # Counted now, since requests that come together are all placed before the first is sent.
+        self._jobs[ranked[0].replica_id][call] = job
+        return [[replica] for replica in ranked]
 
-    def on_send_request(self, replica_id: ReplicaID) -> None:
-        super().on_send_request(replica_id)
-        self._count(replica_id, 1)
+    def on_request_routed(
+        self, pending_request: PendingRequest, replica_id: ReplicaID, result: object
+    ) -> None:
+        call = pending_request.metadata.internal_request_id
+        if (job := self._take(call)) and replica_id in self._jobs:
+            self._jobs[replica_id][call] = job
 
     def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
-        self._count(replica_id, -1)
+        self._take(internal_request_id)
 
-    def _count(self, replica_id: ReplicaID, change: int) -> None:
-        if seat := self._seats.get(replica_id):
-            seat.load = max(seat.load + change, 0)
+    def _take(self, call: str) -> Job | None:
+        return next(filter(None, (jobs.pop(call, None) for jobs in self._jobs.values())), None)
+
+
+def _suiting(replicas: list[RunningReplica], key: str, wanted: object) -> list[RunningReplica]:
+    return [replica for replica in replicas if replica.replica_metadata[key] == wanted] or replicas

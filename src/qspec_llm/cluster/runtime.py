@@ -27,6 +27,13 @@ OBJECT_STORE_BYTES = 256 << 20
 LEFT_OUT = ("start_api_server", "start_monitor", "start_log_monitor")
 """Processes that no option turns off. The first asks three cloud metadata services where it is,
 even with the dashboard and usage reports off. The others would only take time from the engines."""
+FRUGAL = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
+}
+"""With no dashboard, no one reads what Ray records of itself, and the engines need the cores."""
 
 
 @contextmanager
@@ -68,6 +75,7 @@ def last_cause(error: BaseException | str) -> str:
 
 
 def _start(cores: int, options: dict[str, Any]) -> None:
+    os.environ.update(FRUGAL | dict(os.environ))
     with patch.multiple(Node, **dict.fromkeys(LEFT_OUT, DEFAULT)):
         ray.init(
             "local",
