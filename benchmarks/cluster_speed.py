@@ -90,21 +90,24 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="The folder that holds mt_bench/")
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--clients", type=int, nargs="*", default=[16, 8, 2])
+    parser.add_argument("--clients", type=int, nargs="*", default=[16, 2])
     parser.add_argument("--pairs", type=int, default=5, help="Of runs, for each number of clients")
     parser.add_argument("--chats", type=int, default=16)
+    parser.add_argument("--one-on-ray", action="store_true", help="Make the one engine a replica")
     args = parser.parse_args()
 
     turns = questions(args.data, 16)
     # The number keeps a prompt that comes round again out of the prefix cache.
     prompts = (f"{number}. {turn}" for number, turn in enumerate(itertools.cycle(turns)))
+    flags = ("--replicas", 1) if args.one_on_ray else ()
     with (
-        serving(args.model, "--threads", 1) as (one, *_),
+        serving(args.model, "--threads", 1, *flags) as (one, *_),
         serving(args.model, "--threads", 1, "--replicas", 2) as (two, *_),
     ):
         urls = [one, two]
         take_turns(urls, prompts, 4, 16, 1)  # Warms all three engines.
-        first_token(urls, prompts, 30)
+        if not args.one_on_ray:
+            first_token(urls, prompts, 30)
         for clients in args.clients:
             throughput(urls, prompts, clients, args.pairs)
         if args.chats:

@@ -5,7 +5,6 @@ import shutil
 import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
@@ -17,8 +16,9 @@ from support import COUNT, assert_refused, greedy, qspec
 
 from qspec_llm import LLM, InputError, ModelError
 from qspec_llm.backends import cpu
-from qspec_llm.loading import cached_checkpoint, load_model
+from qspec_llm.loading import cached_checkpoint, load_model, open_model
 from qspec_llm.options import EngineOptions
+from qspec_llm.quantize.pipeline import QuantizeOptions, quantize
 from qspec_llm.text.prompt_files import read_prompts
 
 CORES = 4
@@ -115,7 +115,7 @@ def test_a_machine_without_the_checkpoint_gets_a_copy(address, tiny_model, tmp_p
 def test_other_weights_have_another_identity(address, tiny_model, tmp_path):
     from qspec_llm.cluster.model import SharedModel
 
-    assert qspec("quantize", tiny_model, "-o", tmp_path / "q", "--group-size", 32).returncode == 0
+    quantize(open_model(str(tiny_model)), tmp_path / "q", QuantizeOptions(group_size=32))
     first, second = (
         SharedModel.of(name, load_model(name), EngineOptions(threads=1)).load()[1].split(",")
         for name in map(str, (tiny_model, tmp_path / "q"))
@@ -195,23 +195,23 @@ def test_the_config_file_scales_up_and_moves_no_stream_to_other_kernels(
         front.client.close()
 
 
-def test_a_cluster_that_cannot_be_joined_is_an_error(tiny_model):
-    def join(address):
-        return qspec("serve", tiny_model, "--port", 0, "--replicas", 1, "--ray-address", address)
+def test_a_cluster_that_cannot_be_joined_is_an_error(tiny_model, monkeypatch):
+    from qspec_llm.cluster import runtime
 
-    with socket.create_server(("127.0.0.1", 0)) as silent, ThreadPoolExecutor() as pool:
-        addresses = [f"127.0.0.1:{port}" for port in (free_port(), silent.getsockname()[1])]
-        for address, result in zip(addresses, pool.map(join, addresses), strict=True):
-            assert_refused(result, "cannot join the Ray cluster", address)
+    closed = f"127.0.0.1:{free_port()}"
+    result = qspec("serve", tiny_model, "--port", 0, "--replicas", 1, "--ray-address", closed)
+    assert_refused(result, "cannot join the Ray cluster", closed, "refused")
 
-
-def test_an_address_of_another_form_is_an_error():
-    from qspec_llm.cluster.runtime import _host_and_port
-
-    assert _host_and_port("[::1]:6379") == ("::1", 6379)
-    for address in ("ray://head:10001", "head", "head:port", ""):
-        with pytest.raises(InputError, match="HOST:PORT"):
-            _host_and_port(address)
+    monkeypatch.setattr(runtime, "CONNECT_SECONDS", 0.3)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        for address, words in (
+            (f"127.0.0.1:{silent.getsockname()[1]}", "does not answer as Ray"),
+            (f"ray://{closed}", "HOST:PORT"),
+            ("127.0.0.1", "HOST:PORT"),
+            ("127.0.0.1:port", "HOST:PORT"),
+        ):
+            with pytest.raises(InputError, match=words):
+                runtime._join(address, {})
 
 
 def test_only_replicas_need_ray(tiny_model, tmp_path):

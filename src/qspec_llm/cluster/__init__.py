@@ -9,6 +9,8 @@ from qspec_llm.errors import InputError
 from qspec_llm.options import option
 
 MAX_REPLICAS = 4096
+MAX_DEATHS = 3
+"""Of replicas under one piece of work, until it is given up. It may be what kills them."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Answers prompts on Ray Data, for `qspec generate --input --replicas`."""
 
 import logging
+import os
 import pickle
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import ray
 import ray.data
 
-from qspec_llm.cluster import ClusterOptions, resources
+from qspec_llm.cluster import MAX_DEATHS, ClusterOptions, resources
 from qspec_llm.cluster.model import SharedModel
 from qspec_llm.cluster.runtime import connected, last_cause
 from qspec_llm.errors import QSpecError
@@ -30,6 +31,8 @@ def on_replicas(
     model: str, options: EngineOptions, params: SamplingParams, cluster: ClusterOptions
 ) -> Iterator["ClusterAnswerer"]:
     replicas = cluster.replicas or 1
+    # Ray Data always sets off a warning of Ray's own about restarts, and no milder level hides it.
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     with connected(cluster.ray_address):
         options = resources.share(options, replicas)
         resources.check_room(options, replicas)
@@ -87,7 +90,12 @@ class ClusterAnswerer:
             size=min(self._replicas, len(rows)), max_tasks_in_flight_per_actor=1
         )
         blocks = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
-            _Worker, compute=pool, fn_constructor_args=(self._model, self._params), **self._needs
+            _Worker,
+            compute=pool,
+            fn_constructor_args=(self._model, self._params),
+            max_restarts=MAX_DEATHS - 1,
+            max_task_retries=MAX_DEATHS - 1,
+            **self._needs,
         )
         with _plain_errors():
             yield from blocks.iter_rows()

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
+from qspec_llm.cluster import MAX_DEATHS
 from qspec_llm.cluster.calls import Calls, Lost
 from qspec_llm.cluster.progress import Progress
 from qspec_llm.cluster.totals import Totals
@@ -17,8 +18,6 @@ from qspec_llm.server.host import SHUTTING_DOWN, Job, Update
 
 T = TypeVar("T")
 
-MAX_DEATHS = 3
-"""Of replicas under one request. It may be what kills them."""
 RETRY_SECONDS = 0.25
 ASK_SECONDS = 5
 """For all replicas to report."""
