@@ -1,6 +1,7 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from qspec_llm.checkpoint.format import fingerprint
 from qspec_llm.loading import cached_checkpoint, load_model
 
 SHARD = "weights-00001.safetensors"
+RELEASED = Path(__file__).parent / "checkpoints"
 
 
 @pytest.fixture(scope="module")
@@ -113,3 +115,17 @@ def test_a_flipped_bit_is_refused_or_harmless(scratch, name, place, bit):
         assert str(folder) in str(error)
     finally:
         (folder / name).write_bytes(intact)
+
+
+@pytest.mark.parametrize(
+    ("name", "saved"), json.loads((RELEASED / "answers.json").read_text()).items()
+)
+def test_a_checkpoint_from_an_earlier_release_still_gives_its_answer(name, saved):
+    """These folders are never written again. A new format version adds its own."""
+    chat = [{"role": "user", "content": "Hello there"}]
+    (result,) = LLM(RELEASED / name).chat(chat, greedy(6, logprobs=0))
+    (output,) = result.outputs
+    assert result.prompt_token_ids == saved["prompt_token_ids"]
+    assert output.token_ids == saved["token_ids"]
+    found = [entry[t].logprob for t, entry in zip(output.token_ids, output.logprobs, strict=True)]
+    assert found == pytest.approx(saved["logprobs"], abs=0.01)

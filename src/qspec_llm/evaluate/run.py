@@ -62,21 +62,23 @@ class Study:
                 missing = [index for index, key in enumerate(keys) if key not in file.samples]
                 progress(label, done := len(keys) - len(missing), len(keys))
                 compute = _answer if task.spec.generates else _score
-                for index, responses, details in compute(model, task, missing):
-                    score = task.score(index, responses)
-                    file.add(Sample(index, keys[index], score, responses, **details))
-                    progress(label, done := done + 1, len(keys))
+                for group in compute(model, task, missing):
+                    for index, responses, details in group:
+                        score = task.score(index, responses)
+                        file.add(Sample(index, keys[index], score, responses, **details))
+                    progress(label, done := done + len(group), len(keys))
                 found[task.name] = [file.samples[key] for key in keys]
         return found
 
 
-Computed = Iterator[tuple[int, list[Any], dict[str, Any]]]
+Computed = Iterator[list[tuple[int, list[Any], dict[str, Any]]]]
+"""Samples that end together: the index, responses and details of each."""
 
 
 def _answer(model: QSpecLM, task: HarnessTask, indices: list[int]) -> Computed:
     for place, answer in model.answers([task.samples[index][0] for index in indices]):
         details = {name: getattr(answer, name) for name in ("token_ids", "drafted", "accepted")}
-        yield indices[place], [answer.text], details
+        yield [(indices[place], [answer.text], details)]
 
 
 def _score(model: QSpecLM, task: HarnessTask, indices: list[int]) -> Computed:
@@ -84,8 +86,7 @@ def _score(model: QSpecLM, task: HarnessTask, indices: list[int]) -> Computed:
         group = indices[first : first + SCORED_TOGETHER]
         requests = [request for index in group for request in task.samples[index]]
         responses = iter(getattr(model, requests[0].request_type)(requests, disable_tqdm=True))
-        for index in group:
-            yield index, [next(responses) for _ in task.samples[index]], {}
+        yield [(index, [next(responses) for _ in task.samples[index]], {}) for index in group]
 
 
 def _key(settings: list[Any], requests: list[Any]) -> str:
