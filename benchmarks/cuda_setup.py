@@ -1,4 +1,4 @@
-"""What the CUDA benchmarks share. With TRITON_INTERPRET=1 they run, but their times mean nothing."""
+"""What the CUDA benchmarks share. With TRITON_INTERPRET=1 they run, but time nothing useful."""
 
 from statistics import median
 
@@ -13,7 +13,7 @@ def numbers(text):
 
 
 def row(*cells):
-    shown = ("" if c is None else f"{c:.3g}" if isinstance(c, float) else str(c) for c in cells)
+    shown = ("" if c is None else f"{c:.4g}" if isinstance(c, float) else str(c) for c in cells)
     print("| " + " | ".join(shown) + " |", flush=True)
 
 

@@ -26,6 +26,7 @@ def import_kernels():
         if card() is None:
             patch.setenv("TRITON_INTERPRET", "1")
         importlib.import_module("qspec_llm.backends.cuda.start")
+        importlib.import_module("triton.experimental.gluon")  # A first launch would import it.
 
 
 def device():

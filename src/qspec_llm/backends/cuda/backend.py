@@ -105,19 +105,19 @@ class CudaBackend:
     def allocate_cache(self, pages: int) -> None:
         p, (room, why) = self.program, self.cache_room()
         needed = pages * PAGE_TOKENS * p.kv_bytes_per_token
-        refusal = (
-            f"a KV cache of {pages * PAGE_TOKENS} tokens needs {size_text(needed)}, and {why}; "
-            "lower kv_cache_tokens or gpu_memory_utilization to what is free"
-        )
+        need = f"a KV cache of {pages * PAGE_TOKENS} tokens needs {size_text(needed)}"
         if needed > room:
-            raise InputError(refusal)
+            raise InputError(
+                f"{need}, and {why}; lower kv_cache_tokens or raise gpu_memory_utilization"
+            )
         self.cache = torch.empty(0)
         self._forget_graphs()
         shape = (p.layers, pages, 2 * p.kv_heads, PAGE_TOKENS, p.head_dim)
         try:
             self.cache = torch.empty(shape, dtype=torch.float16, device=self.device.place)
         except torch.OutOfMemoryError:  # Another process has taken memory since the weights loaded.
-            raise InputError(refusal) from None
+            free = size_text(self.device.free_memory())
+            raise InputError(f"{need}, and only {free} of GPU memory is still free") from None
 
     def submit(self, segments: list[Segment], bits: int) -> _Queued:
         return self._queue(segments, bits, draw=True)
