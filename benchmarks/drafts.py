@@ -16,6 +16,7 @@ from pathlib import Path
 from statistics import median
 
 import workloads
+from tables import header, row
 from workloads import chat, loops
 
 from qspec_llm import SamplingParams
@@ -30,15 +31,6 @@ ESSAY = "Write a long essay on the subject of the text above."
 
 def load(size):
     return Engine.load(load_model(f"HuggingFaceTB/SmolLM2-{size}-Instruct"), EngineOptions())
-
-
-def row(*cells):
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def header(*titles):
-    row(*titles)
-    row(*["---"] * len(titles))
 
 
 def healthy(laps):

@@ -13,7 +13,6 @@ on the first repeat, and with the faster of the two after that. QSpec's times in
 """
 
 import argparse
-import itertools
 import json
 import random
 import subprocess
@@ -21,6 +20,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+from tables import header, row
 from to_gguf import write_gguf
 
 from qspec_llm import SamplingParams
@@ -136,10 +136,10 @@ def main():
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
-    titles = ["Work", "Model", "Precision", "QSpec", "llama.cpp", "Ratio", "Range", "Bandwidth"]
-    rows = (row for name in options.cases for row in measure(options, CASES[name]))
-    for cells in itertools.chain([titles, ["---"] * len(titles)], rows):
-        print("| " + " | ".join(cells) + " |", flush=True)
+    header("Work", "Model", "Precision", "QSpec", "llama.cpp", "Ratio", "Range", "Bandwidth")
+    for name in options.cases:
+        for cells in measure(options, CASES[name]):
+            row(*cells)
 
 
 if __name__ == "__main__":
