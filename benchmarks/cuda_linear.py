@@ -51,10 +51,12 @@ def main():
     if most > backend.limits.rows:
         parser.error(f"a part holds at most {backend.limits.rows} rows")
     products = [product for listed in backend.weights.products.values() for product in listed]
-    products = [product for product in products if product.target != Buffer.LOGITS]
+    products = [product for product in products if product.op.target != Buffer.LOGITS]
     peers = []
     if importlib.util.find_spec("humming"):
-        shapes = [(product.matrix.outputs, program.widths[product.source]) for product in products]
+        shapes = [
+            (product.matrix.outputs, program.widths[product.op.source]) for product in products
+        ]
         peers = humming_layers(shapes, arguments.peer_group)
 
     def ours(rows, bits):

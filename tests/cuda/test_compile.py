@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[2]
 
 def test_every_kernel_compiles_for_ampere_ada_and_hopper():
     script = ROOT / "benchmarks/cuda_compile.py"
-    command = [sys.executable, script, "--rows", "1", "--bits", "16,4", "--most", "1"]
+    command = [sys.executable, script, "--rows", "16", "--bits", "16,4", "--most", "1"]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert result.returncode == 0, result.stderr[-3000:]

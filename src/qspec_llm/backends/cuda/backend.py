@@ -49,7 +49,7 @@ class _Copies:
             return []
         words = self.choices.numpy().reshape(-1, CHOICE_WORDS)
         tokens, numbers = words[:, 0].tolist(), words[:, 1:].view(np.float32).tolist()
-        choices = [Choice(t, *pair, []) for t, pair in zip(tokens, numbers, strict=True)]
+        choices = [Choice(t, lead, p, []) for t, (lead, p) in zip(tokens, numbers, strict=True)]
         if self.tops is not None:
             tops = self.tops.numpy().reshape(len(choices), -1, 2)
             for choice, top, wanted in zip(choices, tops, self.tables.wanted, strict=True):

@@ -32,14 +32,14 @@ def linear_launches(
         int4 = has_int4 and width == 4 and run.block == STEP and run.offsets is None
         codes = scratch.codes.view(torch.float32) if floats else scratch.codes
         totals = None if run.offsets is None else scratch.totals
-        factors = scratch.factors if product.normed and last else None
+        factors = scratch.factors if product.op.norm and last else None
         chunk = max(tiles.PREPARE_COLUMNS, product.hadamard)
         height = max(tiles.PREPARE_ROWS * tiles.PREPARE_COLUMNS // chunk, 1)
         yield Launch(
             prepare,
             (-(-rows // height), -(-run.columns // chunk) + (factors is not None)),
             {
-                "source": buffers[product.source],
+                "source": buffers[product.op.source],
                 "order": product.order,
                 "gain": product.gain,
                 "codes": codes,
@@ -48,7 +48,7 @@ def linear_launches(
                 "factors": factors,
                 "rows": rows,
                 "pitch": pitch,
-                "width": program.widths[product.source],
+                "width": program.widths[product.op.source],
                 "first": run.first,
                 "columns": run.columns,
                 "eps": float(program.eps),
@@ -75,12 +75,12 @@ def linear_launches(
             "carry": scratch.carry if run.first else None,
             "factors": factors,
             "bias": product.bias if last else None,
-            "target": buffers[product.target][product.column :] if last else scratch.carry,
+            "target": buffers[product.op.target][product.column :] if last else scratch.carry,
             "rows": rows,
             "pitch": pitch,
             "outputs": matrix.outputs if last else matrix.padded,
             "padded": matrix.padded,
-            "width": program.widths[product.target] if last else matrix.padded,
+            "width": program.widths[product.op.target] if last else matrix.padded,
             "steps": run.steps,
             "slice_steps": length,
             "factor": product.hadamard**-0.5 if last and product.hadamard else 1.0,

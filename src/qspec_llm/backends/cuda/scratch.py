@@ -49,14 +49,16 @@ class Scratch:
         self.bytes, self._place = 0, device.place
         rows, outputs, records = limits.rows, limits.outputs, limits.units * program.heads
         widths = {buffer: program.widths[buffer] for buffer in Buffer}
-        self.buffers = {b: self._new(rows * w) for b, w in widths.items() if b != Buffer.LOGITS}
+        self.buffers: dict[Buffer, torch.Tensor] = {
+            b: self._new(rows * w) for b, w in widths.items() if b != Buffer.LOGITS
+        }
         self.picked = {b: self._new(outputs * w) for b, w in widths.items()}
         """The same buffers for the rows that need logits."""
 
         products = [product for listed in weights.products.values() for product in listed]
         prepared = blocks = carried = partial = tile_count = 1
         for product in products:
-            most = outputs if product.target == Buffer.LOGITS else rows
+            most = outputs if product.op.target == Buffer.LOGITS else rows
             padded, runs = product.matrix.padded, product.matrix.runs
             carried = max(carried, most * padded * (len(runs) > 1))
             tile_count = max(tile_count, most * padded // (8 * 64))

@@ -163,7 +163,7 @@ class Stages:
         sums = {"partials": scratch.partials, "peaks": scratch.peaks, "masses": scratch.masses}
         per_head = {"layer": op.layer, "KV_HEADS": p.kv_heads, "page_logs": scratch.page_logs}
         grid = (-(-tiles.ATTENTION_WAVES * card.processors // p.kv_heads), p.kv_heads)
-        keys, stages = tiles.attention_keys(card, self._heads["PADDED"])
+        keys, stages = tiles.attention_keys(self._heads["PADDED"])
         reads = {"queries": scratch.queries, "cache": self.cache[op.layer]}
         tile = {"PAIRS": tiles.ATTENTION_PAIRS, "KEYS": keys, "STAGES": stages}
         yield Launch(attend, grid, {**common, **sums, **per_head, **reads, **tile, **self._heads})

@@ -6,8 +6,6 @@ and the other kernels' tiles) must not depend on the rows in a pass.
 
 from typing import NamedTuple
 
-from qspec_llm.backends.cuda.driver import Card
-
 PREPARE_ROWS, PREPARE_COLUMNS = 8, 256
 COPY_ROWS, COPY_COLUMNS = 16, 256
 HEAD_ROWS = 16
@@ -56,6 +54,6 @@ def product_tile(rows: int, bits: int, int4: bool) -> ProductTile:
     return ProductTile(64, 64, 4, 4) if rows <= 128 else ProductTile(64, 128, 8, 4)
 
 
-def attention_keys(card: Card, padded_dim: int) -> tuple[int, int]:
-    """The keys in a step and the loop's stages, within the card's shared memory."""
-    return (64 if padded_dim <= 128 else 32), 3
+def attention_keys(padded_dim: int) -> tuple[int, int]:
+    """The keys in a step and the loop's stages, within Ada's 99 KiB of shared memory."""
+    return (64, 3) if padded_dim <= 128 else (32, 2)

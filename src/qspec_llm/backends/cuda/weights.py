@@ -18,8 +18,8 @@ from qspec_llm.backends.cuda.driver import CudaError
 from qspec_llm.backends.cuda.kernels import epilogue, layout
 from qspec_llm.backends.cuda.memory import Budget
 from qspec_llm.errors import ModelError
-from qspec_llm.matrix import UNIT, Matrix, Run, Weights, stack
-from qspec_llm.program import Buffer, Embed, Epilogue, Linear, Op, Program, StoreKV
+from qspec_llm.matrix import UNIT, Floats, Matrix, Run, Weights, stack
+from qspec_llm.program import Embed, Epilogue, Linear, Op, Program, StoreKV
 
 STEP: int = layout.STEP.value
 OUTPUT_UNIT = 128
@@ -59,16 +59,15 @@ class Packed:
 class Product:
     """Those of a linear op's matrices that share a format and an input transform."""
 
+    op: Linear
     matrix: Packed
-    source: Buffer
-    target: Buffer
-    column: int
-    epilogue: int
-    normed: bool
-    hadamard: int
-    order: Tensor | None
     gain: Tensor
     bias: Tensor | None
+    epilogue: int
+    column: int = 0
+    """Where its outputs start in the op's target."""
+    hadamard: int = 0
+    order: Tensor | None = None
 
 
 class DeviceWeights:
@@ -103,28 +102,14 @@ class DeviceWeights:
         norm = self._weights.vector(op.norm, inputs) if op.norm else None
         biases = list(map(self._weights.vector, op.biases, op.outputs))
 
-        def product(
-            packed: Packed, matrix: Matrix | None, rows: Any, column: int, kind: int
-        ) -> Product:
-            gain = np.ones(inputs, np.float32) if norm is None else norm
+        def product(packed: Packed, gain: Floats, rows: NDArray[Any], **given: Any) -> Product:
             padding = (0, packed.padded - packed.outputs)
-            return Product(
-                packed,
-                op.source,
-                op.target,
-                column,
-                kind,
-                norm is not None,
-                matrix.hadamard if matrix else 0,
-                None
-                if matrix is None or matrix.permutation is None
-                else self._put(matrix.permutation),
-                self._put(matrix.gain(norm) if matrix else gain),
-                self._put(np.pad(np.concatenate(biases)[rows], padding)) if biases else None,
-            )
+            bias = self._put(np.pad(np.concatenate(biases)[rows], padding)) if biases else None
+            return Product(op, packed, self._put(gain), bias, **given)
 
-        if len(op.weights) == 1 and op.weights[0] in self.embeddings:
-            return [product(self.embeddings[op.weights[0]], None, slice(None), 0, int(op.epilogue))]
+        if len(op.weights) == 1 and (tied := self.embeddings.get(op.weights[0])):
+            gain = np.ones(inputs, np.float32) if norm is None else norm
+            return [product(tied, gain, np.arange(tied.outputs), epilogue=int(op.epilogue))]
         groups: list[list[Matrix]] = []
         for name, outputs in zip(op.weights, op.outputs, strict=True):
             matrix = self._weights.matrix(name, (outputs, inputs))
@@ -139,7 +124,11 @@ class DeviceWeights:
             elif op.epilogue == Epilogue.SWIGLU:
                 rows = rows.reshape(2, -1).T.ravel()  # Each gate beside its up, in one tile.
             packed = self._pack(op.weights[0], matrix, rows)
-            products.append(product(packed, matrix, first + rows, column, kind))
+            order = None if matrix.permutation is None else self._put(matrix.permutation)
+            given = {"column": column, "hadamard": matrix.hadamard, "order": order}
+            products.append(
+                product(packed, matrix.gain(norm), first + rows, epilogue=kind, **given)
+            )
             first += len(rows)
         return products
 
