@@ -48,7 +48,8 @@ def test_a_file_of_prompts_gets_what_one_process_gives(address, tiny_model, tmp_
     many.write_bytes(one.read_bytes()[:500])  # As a run that was cut off leaves it.
     result = qspec(*command, "-o", many, "--replicas", 2, "--ray-address", address)
     assert many.read_bytes() == one.read_bytes(), result.stderr
-    assert re.fullmatch(r"Resuming .*\n(\d+ of 50 results.*\n)+", result.stderr)
+    ours = re.sub(r".*Set ray log level.*\n", "", result.stderr)
+    assert re.fullmatch(r"Resuming .*\n(\d+ of 50 results.*\n)+", ours), ours
 
 
 def test_a_prompt_that_cannot_run_is_found_on_a_replica(address, tiny_model, tmp_path):

@@ -3,6 +3,7 @@
 import logging
 import os
 import pickle
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -31,7 +32,7 @@ def on_replicas(
     model: str, options: EngineOptions, params: SamplingParams, cluster: ClusterOptions
 ) -> Iterator["ClusterAnswerer"]:
     replicas = cluster.replicas or 1
-    # Ray Data always sets off a warning of Ray's own about restarts, and no milder level hides it.
+    # Or Ray logs a false alarm about restarts, as an error, for every pool of Ray Data's.
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     with connected(cluster.ray_address):
         options = resources.share(options, replicas)
@@ -89,6 +90,8 @@ class ClusterAnswerer:
         pool = ray.data.ActorPoolStrategy(
             size=min(self._replicas, len(rows)), max_tasks_in_flight_per_actor=1
         )
+        # Nothing else limits restarts in this version of Ray.
+        warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
         blocks = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
             _Worker,
             compute=pool,
