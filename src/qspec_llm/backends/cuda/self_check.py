@@ -4,6 +4,7 @@ The layer keeps its own weights and shapes, so the kernels that are checked are 
 serve. A small random embedding and head stand in for the model's.
 """
 
+import copy
 from dataclasses import replace
 
 import numpy as np
@@ -24,8 +25,8 @@ LENGTH, COMPARED = 264, 16
 """The compared rows lie on both sides of the end of attention's first span."""
 ROW_COUNTS = {4: (1, 32), 8: (1, 32), 16: (1, 16, 32, 64, 128)}
 """At the verifier's usual width, which goes last, one for each tile of a product."""
-TOLERANCES = {16: 0.01, 8: 0.05, 4: 0.35}
-"""Of a row's relative error. At the narrow widths, a last bit in attention can flip a code."""
+TOLERANCE = 0.01
+"""Of a row's relative error at A16."""
 SAMPLING = Sampling(0.9, 40, 0.9, 0.01, 0x9E3779B97F4A7C15, 0.5, 0.5, 1.2, 100, ((3, 2.0),))
 
 
@@ -52,6 +53,11 @@ class LastLayer:
         return self._weights.vector(name, length)
 
 
+def _distance(actual: Floats, wanted: Floats) -> float:
+    sizes = np.maximum(np.linalg.norm(wanted, axis=-1), 1e-30)
+    return float((np.linalg.norm(actual - wanted, axis=-1) / sizes).max())
+
+
 def self_check(device: Device, program: Program, weights: Weights, threads: int | None) -> None:
     layer = LastLayer(program, weights)
     options = EngineOptions(max_model_len=LENGTH, gpu_memory_utilization=1.0)
@@ -70,16 +76,26 @@ def self_check(device: Device, program: Program, weights: Weights, threads: int 
         if not condition:
             raise CudaError(f"the self-check on {device.card.name} failed: {failure}")
 
-    def compare(what: str, actual: Floats, wanted: Floats, bits: int = 16) -> None:
-        sizes = np.linalg.norm(wanted, axis=-1)
-        error = (np.linalg.norm(actual - wanted, axis=-1) / np.maximum(sizes, 1e-30)).max()
-        limit = TOLERANCES[bits]
-        require(error <= limit, f"{what} differ from the CPU's by {error:.2g}, above {limit}")
+    def compare(what: str, actual: Floats, wanted: Floats, limit: float = TOLERANCE) -> None:
+        error = _distance(actual, wanted)
+        require(error <= limit, f"{what} differ from the CPU's by {error:.2g}, above {limit:.2g}")
 
+    last = [replace(rows(0), outputs=COMPARED)]
+    widest = theirs.logits(last, 16)
     for bits, counts in ROW_COUNTS.items():
         whole = ours.logits([rows(0)], bits)
-        wanted = theirs.logits([replace(rows(0), outputs=COMPARED)], bits)
-        compare(f"A{bits} logits", whole[-COMPARED:], wanted, bits)
+        wanted = theirs.logits(last, bits)
+        # A last bit in attention can flip narrow codes, so two sound back ends differ by up to
+        # the rounding of each.
+        limit = TOLERANCE + 2 * _distance(wanted, widest)
+        compare(f"A{bits} logits", whole[-COMPARED:], wanted, limit)
+        if bits == 4 and device.int4:
+            without = copy.copy(device)
+            without.int4 = False
+            other = CudaBackend(without, layer.program, layer, options)
+            other.allocate_cache(len(pages))
+            same = np.array_equal(other.logits(last, 4), whole[-COMPARED:])
+            require(same, "the INT4 kernel's sums are not the 8-bit kernel's")
         for count in counts:
             same = np.array_equal(ours.logits([rows(LENGTH - count)], bits), whole[-count:])
             require(same, f"A{bits} rows change when {count} are run in place of {LENGTH}")
