@@ -3,7 +3,8 @@
 
 constexpr int kSpanTokens = kSpanPages * kPageTokens;
 constexpr int kPageVectors = kPageTokens / kLanes;
-constexpr int kSetPages = 4 / kPageVectors;  // Pages whose scores fill four vectors.
+// How many vectors of sums each of so many queries can keep in registers.
+constexpr int vectors_for(int queries) { return 5 * queries < kRegisters ? 4 : 2; }
 constexpr int kMaximumAt = kSpanPages, kSumAt = kSpanPages + 1;
 
 // Fetches the pages that are read next, a little from every other one in turn, then the rest:
@@ -11,12 +12,12 @@ constexpr int kMaximumAt = kSpanPages, kSumAt = kSpanPages + 1;
 struct Fetcher {
   const uint16_t* const* pages;
   int count, page_size, index = 0, offset = 0;
-  QSPEC_INLINE void advance() {
+  QSPEC_INLINE void advance(int vectors) {
     if (index >= count) return;
-    for (int line = 0; line < 4 * kLanes; line += 32) prefetch(pages[index] + offset + line);
+    for (int line = 0; line < vectors * kLanes; line += 32) prefetch(pages[index] + offset + line);
     if ((index += 2) < count) return;
     index &= 1;
-    if ((offset += 4 * kLanes) < page_size) return;
+    if ((offset += vectors * kLanes) < page_size) return;
     offset = 0;
     index = index ? count : 1;
   }
@@ -46,19 +47,22 @@ QSPEC_INLINE float score_factor(const AttendJob& job) {
   return kLog2e / __builtin_sqrtf(float(job.heads.dim));
 }
 
-// Adds each query's factor times each cached vector. The factors are held and the vectors pass
-// through one register, which is all that AVX2's sixteen leave.
+// Adds each query's factor times each cached vector. Whichever are fewer are held, and the others
+// pass through one register, which is all that AVX2's sixteen leave.
 template <int Queries, int Vectors, class Locate>
 QSPEC_INLINE void accumulate(F (&sums)[Queries][Vectors], const float* factors, int stride,
                              Locate vector) {
-  F held[Queries];
+  constexpr bool kByVector = Queries < Vectors;
+  F factor[Queries], cached[Vectors];
   QSPEC_UNROLL
-  for (int q = 0; q < Queries; q++) held[q] = splat(factors[q * stride]);
-  QSPEC_UNROLL
-  for (int v = 0; v < Vectors; v++) {
-    const F cached = widen(load<H>(vector(v)));
+  for (int outer = 0; outer < (kByVector ? Vectors : Queries); outer++) {
     QSPEC_UNROLL
-    for (int q = 0; q < Queries; q++) sums[q][v] = fused(cached, held[q], sums[q][v]);
+    for (int inner = 0; inner < (kByVector ? Queries : Vectors); inner++) {
+      const int q = kByVector ? inner : outer, v = kByVector ? outer : inner;
+      if (q == 0) cached[v] = widen(load<H>(vector(v)));
+      if (v == 0) factor[q] = splat(factors[q * stride]);
+      sums[q][v] = fused(cached[v], factor[q], sums[q][v]);
+    }
   }
 }
 
@@ -66,20 +70,22 @@ template <int Queries>
 __attribute__((noinline)) void score_keys(const Span& span, int pages, int dim,
                                           const float* queries, Fetcher ahead,
                                           float (*scores)[kSpanTokens]) {
+  constexpr int kVectors = vectors_for(Queries), kSetPages = kVectors / kPageVectors;
   for (int page = 0; page < pages; page += kSetPages) {
     const uint16_t* keys[kSetPages];
     for (int i = 0; i < kSetPages; i++) keys[i] = span.keys[lesser(page + i, pages - 1)];
-    F sums[Queries][4] = {};
+    F sums[Queries][kVectors] = {};
     int d = 0;
     do {
-      ahead.advance();
+      ahead.advance(kVectors);
       accumulate(sums, queries + d, kMaxHeadDim, [&](int v) {
         return keys[v / kPageVectors] + d * kPageTokens + v % kPageVectors * kLanes;
       });
     } while (++d < dim);
     QSPEC_UNROLL
     for (int q = 0; q < Queries; q++)
-      for (int v = 0; v < 4; v++) store(scores[q] + page * kPageTokens + v * kLanes, sums[q][v]);
+      for (int v = 0; v < kVectors; v++)
+        store(scores[q] + page * kPageTokens + v * kLanes, sums[q][v]);
   }
 }
 
@@ -127,7 +133,7 @@ __attribute__((noinline)) void mix_values(const Span& span, int tokens, int widt
   int token = 0;
   do {
     values = token % kPageTokens ? values + width : span.values[token / kPageTokens] + column;
-    ahead.advance();
+    ahead.advance(Vectors);
     accumulate(sums, weights[0] + token, kSpanTokens, [&](int v) { return values + v * kLanes; });
   } while (++token < tokens);
   fetcher = ahead;
@@ -160,8 +166,9 @@ void attend_tile(const AttendJob& job, const Span& span, int index, int first, i
   const int tokens =
       (pages - 1) * kPageTokens + lesser(kPageTokens, last + 1 - span.first_token[pages - 1]);
   int column = 0;
-  for (; column + 4 * kLanes <= width; column += 4 * kLanes)
-    mix_values<Queries, 4>(span, tokens, width, column, scores, next_keys, out);
+  constexpr int kVectors = vectors_for(Queries);
+  for (; column + kVectors * kLanes <= width; column += kVectors * kLanes)
+    mix_values<Queries, kVectors>(span, tokens, width, column, scores, next_keys, out);
   for (; column < width; column += kLanes)
     mix_values<Queries, 1>(span, tokens, width, column, scores, next_keys, out);
 }

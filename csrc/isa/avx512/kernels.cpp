@@ -9,7 +9,7 @@ namespace qspec {
 namespace {
 
 constexpr char kName[] = "avx512";
-constexpr int kLanes = 16, kTileRows = 12, kTurnPairs = 1, kTileQueries = 6;
+constexpr int kLanes = 16, kRegisters = 32, kTileRows = 12, kTurnPairs = 1, kTileQueries = 6;
 constexpr bool kEightStreams = true;
 #include "../../kernels/vectors.h"
 

@@ -9,7 +9,7 @@ namespace qspec {
 namespace {
 
 constexpr char kName[] = "neon";
-constexpr int kLanes = 4, kTileRows = 5, kTurnPairs = 1, kTileQueries = 6;
+constexpr int kLanes = 4, kRegisters = 32, kTileRows = 5, kTurnPairs = 1, kTileQueries = 6;
 constexpr bool kEightStreams = false;
 #include "../../kernels/vectors.h"
 

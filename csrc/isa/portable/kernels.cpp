@@ -7,7 +7,7 @@ namespace qspec {
 namespace {
 
 constexpr char kName[] = "portable";
-constexpr int kLanes = 4, kTileRows = 3, kTurnPairs = 1, kTileQueries = 2;
+constexpr int kLanes = 4, kRegisters = 16, kTileRows = 3, kTurnPairs = 1, kTileQueries = 2;
 constexpr bool kEightStreams = false;
 #include "../../kernels/vectors.h"
 
