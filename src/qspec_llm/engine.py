@@ -192,7 +192,7 @@ class Engine:
             return {}
         decoding = [s for s in counts if s.pending == 1 and s.may_draft and s.unscored is None]
         spare = self.scheduler.max_rows - sum(counts.values())
-        if not decoding or not spare:
+        if not decoding or not spare or self.drafter.rests():
             return {}
         rooms = {}
         for index, sequence in enumerate(decoding):

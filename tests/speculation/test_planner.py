@@ -1,10 +1,14 @@
 """The planner on imaginary machines, whose costs are injected."""
 
+import itertools
 import random
+from types import SimpleNamespace
 
 import pytest
 from fake import FakeBackend, fake_engine, finish
 from support import greedy
+
+from qspec_llm.speculation import drafter
 
 
 def decode(engine, tokens, batch=1, context=20, prompt=None):
@@ -122,6 +126,18 @@ def test_a_copy_is_looked_up_in_long_runs_with_no_pass():
     ratio, engine = speedup(lambda: Copying(same_at_any_width), tokens=600, prompt=range(200))
     assert ratio > 5
     assert engine.stats().accepted > 550
+
+
+def test_it_stops_looking_where_looking_costs_more_than_it_finds(monkeypatch):
+    ticks, looked = itertools.count(), []
+    monkeypatch.setattr(drafter, "time", SimpleNamespace(perf_counter=lambda: next(ticks) / 20))
+    propose = drafter.Drafter.propose
+    monkeypatch.setattr(drafter.Drafter, "propose", lambda *a: looked.append(1) or propose(*a))
+    engine = fake_engine(FakeBackend(same_at_any_width), draft="auto")
+    decode(engine, 1000)
+    assert 20 < len(looked) < 100  # Each look costs a tenth of a round.
+    engine.backend.say = lambda state, position: position % 200
+    assert decode(engine, 600, prompt=range(200)) < 200
 
 
 def test_a_draft_pass_checks_looked_up_tokens_in_the_same_pass():

@@ -71,8 +71,8 @@ def _checked(task: str, value: object, line: int) -> Record:
         if not isinstance(record.get(name), kind) or record[name] == "":
             cause = f"is not a {KINDS[kind]}" if record.get(name) else "is missing or empty"
             raise InputError(f"line {line}: the field {name} {cause}")
-    if cause := _fault(task, record):
-        raise InputError(f"line {line}: {cause}")
+    if fault := _fault(task, record):
+        raise InputError(f"line {line}: {fault}")
     return {name: record[name] for name in fields}
 
 

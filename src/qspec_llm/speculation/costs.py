@@ -45,7 +45,7 @@ class _Point:
 
 
 class _Curve:
-    """Cost against rows. Between its points it gives the least that the cost could be."""
+    """Cost against rows. Between its points it errs towards the least that the cost could be."""
 
     def __init__(self) -> None:
         self.points: dict[int, _Point] = {}
@@ -55,7 +55,7 @@ class _Curve:
         if point := self.points.get(rows):
             return point.cost
         # More rows never cost less in all, nor more apiece.
-        index, cost = bisect_left(self._rows, rows), 0.0
+        index, below, cost = bisect_left(self._rows, rows), 0, 0.0
         if index:
             # Hoping for free rows is held to twice as many as have been seen, to keep tries cheap.
             below = self._rows[index - 1]
@@ -63,7 +63,10 @@ class _Curve:
                 max(1, rows / (2 * below)) if index == len(self._rows) else 1
             )
         if index < len(self._rows):
-            cost = max(cost, self.points[self._rows[index]].cost * rows / self._rows[index])
+            above = self._rows[index]
+            straight = cost + (self.points[above].cost - cost) * (rows - below) / (above - below)
+            cost = max(cost, self.points[above].cost * rows / above)
+            cost = max(cost, (cost + straight) / 2)
         return cost
 
     def record(self, rows: int, cost: float, now: int) -> float:

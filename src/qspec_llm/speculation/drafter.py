@@ -1,5 +1,6 @@
 """Makes a round's drafts, as the planner directs, and tells it how they fared."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -73,12 +74,20 @@ class Drafter:
         self._passes: list[tuple[list[Segment], float]] = []
         self.last_round = self._passes
         """The segments and seconds of each pass in the latest round, the verifier's last."""
+        self._host_seconds = 0.0
+
+    def rests(self) -> bool:
+        """Whether to leave `propose` out of this round."""
+        if resting := self.planner.rests():
+            self._variant = None
+        return resting
 
     def propose(self, rooms: dict[Sequence, int], run: RunPass) -> dict[Sequence, Draft]:
         """Drafts for each sequence, at most as many as it has room for.
 
         On a device their tokens may be stand-ins, until `settle` is called after the verify pass.
         """
+        start = time.perf_counter()
         drafts = [
             Draft(sequence, room, Prospect(len(sequence.tokens), sequence.sampling.temperature > 0))
             for sequence, room in rooms.items()
@@ -112,6 +121,7 @@ class Drafter:
                 else:
                     self._draft_pass(active, variant, run)
         self._add_guesses(drafts)
+        self._host_seconds = max(time.perf_counter() - start - sum(s for _, s in self._passes), 0)
         return {draft.sequence: draft for draft in drafts}
 
     def settle(self) -> None:
@@ -146,7 +156,7 @@ class Drafter:
 
     def observe(self, draft: Draft, choices: list[Choice]) -> int:
         """Learns from the verifier's choices, and returns how many drafts it agreed with."""
-        agreed = 0
+        agreed, start = 0, time.perf_counter()
         while agreed < len(draft.tokens) and draft.tokens[agreed] == choices[agreed].token:
             agreed += 1
         if self._variant is not None:
@@ -162,6 +172,7 @@ class Drafter:
                 if index <= agreed:
                     lookup.append(choice.token)
                 self._successors.record(path[index], path[index + 1], choice.token)
+        self._host_seconds += time.perf_counter() - start
         return agreed
 
     def finish_round(
@@ -177,6 +188,9 @@ class Drafter:
             alone = len(drafts) == len(segments)
             seconds = sum(seconds for _, seconds in self.last_round)
             self.planner.end("+".join(names) or "none", tokens * alone, seconds * alone)
+            if alone:
+                works = [_work(segments) for segments, _ in self.last_round]
+                self.planner.charge([d.prospect for d in drafts], works, self._host_seconds)
 
     def forget(self, sequence: Sequence) -> None:
         self._lookups.pop(sequence, None)
@@ -213,9 +227,8 @@ class Drafter:
                 draft.tokens.append(choice.token)
                 draft.sources.append("lookup" if choice.token == guess else "draft")
                 draft.margins.append(choice.margin)
-                draft.prospect.drafts += 1
                 chance = self.planner.agreement(variant, draft.prospect, choice.margin)
-                draft.prospect.survival *= chance
+                draft.prospect.add_draft(chance)
                 if choice.token != guess:
                     break
             self._guess(draft)
@@ -230,8 +243,7 @@ class Drafter:
             draft.tokens.append(stand_in)
             draft.sources.append("draft")
             draft.guesses = Guesses([], [])
-            draft.prospect.drafts += 1
-            draft.prospect.survival *= self.planner.agreement(variant, draft.prospect)
+            draft.prospect.add_draft(self.planner.agreement(variant, draft.prospect))
 
     def _segment(self, draft: Draft, guesses: list[int], variant: Variant) -> Segment:
         sequence, scores = draft.sequence, self._scores.get(draft.sequence)
@@ -273,6 +285,7 @@ class Drafter:
         for draft, count in zip(drafts, counts, strict=True):
             guessed = draft.guesses.tokens[: max(count, self.spec.lookup and not draft.tokens)]
             draft.tokens += guessed
+            draft.prospect.expected += draft.prospect.survival * sum(draft.guesses.chances[:count])
             draft.sources += ["lookup"] * len(guessed)
 
     def _lookup(self, sequence: Sequence) -> Lookup:
@@ -281,11 +294,14 @@ class Drafter:
             assert self._successors is not None
             odds = self._lookup_odds[sequence.sampling.temperature > 0]
             lookup = self._lookups[sequence] = Lookup(sequence.tokens, self._successors, odds)
-        for token in sequence.tokens[len(lookup) :]:  # Those from rounds that made no drafts.
-            lookup.append(token)
+        if len(lookup) < len(sequence.tokens):  # From rounds that looked for no drafts.
+            lookup.extend(sequence.tokens[len(lookup) :])
         return lookup
 
     def _record_cost(self, bits: int, segments: list[Segment], result: PassResult) -> None:
-        sizes = [(len(s.tokens), s.tokens_read - len(s.tokens) // 2) for s in segments]
-        self.planner.costs.record(bits, Work.of(sizes), result.seconds, result.attention_seconds)
+        self.planner.costs.record(bits, _work(segments), result.seconds, result.attention_seconds)
         self._passes.append((segments, result.seconds))
+
+
+def _work(segments: list[Segment]) -> Work:
+    return Work.of([(len(s.tokens), s.tokens_read - len(s.tokens) // 2) for s in segments])

@@ -51,7 +51,7 @@ class Successors:
 
 
 class Lookup:
-    """An index of one sequence. It learns its odds from every token, drafted or not."""
+    """An index of one sequence. It learns its odds from each token appended, drafted or not."""
 
     def __init__(self, prompt: Sequence[int], successors: Successors, odds: Odds) -> None:
         self._successors, self._odds = successors, odds
@@ -59,12 +59,16 @@ class Lookup:
         # For each n, the last end of every n-gram, and from each end the one before it.
         self._latest: list[dict[int, int]] = [{} for _ in GRAMS]
         self._earlier = [array("i") for _ in GRAMS]
-        for token in prompt:
-            self._index(token)
-        self._match = self._search(0, 0)
+        self.extend(prompt)
 
     def __len__(self) -> int:
         return len(self._tokens)
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        """As `append` for each, but quicker, since it learns nothing from them."""
+        for token in tokens:
+            self._index(token)
+        self._match = self._search(0, 0)
 
     def append(self, token: int) -> None:
         for guess, kind, _ in self._options(*self._match):

@@ -29,6 +29,10 @@ ROW_HURDLE = 0.04
 """Tokens that an extra row must be expected to add even where it measures as free."""
 REPLAN_ROUNDS = 8
 FADE_ROUNDS = 400
+ALLOWANCE = 0.007
+"""The share of its time that `auto` may lose on looking for drafts."""
+MOST_DEBT, FIRST_CREDIT, MOST_CREDIT = 0.4, 0.15, 2.0
+"""In plain rounds. One stall must not stop drafts for long, nor old wins pay for long losses."""
 
 
 class Variant(NamedTuple):
@@ -53,6 +57,13 @@ class Prospect:
     drafts: int = 0
     survival: float = 1.0
     """The chance that all of them will be kept."""
+    expected: float = 1.0
+    """Tokens that the round should give."""
+
+    def add_draft(self, chance: float) -> None:
+        self.drafts += 1
+        self.survival *= chance
+        self.expected += self.survival
 
 
 class Planner:
@@ -71,12 +82,31 @@ class Planner:
         self._gained = self._spent = 4.0
         self._lookup_yield = 0.0
         self._plain_rate = self._rate = 0.0
+        self._credit = FIRST_CREDIT
+
+    def rests(self) -> bool:
+        """Whether this round is to look for no drafts at all, since looking has not paid."""
+        if self._credit >= 0 or not self.spec.auto:
+            return False
+        self._credit += ALLOWANCE
+        self._count_round()
+        self.choices["none"] += 1
+        return True
+
+    def charge(self, prospects: list[Prospect], passes: list[Work], host_seconds: float) -> None:
+        """Sets what a round should give against what it should cost: outcomes are too noisy."""
+        *drafting, verifying = passes
+        bits, predict = self._variant.bits if self._variant else self._bits, self.costs.predict
+        seconds = plain = predict(self._bits, Work.of([(1, p.context) for p in prospects]))
+        if drafting or verifying.rows > len(prospects):
+            seconds = predict(self._bits, verifying) + sum(predict(bits, w) for w in drafting)
+        gain = sum(prospect.expected for prospect in prospects) / len(prospects)
+        credit = self._credit + ALLOWANCE + gain - (seconds + host_seconds) / max(plain, 1e-9)
+        self._credit = min(max(credit, -MOST_DEBT), MOST_CREDIT)
 
     def begin(self, prospects: list[Prospect]) -> Variant | None:
         """Starts a round, and says which draft pass to use in it, if any."""
-        self._rounds += 1
-        if self._rounds % FADE_ROUNDS == 0:
-            self._odds.fade()
+        self._count_round()
         plain = self.costs.predict(self._bits, _verify_work(prospects))
         self._plain_rate = len(prospects) / max(plain, 1e-9)
         # Plain decoding is the rate to beat, unless a draft pass was asked for by name.
@@ -159,6 +189,11 @@ class Planner:
         self.choices[choice] += 1
         self._gained = 0.9 * self._gained + tokens
         self._spent = 0.9 * self._spent + min(seconds * self._plain_rate, 2.0 * tokens + 8)
+
+    def _count_round(self) -> None:
+        self._rounds += 1
+        if self._rounds % FADE_ROUNDS == 0:
+            self._odds.fade()
 
     def _overall(self, bits: int, budget: int | None, sampled: bool) -> float:
         prior = WIDTH_PRIORS[bits] * BUDGETS.get(budget or 0, 1.0)
