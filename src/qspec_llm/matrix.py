@@ -1,6 +1,6 @@
 """The one linear format that every quantizer writes and every back end reads."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -160,8 +160,17 @@ def _same(a: NDArray[Any] | None, b: NDArray[Any] | None) -> bool:
     return a is b if a is None or b is None else np.array_equal(a, b)
 
 
-def stack(matrices: Sequence[Matrix]) -> Matrix:
-    """One matrix with the rows of several that stack with one another."""
+def stacked(matrices: Iterable[Matrix]) -> list[Matrix]:
+    """Neighbours that share their format and their inputs become one matrix, for one product."""
+    groups: list[list[Matrix]] = []
+    for matrix in matrices:
+        if not groups or not groups[-1][0].stacks_with(matrix):
+            groups.append([])
+        groups[-1].append(matrix)
+    return list(map(_stack, groups))
+
+
+def _stack(matrices: Sequence[Matrix]) -> Matrix:
     if len(matrices) == 1:
         return matrices[0]
     runs = []

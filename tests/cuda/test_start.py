@@ -108,7 +108,7 @@ def test_a_card_that_cannot_serve_is_named(install, caplog, facts, words, level)
 def test_a_missing_extra_is_named(install, caplog, monkeypatch):
     install()
     monkeypatch.setitem(sys.modules, "triton", None)
-    assert_refused(caplog, "needs triton", "qspec-llm[cuda]")
+    assert_refused(caplog, "needs triton", ".[cuda]")
 
 
 def test_a_model_that_does_not_fit_is_refused_with_the_figures(install, caplog):

@@ -13,7 +13,7 @@ from qspec_llm import checks, machine
 from qspec_llm.backends import _native
 from qspec_llm.batch import Choice, PassResult, Segment
 from qspec_llm.errors import InputError, ModelError
-from qspec_llm.matrix import FLOAT_TYPES, UNIT, Floats, Matrix, Run, Weights, stack
+from qspec_llm.matrix import FLOAT_TYPES, UNIT, Floats, Matrix, Run, Weights, stacked
 from qspec_llm.program import Attend, Embed, Epilogue, Linear, PickRows, Program, StoreKV
 
 GATE = 3
@@ -128,14 +128,10 @@ class _Loader:
             )
             return
 
-        groups: list[list[Matrix]] = []
-        for name, outputs in zip(op.weights, op.outputs, strict=True):
-            matrix = self._weights.matrix(name, (outputs, inputs))
-            if not groups or not groups[-1][0].stacks_with(matrix):
-                groups.append([])
-            groups[-1].append(matrix)
+        parts = zip(op.weights, op.outputs, strict=True)
+        groups = stacked(self._weights.matrix(name, (outputs, inputs)) for name, outputs in parts)
         row = 0
-        for matrix in map(stack, groups):
+        for matrix in groups:
             column, epilogue = row, int(op.epilogue)
             if op.epilogue == Epilogue.SWIGLU and len(groups) > 1:
                 column, epilogue = 0, GATE if row else Epilogue.STORE

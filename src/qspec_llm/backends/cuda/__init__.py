@@ -35,7 +35,8 @@ def open_cuda(program: Program, weights: Weights, options: EngineOptions) -> "Cu
             importlib.import_module(package)
         except (ImportError, OSError) as error:
             raise CudaError(
-                f"the CUDA back end needs {package} ({error}); pip install 'qspec-llm[cuda]'"
+                f"the CUDA back end needs {package} ({error}); "
+                "in QSpec's folder, run: pip install '.[cuda]'"
             ) from None
     from qspec_llm.backends.cuda.start import start
 

@@ -18,7 +18,7 @@ from qspec_llm.backends.cuda.driver import CudaError
 from qspec_llm.backends.cuda.kernels import epilogue, layout
 from qspec_llm.backends.cuda.memory import Budget
 from qspec_llm.errors import ModelError
-from qspec_llm.matrix import UNIT, Floats, Matrix, Run, Weights, stack
+from qspec_llm.matrix import UNIT, Floats, Matrix, Run, Weights, stacked
 from qspec_llm.program import Embed, Epilogue, Linear, Op, Program, StoreKV
 
 STEP: int = layout.STEP.value
@@ -110,14 +110,10 @@ class DeviceWeights:
         if len(op.weights) == 1 and (tied := self.embeddings.get(op.weights[0])):
             gain = np.ones(inputs, np.float32) if norm is None else norm
             return [product(tied, gain, np.arange(tied.outputs), epilogue=int(op.epilogue))]
-        groups: list[list[Matrix]] = []
-        for name, outputs in zip(op.weights, op.outputs, strict=True):
-            matrix = self._weights.matrix(name, (outputs, inputs))
-            if not groups or not groups[-1][0].stacks_with(matrix):
-                groups.append([])
-            groups[-1].append(matrix)
+        parts = zip(op.weights, op.outputs, strict=True)
+        groups = stacked(self._weights.matrix(name, (outputs, inputs)) for name, outputs in parts)
         products, first = [], 0
-        for matrix in map(stack, groups):
+        for matrix in groups:
             rows, column, kind = np.arange(matrix.shape[0]), first, int(op.epilogue)
             if op.epilogue == Epilogue.SWIGLU and len(groups) > 1:
                 column, kind = 0, (epilogue.GATE if first else epilogue.STORE).value
