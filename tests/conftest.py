@@ -1,10 +1,12 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
 from support import SMOL
 
 from qspec_llm import LLM
+from qspec_llm.speculation import drafter
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -17,6 +19,21 @@ def cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("QSPEC_CACHE", str(folder))
         yield folder
+
+
+@pytest.fixture
+def scripted_clock(monkeypatch):
+    """Shows the planner a machine where drafts pay, so that its choices ignore this one's load."""
+    record = drafter.Drafter._record_cost
+
+    def scripted(self, bits, segments, result):
+        attention = 1e-3 * sum(segment.tokens_read for segment in segments)
+        products = bits / 16 * (1 + 0.01 * sum(len(segment.tokens) for segment in segments))
+        times = {"seconds": products + attention, "attention_seconds": attention}
+        record(self, bits, segments, result._replace(**times))
+
+    monkeypatch.setattr(drafter.Drafter, "_record_cost", scripted)
+    monkeypatch.setattr(drafter, "time", SimpleNamespace(perf_counter=lambda: 0.0))
 
 
 @pytest.fixture(scope="session")

@@ -78,7 +78,7 @@ def test_sparse_drafts_and_the_prefix_cache_change_no_bit():
 
 @pytest.mark.skipif(not cuda.card(), reason="the interpreter takes minutes for each token")
 @pytest.mark.parametrize("draft", ["a4", "a8+sparse", "a4+lookup", "auto"])
-def test_drafts_change_no_bit_of_a_real_model(draft):
+def test_drafts_change_no_bit_of_a_real_model(draft, scripted_clock):
     prompts = ["The history of Paris. " * 100, "def fibonacci(n):", "1, 2, 3,"]
     params = [greedy(48, logprobs=2), SamplingParams(max_tokens=48, seed=1, top_p=0.9), greedy(48)]
     off, on = (

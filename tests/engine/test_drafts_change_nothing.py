@@ -7,6 +7,7 @@ from support import COUNT, EAGER_TO_END, PARIS, answers, greedy
 from qspec_llm import LLM, SamplingParams
 from qspec_llm.quantize.pipeline import builtin_text
 
+pytestmark = pytest.mark.usefixtures("scripted_clock")
 DRAFTS = ["a4", "a8", "sparse", "lookup", "a8+sparse", "a4+sparse+lookup", "auto"]
 
 
@@ -50,7 +51,8 @@ def test_the_papers_draft_on_twenty_prompts(smol, twenty, k):
 def long_and_short(smol_off):
     # One context well past the smallest sparse budget, one that grows past it, one within it.
     prompts = [builtin_text()[:2400], builtin_text()[:1150], COUNT]
-    params = [SamplingParams(max_tokens=40, temperature=0.7, seed=1, n=2, logprobs=1)]
+    # Hot, so that even the closest drafts are sometimes wrong.
+    params = [SamplingParams(max_tokens=40, temperature=1.5, seed=1, n=2, logprobs=1)]
     params += [greedy(40, logprobs=1)] * 2
     return (prompts, params), answers(smol_off.generate(prompts, params))
 
