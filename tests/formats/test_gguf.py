@@ -208,5 +208,5 @@ def test_what_is_not_supported_is_refused_by_name(model, tmp_path, extra, named)
 
 def test_a_missing_extra_is_named(f16, monkeypatch):
     monkeypatch.setitem(sys.modules, "gguf", None)
-    with pytest.raises(ModelError, match=r"qspec-llm\[gguf\]"):
+    with pytest.raises(ModelError, match="gguf extra: pip install gguf"):
         open_model(str(f16))
