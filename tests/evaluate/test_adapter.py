@@ -73,6 +73,17 @@ def test_answers_equal_those_of_transformers(ours, theirs):
         ours.generate_until(requests("generate_until", (COUNT, {"num_beams": 2})))
 
 
+@pytest.mark.parametrize("name", ["gsm8k", "math", "mbpp", "humaneval"])
+def test_a_model_that_would_end_its_turn_at_once_still_answers(ours, data, name):
+    turn = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nHello! How can I help you today?"
+    _, settings = HarnessTask(name, read_splits(name, data), limit=1).instances[0].args
+    short = {"max_gen_toks": 4, "until": []}
+    asked = requests("generate_until", (turn, short), (turn, settings | short))
+    unprompted, answer = ours.generate_until(asked)
+    assert unprompted == ""
+    assert answer != ""
+
+
 def test_the_study_gives_the_harness_s_scores_on_transformers(theirs, data, tmp_path):
     tasks = [HarnessTask(n, read_splits(n, data)) for n in ("wikitext", "piqa", "winogrande")]
     results = Study(SMOL, EngineOptions(), ["w16a16"], tmp_path).run(tasks, lambda *_: None)

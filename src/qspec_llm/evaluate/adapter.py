@@ -20,7 +20,15 @@ from qspec_llm.results import CompletionOutput, RequestOutput
 
 Pair = tuple[list[int], list[int]]
 """A context and its continuation."""
-SAMPLING_FIELDS = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "seed"}
+SAMPLING_FIELDS = {
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "seed",
+    "min_tokens",
+}
 
 
 @register_model("qspec")
