@@ -14,6 +14,7 @@ def test_every_task_runs_and_a_stopped_run_resumes(tiny_model, data, tmp_path):
     flags = ["--data", data, "--output", tmp_path / "out", "--run-generated-code"]
     first = qspec("eval", tiny_model, "--task", "all", "--limit", 2, "--json", *flags)
     results = {result["task"]: result for result in json.loads(first.stdout)["results"]}
+    assert results.pop("gsm8k_flexible")["samples"] == 2
     assert list(results) == list(TASKS)
     for name, result in results.items():
         scores = result["scores"]

@@ -4,13 +4,16 @@ from statistics import fmean, stdev
 import numpy as np
 import psutil
 import pytest
+from support import SMOL
 
 from qspec_llm import InputError
+from qspec_llm.evaluate.adapter import QSpecLM
 from qspec_llm.evaluate.data import read_splits
 from qspec_llm.evaluate.harness_task import HarnessTask
 from qspec_llm.evaluate.programs import runs_to_its_end
 from qspec_llm.evaluate.report import paired_interval
-from qspec_llm.evaluate.store import open_samples
+from qspec_llm.evaluate.run import _results
+from qspec_llm.evaluate.store import Sample, open_samples
 
 
 @pytest.mark.parametrize(
@@ -27,6 +30,21 @@ def test_answers_are_scored_and_share_one_prefix(data, name, right, wrong):
     assert (task.score(0, [right]), task.score(0, [wrong])) == (1, 0)
     first, second = (request.args[0] for request in task.instances[:2])
     assert name == "humaneval" or first[:250] == second[:250]
+
+
+def test_an_answer_in_another_format_counts_only_in_the_flexible_score(data):
+    task = HarnessTask("gsm8k", read_splits("gsm8k", data))
+    columns = {
+        column: [Sample(0, column, task.score(0, [text]), [text], [1])]
+        for column, text in (("w4a16", " 20 + 5 = 25\n#### 25"), ("w4a4", " She has 25 pens."))
+    }
+    scores = {r.task: [s.value for s in r.scores.values()] for r in _results(task, columns)}
+    assert scores == {"gsm8k": [1, 0], "gsm8k_flexible": [1, 1]}
+
+
+def test_a_real_model_goes_on_to_write_the_body_of_a_function(data):
+    task = HarnessTask("humaneval", read_splits("humaneval", data), limit=1)
+    assert task.score(0, QSpecLM(SMOL).generate_until(task.instances)) == 1
 
 
 def test_a_program_is_held_to_its_limits(tmp_path, monkeypatch):

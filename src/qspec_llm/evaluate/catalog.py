@@ -18,6 +18,8 @@ class TaskSpec:
     hub: tuple[str, str | None]
     """The data set on the Hugging Face hub, and its configuration."""
     filter: str = "none"
+    flexible_filter: str | None = None
+    """Reads the same answers whatever their format, for a second score."""
     generates: bool = True
     runs_code: bool = False
     changes: Mapping[str, object] = field(default_factory=dict)
@@ -57,6 +59,7 @@ TASKS = {
         {"question": str, "answer": str},
         ("openai/gsm8k", "main"),
         filter="strict-match",
+        flexible_filter="flexible-extract",
         # The same examples before every problem, so that the prefix cache computes them once.
         changes={"fewshot_config": {"sampler": "first_n"}},
     ),
@@ -83,5 +86,8 @@ TASKS = {
         ("openai/openai_humaneval", None),
         filter="create_test",
         runs_code=True,
+        # Where a line break and the indent after it are one token, a prompt that ends in a bare
+        # line break tells the model that the function is over.
+        changes={"doc_to_text": "{{prompt.rstrip()}}"},
     ),
 }

@@ -47,14 +47,14 @@ class HarnessTask(ConfigurableTask):  # type: ignore[misc]
         imports = doc.get("test_imports")
         return "\n".join([*map(str, imports), target]) if imports else target
 
-    def score(self, index: int, responses: list[Any]) -> Any:
+    def score(self, index: int, responses: list[Any], filter_name: str | None = None) -> Any:
         """One sample's part of the task's metric."""
         requests = self.samples[index]
         for request, response in zip(requests, responses, strict=True):
             request.resps = [response]
         for pipeline in self._filters:
             pipeline.apply(requests)
-        results = [request.filtered_resps[self.spec.filter] for request in requests]
+        results = [request.filtered_resps[filter_name or self.spec.filter] for request in requests]
         with _quietly():
             value = self.process_results(requests[0].doc, results)[self.spec.metric]
         return list(value) if isinstance(value, tuple) else float(value)

@@ -37,10 +37,7 @@ class Study:
             generating = [task for task in tasks if task.spec.generates]
             drafted = self._column(DRAFTED, BASELINE, self.options.draft, generating, progress)
             found[DRAFTED] = found[BASELINE] | drafted
-        return [
-            summarize(t.name, t.spec.metric, t.total, {c: found[c][t.name] for c in found})
-            for t in tasks
-        ]
+        return [r for t in tasks for r in _results(t, {c: found[c][t.name] for c in found})]
 
     def _column(
         self, column: str, precision: str, draft: str, tasks: list[HarnessTask], progress: Progress
@@ -69,6 +66,19 @@ class Study:
                     progress(label, done := done + len(group), len(keys))
                 found[task.name] = [file.samples[key] for key in keys]
         return found
+
+
+def _results(task: HarnessTask, columns: dict[str, list[Sample]]) -> Iterator[TaskResult]:
+    yield summarize(task.name, task.spec.metric, task.total, columns)
+    if flexible := task.spec.flexible_filter:
+        rescored = {
+            column: [
+                Sample(s.index, s.key, task.score(s.index, s.responses, flexible), s.responses)
+                for s in samples
+            ]
+            for column, samples in columns.items()
+        }
+        yield summarize(f"{task.name}_flexible", task.spec.metric, task.total, rescored)
 
 
 Computed = Iterator[list[tuple[int, list[Any], dict[str, Any]]]]
