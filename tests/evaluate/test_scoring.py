@@ -45,6 +45,7 @@ def test_an_answer_in_another_format_counts_only_in_the_flexible_score(data):
 def test_a_real_model_goes_on_to_write_the_body_of_a_function(data):
     task = HarnessTask("humaneval", read_splits("humaneval", data), limit=1)
     assert task.score(0, QSpecLM(SMOL).generate_until(task.instances)) == 1
+    assert {"\ndef", "\n```"} < set(task.instances[0].args[1]["until"])
 
 
 def test_a_program_is_held_to_its_limits(tmp_path, monkeypatch):

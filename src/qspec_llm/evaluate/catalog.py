@@ -24,6 +24,7 @@ class TaskSpec:
     runs_code: bool = False
     changes: Mapping[str, object] = field(default_factory=dict)
     """To the harness's recipe."""
+    more_stops: tuple[str, ...] = ()
 
 
 TASKS = {
@@ -89,5 +90,6 @@ TASKS = {
         # Where a line break and the indent after it are one token, a prompt that ends in a bare
         # line break tells the model that the function is over.
         changes={"doc_to_text": "{{prompt.rstrip()}}"},
+        more_stops=("\n```",),  # A chat model closes a code block and explains, after right code.
     ),
 }

@@ -30,8 +30,10 @@ class HarnessTask(ConfigurableTask):  # type: ignore[misc]
             with _our_code_runner():
                 recipe = load_yaml(Path(lm_eval.tasks.__file__).parent / self.spec.recipe)
             if self.spec.generates:
+                settings = recipe["generation_kwargs"]
+                stops = [*settings["until"], *self.spec.more_stops]
                 # A chat model may take "Answer:" for the end of the user's turn, and say nothing.
-                recipe["generation_kwargs"] = {**recipe["generation_kwargs"], "min_tokens": 1}
+                recipe["generation_kwargs"] = {**settings, "until": stops, "min_tokens": 1}
             super().__init__(config={**recipe, "training_split": None, **self.spec.changes})
             self.build_all_requests(limit=limit)
         for request in self.instances:
