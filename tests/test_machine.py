@@ -63,6 +63,8 @@ def test_threads_stay_within_the_affinity_mask(tiny_model):
 @pytest.mark.parametrize(("processor", "kernels"), [("Nehalem", "portable"), ("Haswell", "avx2")])
 def test_an_old_processor_answers(tiny_model, processor, kernels):
     answer_under([], tiny_model)  # Quantizes it, which is slow under emulation.
-    printed = answer_under([program("qemu-x86_64"), "-cpu", processor], tiny_model)
+    # NumPy's BLAS must not be held to a choice of kernels that was made for the real processor.
+    emulator = [program("qemu-x86_64"), "-cpu", processor, "-U", "OPENBLAS_CORETYPE"]
+    printed = answer_under(emulator, tiny_model)
     assert printed.startswith(f"cpu ({kernels},")
     assert printed.endswith(" 5\n")
