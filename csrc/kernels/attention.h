@@ -7,22 +7,6 @@ constexpr int kPageVectors = kPageTokens / kLanes;
 constexpr int vectors_for(int queries) { return 5 * queries < kRegisters ? 4 : 2; }
 constexpr int kMaximumAt = kSpanPages, kSumAt = kSpanPages + 1;
 
-// Fetches the pages that are read next, a little from every other one in turn, then the rest:
-// several streams fill the memory bus better than one.
-struct Fetcher {
-  const uint16_t* const* pages;
-  int count, page_size, index = 0, offset = 0;
-  QSPEC_INLINE void advance(int vectors) {
-    if (index >= count) return;
-    for (int line = 0; line < vectors * kLanes; line += 32) prefetch(pages[index] + offset + line);
-    if ((index += 2) < count) return;
-    index &= 1;
-    if ((offset += vectors * kLanes) < page_size) return;
-    offset = 0;
-    index = index ? count : 1;
-  }
-};
-
 struct Span {
   int count, next_count;
   int first_token[kSpanPages];

@@ -1,25 +1,6 @@
 // One tile of outputs against every row. Within a block the sums are exact integers, and blocks
 // are added in column order, so a row's result cannot depend on its neighbours.
 
-constexpr int kPair = 2 * sizeof(I);
-
-// Fetches weights before they are read. Eight streams take the next 32 KiB, a little from each
-// memory page in turn. An Ice Lake core reads a quarter faster so; a busy Zen 3 core loses more
-// to working out the addresses than it gains.
-struct Lookahead {
-  uintptr_t at;
-  int step;  // For each pair of vectors. Row groups share a tile's fetching, so it may be less.
-  template <bool EightStreams = kEightStreams>
-  QSPEC_INLINE void advance(bool whole_pair = true) {
-    constexpr uintptr_t kPage = 4096, kWindow = 8 * kPage, kPiece = kPair < 64 ? 64 : kPair;
-    uintptr_t to = at + 2048;
-    if constexpr (EightStreams)
-      to = (at | (kWindow - 1)) + 1 + at / kPiece % 8 * kPage + (at / 8 & (kPage - kPiece));
-    for (uintptr_t line = 0; line < kPiece; line += 64) prefetch(reinterpret_cast<char*>(to + line));
-    at += whole_pair ? step : step / 2;
-  }
-};
-
 QSPEC_INLINE void load_floats(bool wide, const char*& w, F (&out)[2]) {
   for (int t = 0; t < 2; t++)
     out[t] = wide ? load<F>(w + t * sizeof(F)) : widen(load<H>(w + t * sizeof(H)));

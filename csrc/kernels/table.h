@@ -1,5 +1,6 @@
 // Every kernel, compiled for the instruction set of the including file.
 #include "exp.h"
+#include "fetch.h"
 #include "prepare.h"
 #include "linear.h"
 #include "store_kv.h"

@@ -1,0 +1,50 @@
+// Fetches weights and cache pages before they are read. No result depends on how.
+
+// Zen 4 and Zen 5 cores read about a fifth faster from one stream, fetched far ahead, than from eight.
+QSPEC_INLINE bool one_far_stream() {
+#ifdef __AVX512F__
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
+constexpr int kPair = 2 * sizeof(I);
+
+// For weights. Eight streams take the next 32 KiB, a little from each memory page in turn. An Ice
+// Lake core reads a quarter faster so; a busy Zen 3 core loses more to working out the addresses
+// than it gains.
+struct Lookahead {
+  uintptr_t at;
+  int step;  // For each pair of vectors. Row groups share a tile's fetching, so it may be less.
+  template <bool EightStreams = kEightStreams>
+  QSPEC_INLINE void advance(bool whole_pair = true) {
+    constexpr uintptr_t kPage = 4096, kWindow = 8 * kPage, kPiece = kPair < 64 ? 64 : kPair;
+    uintptr_t to = at + 2048;
+    if (one_far_stream()) to = at + 2 * kPage;
+    else if constexpr (EightStreams)
+      to = (at | (kWindow - 1)) + 1 + at / kPiece % 8 * kPage + (at / 8 & (kPage - kPiece));
+    for (uintptr_t line = 0; line < kPiece; line += 64) prefetch(reinterpret_cast<char*>(to + line));
+    at += whole_pair ? step : step / 2;
+  }
+};
+
+// For the cache pages that are read next. Several streams take a little from every other page in
+// turn, then the rest.
+struct Fetcher {
+  const uint16_t* const* pages;
+  int count, page_size, index = 0, offset = 0;
+  QSPEC_INLINE void advance(int vectors) {
+    if (index >= count) return;
+    for (int line = 0; line < vectors * kLanes; line += 32) prefetch(pages[index] + offset + line);
+    if (one_far_stream()) {
+      if ((offset += vectors * kLanes) >= page_size) offset = 0, index++;
+      return;
+    }
+    if ((index += 2) < count) return;
+    index &= 1;
+    if ((offset += vectors * kLanes) < page_size) return;
+    offset = 0;
+    index = index ? count : 1;
+  }
+};
