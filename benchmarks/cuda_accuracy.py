@@ -10,7 +10,7 @@ import numpy as np
 from cuda_setup import header, numbers, row
 
 from qspec_llm.backends import open_backend
-from qspec_llm.batch import Segment, pages_for
+from qspec_llm.core.rows import Segment, pages_for
 from qspec_llm.loading import load_model
 from qspec_llm.models import build_program
 from qspec_llm.quantize.pipeline import builtin_text

@@ -16,7 +16,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from qspec_llm.backends.cuda import parts, tiles
 from qspec_llm.backends.cuda.stages import Stage
-from qspec_llm.batch import KeptScores, Segment, pages_for
+from qspec_llm.core.rows import KeptScores, Segment, pages_for
 from qspec_llm.loading import read_config
 from qspec_llm.models import build_program
 

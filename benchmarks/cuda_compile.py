@@ -24,10 +24,10 @@ from qspec_llm.backends.cuda.self_check import LastLayer
 from qspec_llm.backends.cuda.stages import Stage
 from qspec_llm.backends.cuda.tables import Selection
 from qspec_llm.checkpoint.random_weights import RandomWeights
+from qspec_llm.core.matrix import Matrix, Run, bfloat16
+from qspec_llm.core.options import EngineOptions
 from qspec_llm.loading import read_config
-from qspec_llm.matrix import Matrix, Run, bfloat16
 from qspec_llm.models import build_program
-from qspec_llm.options import EngineOptions
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 """The most that one program may take."""

@@ -4,8 +4,8 @@ from statistics import median
 
 from qspec_llm.backends import open_backend
 from qspec_llm.checkpoint.random_weights import RandomWeights
+from qspec_llm.core.options import EngineOptions
 from qspec_llm.models import build_program
-from qspec_llm.options import EngineOptions
 
 
 def numbers(text):

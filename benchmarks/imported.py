@@ -12,7 +12,8 @@ import statistics
 import subprocess
 import time
 
-from qspec_llm import LLM, SamplingParams, machine
+from qspec_llm import LLM, SamplingParams
+from qspec_llm.core import machine
 
 
 def qspec_speed(llm: LLM, tokens: int) -> float:

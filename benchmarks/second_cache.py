@@ -5,9 +5,9 @@ QSpec does neither. This exists to measure what sharing the weights and the cach
 
 from dataclasses import dataclass, field, replace
 
-from qspec_llm.batch import Segment
+from qspec_llm.core.options import EngineOptions
+from qspec_llm.core.rows import Segment
 from qspec_llm.engine import Engine
-from qspec_llm.options import EngineOptions
 
 
 @dataclass

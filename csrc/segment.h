@@ -7,7 +7,7 @@
 
 namespace qspec {
 
-// One sequence's rows in a pass: the fields of batch.Segment.
+// One sequence's rows in a pass: the fields of rows.Segment.
 struct Segment {
   std::vector<int32_t> tokens, pages, targets, history;
   int start = 0, outputs = 0, logprobs = -1, prompt_logprobs = -1, tail = 0;

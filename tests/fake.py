@@ -5,10 +5,10 @@ from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
 
-from qspec_llm.batch import PAGE_TOKENS, Choice, PassResult
+from qspec_llm.core.options import EngineOptions
+from qspec_llm.core.program import Program
+from qspec_llm.core.rows import PAGE_TOKENS, Choice, PassResult
 from qspec_llm.engine import Engine
-from qspec_llm.options import EngineOptions
-from qspec_llm.program import Program
 
 VOCAB = 1 << 20
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from qspec_llm import SamplingParams
-from qspec_llm.batch import Segment, pages_for
+from qspec_llm.core.rows import Segment, pages_for
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COUNT = "1, 2, 3, 4, 5,"

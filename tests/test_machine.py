@@ -6,7 +6,7 @@ import sys
 import pytest
 from support import program
 
-from qspec_llm import machine
+from qspec_llm.core import machine
 
 
 def tree(root, files):

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qspec_llm.errors import InputError
+from qspec_llm.core.errors import InputError
 from qspec_llm.text import text_files
 from qspec_llm.text.prompt_files import read_documents, read_prompts
 

@@ -7,16 +7,16 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
-from qspec_llm import checks, machine
-from qspec_llm.assets import ModelAssets
 from qspec_llm.backends import Backend, DeviceBackend, open_backend
-from qspec_llm.batch import PAGE_TOKENS, Choice, Constraint, Segment, pages_for
-from qspec_llm.errors import InputError, ModelError
+from qspec_llm.core import checks, machine
+from qspec_llm.core.assets import ModelAssets
+from qspec_llm.core.errors import InputError, ModelError
+from qspec_llm.core.options import PRECISIONS, DraftSpec, EngineOptions
+from qspec_llm.core.params import SamplingParams
+from qspec_llm.core.results import Piece, RequestOutput, Source, Stats
+from qspec_llm.core.rows import PAGE_TOKENS, Choice, Constraint, Segment, pages_for
 from qspec_llm.generation import Generation
 from qspec_llm.models import build_program
-from qspec_llm.options import PRECISIONS, DraftSpec, EngineOptions
-from qspec_llm.params import SamplingParams
-from qspec_llm.results import Piece, RequestOutput, Source, Stats
 from qspec_llm.scheduling.pages import PagePool
 from qspec_llm.scheduling.scheduler import Scheduler
 from qspec_llm.scheduling.sequence import Sequence

@@ -4,10 +4,9 @@ import hashlib
 import math
 from collections.abc import Iterable
 
-from qspec_llm.batch import Choice, Constraint, Sampling
-from qspec_llm.errors import QSpecError
-from qspec_llm.params import SamplingParams
-from qspec_llm.results import (
+from qspec_llm.core.errors import QSpecError
+from qspec_llm.core.params import SamplingParams
+from qspec_llm.core.results import (
     CompletionOutput,
     FinishReason,
     Logprob,
@@ -16,6 +15,7 @@ from qspec_llm.results import (
     Source,
     TokenLogprobs,
 )
+from qspec_llm.core.rows import Choice, Constraint, Sampling
 from qspec_llm.scheduling.sequence import Sequence
 from qspec_llm.text.stream import Detokenizer, StopMatcher
 from qspec_llm.text.tokenizer import Tokenizer

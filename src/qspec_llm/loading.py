@@ -11,7 +11,6 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from qspec_llm.assets import ModelAssets
 from qspec_llm.checkpoint import hub
 from qspec_llm.checkpoint.files import read_json
 from qspec_llm.checkpoint.foreign import ForeignWeights
@@ -22,8 +21,9 @@ from qspec_llm.checkpoint.packed import read_scheme
 from qspec_llm.checkpoint.random_weights import RandomWeights
 from qspec_llm.checkpoint.reader import is_checkpoint, read_checkpoint, read_description
 from qspec_llm.checkpoint.transformers_folder import read_folder, read_folder_config
-from qspec_llm.errors import ModelError
-from qspec_llm.matrix import Run
+from qspec_llm.core.assets import ModelAssets
+from qspec_llm.core.errors import ModelError
+from qspec_llm.core.matrix import Run
 from qspec_llm.models import build_program
 
 log = logging.getLogger(__name__)

@@ -11,10 +11,10 @@ from typing import Any, BinaryIO, Protocol
 
 import xxhash
 
+from qspec_llm.core.errors import InputError, QSpecError
+from qspec_llm.core.params import SamplingParams
+from qspec_llm.core.results import RequestOutput, Stats
 from qspec_llm.engine import Engine
-from qspec_llm.errors import InputError, QSpecError
-from qspec_llm.params import SamplingParams
-from qspec_llm.results import RequestOutput, Stats
 from qspec_llm.text.prompt_files import PromptRecord
 
 LINE_START = b'{"index": '

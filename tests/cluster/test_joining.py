@@ -16,8 +16,8 @@ from support import COUNT, assert_refused, greedy, qspec
 
 from qspec_llm import LLM, InputError, ModelError
 from qspec_llm.backends import cpu
+from qspec_llm.core.options import EngineOptions
 from qspec_llm.loading import cached_checkpoint, load_model, open_model
-from qspec_llm.options import EngineOptions
 from qspec_llm.quantize.pipeline import QuantizeOptions, quantize
 from qspec_llm.text.prompt_files import read_prompts
 

@@ -13,7 +13,7 @@ from cluster.processes import alive, replicas
 from server.harness import ENDLESS, aborting, joined, serve, wait_until
 from support import COUNT, PARIS, SMOL
 
-from qspec_llm import machine
+from qspec_llm.core import machine
 
 pytestmark = pytest.mark.skipif(machine.usable_cores() < 2, reason="each replica needs a core")
 

@@ -8,7 +8,7 @@ from native.test_attention import PAGES, attention, part, sequences
 from support import relative_error
 
 from qspec_llm.backends.cuda.scratch import Limits
-from qspec_llm.batch import KeptScores
+from qspec_llm.core.rows import KeptScores
 from qspec_llm.speculation.sparse import select_pages
 
 LENGTH = 270

@@ -8,9 +8,9 @@ from support import SMOL, answers, greedy, relative_error
 
 from qspec_llm import LLM, SamplingParams
 from qspec_llm.backends.cuda.backend import CudaBackend
-from qspec_llm.batch import Segment
+from qspec_llm.core.options import EngineOptions
+from qspec_llm.core.rows import Segment
 from qspec_llm.engine import Engine
-from qspec_llm.options import EngineOptions
 
 PROMPTS = [[5, 6, 7] * 5, [9, 8]]
 PARAMS = [

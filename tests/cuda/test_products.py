@@ -7,8 +7,8 @@ from support import relative_error
 
 from qspec_llm.backends.cuda.driver import CudaError
 from qspec_llm.backends.cuda.kernels import product_int4
-from qspec_llm.batch import Segment
-from qspec_llm.matrix import Matrix
+from qspec_llm.core.matrix import Matrix
+from qspec_llm.core.rows import Segment
 
 # With a card, all of tests/native runs on it. These are quick enough for the interpreter too.
 test_formats = shared.test_every_format_matches_the_reference_at_every_width

@@ -8,7 +8,7 @@ from native import test_sampler as shared
 from native.programs import identity_model, reference
 
 from qspec_llm.backends.cuda import tiles
-from qspec_llm.batch import KeptScores, Sampling, Segment
+from qspec_llm.core.rows import KeptScores, Sampling, Segment
 
 test_ties = shared.test_ties_go_to_the_lower_id_and_an_empty_mask_gives_no_token
 

@@ -14,9 +14,9 @@ from qspec_llm.backends import open_backend
 from qspec_llm.backends.cuda import driver, self_check, start
 from qspec_llm.backends.cuda.backend import CudaBackend
 from qspec_llm.backends.cuda.driver import Card, CudaError
+from qspec_llm.core.errors import InputError, ModelError
+from qspec_llm.core.options import EngineOptions
 from qspec_llm.engine import Engine
-from qspec_llm.errors import InputError, ModelError
-from qspec_llm.options import EngineOptions
 
 
 class Driver:

@@ -4,7 +4,7 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qspec_llm.assets import TextAssets
+from qspec_llm.core.assets import TextAssets
 from qspec_llm.text.stream import Detokenizer, StopMatcher
 from qspec_llm.text.tokenizer import Tokenizer
 

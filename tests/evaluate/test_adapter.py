@@ -10,11 +10,11 @@ from server.harness import serve
 from support import COUNT, SMOL
 
 from qspec_llm import InputError
+from qspec_llm.core.options import EngineOptions
 from qspec_llm.evaluate.adapter import QSpecLM
 from qspec_llm.evaluate.data import read_splits
 from qspec_llm.evaluate.harness_task import HarnessTask
 from qspec_llm.evaluate.run import Study
-from qspec_llm.options import EngineOptions
 
 LONG = "Every morning the baker lit the oven, weighed the flour and opened the shop at six. " * 3
 

@@ -21,7 +21,7 @@ from support import PARIS, answers, assert_refused, greedy, qspec, relative_erro
 from qspec_llm import LLM
 from qspec_llm.backends import open_backend
 from qspec_llm.checkpoint import foreign
-from qspec_llm.errors import ModelError
+from qspec_llm.core.errors import ModelError
 from qspec_llm.loading import cached_checkpoint, load_model, open_model
 from qspec_llm.models import build_program
 

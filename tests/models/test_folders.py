@@ -17,7 +17,7 @@ from support import PARIS, SMOL, assert_refused, greedy, qspec, relative_error
 
 from qspec_llm import LLM
 from qspec_llm.checkpoint import hub
-from qspec_llm.errors import InputError, ModelError
+from qspec_llm.core.errors import InputError, ModelError
 from qspec_llm.loading import locate, open_model
 
 

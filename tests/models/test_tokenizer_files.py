@@ -10,7 +10,7 @@ from foreign_models import edit_json, sentencepiece_vocabulary
 from support import PARIS, greedy
 
 from qspec_llm import LLM
-from qspec_llm.errors import InputError, ModelError
+from qspec_llm.core.errors import InputError, ModelError
 from qspec_llm.loading import load_model, open_model
 from qspec_llm.text.tokenizer import Tokenizer
 

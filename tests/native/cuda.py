@@ -7,7 +7,7 @@ import pytest
 
 from qspec_llm.backends.cuda import interpreting, usable_card
 from qspec_llm.backends.cuda.driver import CudaError
-from qspec_llm.options import EngineOptions
+from qspec_llm.core.options import EngineOptions
 
 INTERPRETER_ASKED_FOR = interpreting()
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from support import program
 
-from qspec_llm import machine
+from qspec_llm.core import machine
 
 ROOT = Path(__file__).parents[2]
 SANITIZE = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS"

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from qspec_llm.backends.reference import ReferenceBackend
-from qspec_llm.matrix import Matrix, Run
-from qspec_llm.program import Buffer, Embed, Linear, PickRows, Program
+from qspec_llm.core.matrix import Matrix, Run
+from qspec_llm.core.program import Buffer, Embed, Linear, PickRows, Program
 
 HIDDEN, QKV, ATTENDED, INNER, LOGITS = Buffer
 

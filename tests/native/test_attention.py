@@ -3,8 +3,8 @@ import pytest
 from native.programs import ATTENDED, LOGITS, QKV, Tensors, floats, program, reference
 from support import relative_error
 
-from qspec_llm.batch import Segment, pages_for
-from qspec_llm.program import Attend, Embed, Linear, PickRows, StoreKV
+from qspec_llm.core.program import Attend, Embed, Linear, PickRows, StoreKV
+from qspec_llm.core.rows import Segment, pages_for
 
 PAGES = 64
 SHAPES = {

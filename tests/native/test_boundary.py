@@ -5,7 +5,7 @@ import pytest
 from native.programs import identity_model
 
 from qspec_llm.backends.cpu import CpuBackend
-from qspec_llm.batch import Sampling, Segment
+from qspec_llm.core.rows import Sampling, Segment
 
 GOOD_SEGMENT = {"tokens": [5], "start": 16, "pages": [0, 1]}
 BAD_SEGMENTS = [

@@ -13,9 +13,9 @@ from native.programs import (
 )
 from support import relative_error
 
-from qspec_llm.batch import Segment
-from qspec_llm.matrix import Matrix, Run, bfloat16
-from qspec_llm.program import Embed, Epilogue, Linear, PickRows
+from qspec_llm.core.matrix import Matrix, Run, bfloat16
+from qspec_llm.core.program import Embed, Epilogue, Linear, PickRows
+from qspec_llm.core.rows import Segment
 
 WIDTH, OUTPUTS = 576, 75
 

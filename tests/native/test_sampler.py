@@ -3,7 +3,7 @@ import pytest
 from native.programs import identity_model, reference
 
 from qspec_llm.backends.cpu import CpuBackend
-from qspec_llm.batch import Sampling, Segment
+from qspec_llm.core.rows import Sampling, Segment
 
 VOCAB = 203
 

@@ -11,7 +11,7 @@ import transformers
 from server.harness import joined, serve
 from support import PARIS
 
-from qspec_llm.assets import TextAssets
+from qspec_llm.core.assets import TextAssets
 from qspec_llm.server.bodies import ChatBody
 from qspec_llm.server.chat import ChatWriter
 from qspec_llm.server.served import ServedModel

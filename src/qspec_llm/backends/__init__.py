@@ -7,11 +7,11 @@ from qspec_llm.backends.cpu import CpuBackend
 from qspec_llm.backends.cuda import open_cuda
 from qspec_llm.backends.cuda.driver import CudaError, NoCardError, find_card
 from qspec_llm.backends.reference import ReferenceBackend
-from qspec_llm.batch import PassResult, QueuedPass, Segment
-from qspec_llm.errors import InputError
-from qspec_llm.matrix import Floats, Weights
-from qspec_llm.options import EngineOptions
-from qspec_llm.program import Program
+from qspec_llm.core.errors import InputError
+from qspec_llm.core.matrix import Floats, Weights
+from qspec_llm.core.options import EngineOptions
+from qspec_llm.core.program import Program
+from qspec_llm.core.rows import PassResult, QueuedPass, Segment
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qspec_llm.batch import Segment
+from qspec_llm.core.rows import Segment
 
 _Floats = NDArray[np.float32]
 _Bytes = NDArray[np.uint8]

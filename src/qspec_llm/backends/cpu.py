@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qspec_llm import checks, machine
 from qspec_llm.backends import _native
-from qspec_llm.batch import Choice, PassResult, Segment
-from qspec_llm.errors import InputError, ModelError
-from qspec_llm.matrix import FLOAT_TYPES, UNIT, Floats, Matrix, Run, Weights, stacked
-from qspec_llm.program import Attend, Embed, Epilogue, Linear, PickRows, Program, StoreKV
+from qspec_llm.core import checks, machine
+from qspec_llm.core.errors import InputError, ModelError
+from qspec_llm.core.matrix import FLOAT_TYPES, UNIT, Floats, Matrix, Run, Weights, stacked
+from qspec_llm.core.program import Attend, Embed, Epilogue, Linear, PickRows, Program, StoreKV
+from qspec_llm.core.rows import Choice, PassResult, Segment
 
 GATE = 3
 """The native epilogue silu(target) * output, for a gate and up that differ in format."""

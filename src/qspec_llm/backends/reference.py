@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 
 from qspec_llm.backends.reference_linear import inverse_rms, linear
 from qspec_llm.backends.reference_sampling import choose_rows
-from qspec_llm.batch import PAGE_TOKENS, SCORED_ROWS, PassResult, Segment, pages_for
-from qspec_llm.matrix import Floats, Matrix, Weights
-from qspec_llm.program import (
+from qspec_llm.core.matrix import Floats, Matrix, Weights
+from qspec_llm.core.program import (
     Attend,
     Buffer,
     Embed,
@@ -22,6 +21,7 @@ from qspec_llm.program import (
     Program,
     StoreKV,
 )
+from qspec_llm.core.rows import PAGE_TOKENS, SCORED_ROWS, PassResult, Segment, pages_for
 
 HALF_MAX = 65504
 

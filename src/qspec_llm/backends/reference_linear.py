@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from qspec_llm.matrix import Floats, Matrix, Run, butterflies
+from qspec_llm.core.matrix import Floats, Matrix, Run, butterflies
 
 CODE_LIMITS = {4: 8, 8: 128, 16: 127 * 256}
 """Codes run from -limit to limit - 1. The widest also splits into two signed bytes."""

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from qspec_llm.batch import Choice, Sampling, Segment
-from qspec_llm.matrix import Floats
+from qspec_llm.core.matrix import Floats
+from qspec_llm.core.rows import Choice, Sampling, Segment
 
 Doubles = NDArray[np.float64]
 

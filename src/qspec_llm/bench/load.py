@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
-from qspec_llm import checks
-from qspec_llm.errors import InputError, QSpecError
+from qspec_llm.core import checks
+from qspec_llm.core.errors import InputError, QSpecError
 
 MAX_CLIENTS = 1024
 TIMEOUT_SECONDS = 600

@@ -6,10 +6,10 @@ A noisy machine then slows every engine alike, and the ratios of their speeds ho
 import time
 from dataclasses import dataclass, field, replace
 
+from qspec_llm.core.errors import InputError, QSpecError
+from qspec_llm.core.params import SamplingParams
+from qspec_llm.core.results import RequestOutput
 from qspec_llm.engine import Engine
-from qspec_llm.errors import InputError, QSpecError
-from qspec_llm.params import SamplingParams
-from qspec_llm.results import RequestOutput
 
 
 @dataclass

@@ -5,17 +5,17 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from qspec_llm import machine
 from qspec_llm.backends import DeviceBackend
 from qspec_llm.backends.cpu import read_bandwidth
-from qspec_llm.batch import PAGE_TOKENS
 from qspec_llm.bench.race import prefill, race
 from qspec_llm.bench.table import Report, peak_memory, summarize
+from qspec_llm.core import machine
+from qspec_llm.core.errors import InputError
+from qspec_llm.core.options import EngineOptions
+from qspec_llm.core.params import SamplingParams
+from qspec_llm.core.rows import PAGE_TOKENS
 from qspec_llm.engine import Engine
-from qspec_llm.errors import InputError
 from qspec_llm.loading import load_model, random_model
-from qspec_llm.options import EngineOptions
-from qspec_llm.params import SamplingParams
 from qspec_llm.quantize.pipeline import builtin_text
 from qspec_llm.text.prompt_files import Prompt, as_messages
 

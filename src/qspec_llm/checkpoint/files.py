@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from qspec_llm.errors import ModelError
+from qspec_llm.core.errors import ModelError
 
 MAX_TEXT_BYTES = 256 << 20
 

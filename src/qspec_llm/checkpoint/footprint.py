@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from qspec_llm.checkpoint.packed import Scheme
-from qspec_llm.program import Buffer, Embed, Linear, Program
+from qspec_llm.core.program import Buffer, Embed, Linear, Program
 
 GGUF_BITS = {"Q4_0": 4.5, "Q4_1": 6, "Q4_K": 6, "Q5_0": 8.5, "Q8_0": 8.5}
 """For each weight, with its share of the scales and offsets."""

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qspec_llm import machine
-from qspec_llm.errors import ModelError
-from qspec_llm.matrix import Floats, Matrix, Run
-from qspec_llm.program import Program
+from qspec_llm.core import machine
+from qspec_llm.core.errors import ModelError
+from qspec_llm.core.matrix import Floats, Matrix, Run
+from qspec_llm.core.program import Program
 
 Rounder = Callable[[NDArray[Any], int, int], Run]
 """Takes weights, bits and a group size."""

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from qspec_llm.checkpoint.foreign import exact_run
 from qspec_llm.checkpoint.gguf_file import Tensor, gguf_package
 from qspec_llm.checkpoint.tensors import FLOATS, numpy_type
-from qspec_llm.errors import ModelError
-from qspec_llm.matrix import Floats, Run
+from qspec_llm.core.errors import ModelError
+from qspec_llm.core.matrix import Floats, Run
 
 Bytes = NDArray[np.uint8]
 Unpacked = tuple[int, Bytes, Floats, Floats | None]

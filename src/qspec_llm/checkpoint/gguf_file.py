@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qspec_llm.checkpoint.tensors import read_bytes
-from qspec_llm.errors import ModelError
+from qspec_llm.core.errors import ModelError
 
 MAGIC = b"GGUF"
 SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))

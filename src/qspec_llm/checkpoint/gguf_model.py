@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qspec_llm.assets import ModelAssets
 from qspec_llm.checkpoint.foreign import ForeignWeights, Rounder, in_pieces, to_eight_bits
 from qspec_llm.checkpoint.gguf_blocks import EXACT, read_exact, read_floats
 from qspec_llm.checkpoint.gguf_file import GgufFile, Tensor
 from qspec_llm.checkpoint.gguf_tokenizer import gguf_text_assets
 from qspec_llm.checkpoint.tensors import FLOATS
-from qspec_llm.errors import ModelError
-from qspec_llm.matrix import Floats, Matrix, Run
-from qspec_llm.program import Program
+from qspec_llm.core.assets import ModelAssets
+from qspec_llm.core.errors import ModelError
+from qspec_llm.core.matrix import Floats, Matrix, Run
+from qspec_llm.core.program import Program
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "phi3")
 """Mistral's files say llama."""

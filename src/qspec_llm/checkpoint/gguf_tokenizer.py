@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from qspec_llm.assets import TextAssets
 from qspec_llm.checkpoint.gguf_file import GgufFile
 from qspec_llm.checkpoint.tokenizer_files import SPACE, added_token, one_template
-from qspec_llm.errors import ModelError
+from qspec_llm.core.assets import TextAssets
+from qspec_llm.core.errors import ModelError
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4
 PREFIX = "tokenizer.ggml."

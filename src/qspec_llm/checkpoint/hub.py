@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from qspec_llm.errors import ModelError
+from qspec_llm.core.errors import ModelError
 
 # Neither pickles nor code are ever fetched.
 SMALL_FILES = ("*.json", "chat_template.jinja", "additional_chat_templates/*.jinja")

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from qspec_llm.checkpoint.foreign import exact_run
 from qspec_llm.checkpoint.tensors import FLOATS, TensorFiles
-from qspec_llm.errors import ModelError
-from qspec_llm.matrix import UNIT, Matrix, pack_nibbles
+from qspec_llm.core.errors import ModelError
+from qspec_llm.core.matrix import UNIT, Matrix, pack_nibbles
 
 METHODS = ("awq", "gptq", "compressed-tensors")
 AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)

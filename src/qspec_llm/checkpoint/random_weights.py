@@ -4,7 +4,7 @@ import zlib
 
 import numpy as np
 
-from qspec_llm.matrix import Floats, Matrix, Run
+from qspec_llm.core.matrix import Floats, Matrix, Run
 
 
 class RandomWeights:

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qspec_llm.assets import ModelAssets, TextAssets
 from qspec_llm.checkpoint import format as layout
 from qspec_llm.checkpoint.files import file_in, read_json, read_text
 from qspec_llm.checkpoint.tensors import TensorFiles
-from qspec_llm.errors import ModelError
-from qspec_llm.matrix import Floats, Matrix, Run
+from qspec_llm.core.assets import ModelAssets, TextAssets
+from qspec_llm.core.errors import ModelError
+from qspec_llm.core.matrix import Floats, Matrix, Run
 
 
 def is_checkpoint(folder: Path) -> bool:

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from qspec_llm.errors import ModelError
-from qspec_llm.matrix import bfloat16
+from qspec_llm.core.errors import ModelError
+from qspec_llm.core.matrix import bfloat16
 
 FLOATS = ("F16", "BF16", "F32")
 KINDS = (*FLOATS, "U8", "I8", "I16", "I32", "I64")

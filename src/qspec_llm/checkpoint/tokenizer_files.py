@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from qspec_llm.assets import TextAssets
 from qspec_llm.checkpoint.files import read_json, read_text
-from qspec_llm.errors import ModelError
+from qspec_llm.core.assets import TextAssets
+from qspec_llm.core.errors import ModelError
 
 SPACE = "\u2581"
 """How SentencePiece vocabularies spell a space."""

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from qspec_llm.assets import ModelAssets
 from qspec_llm.checkpoint.files import file_in, read_json
 from qspec_llm.checkpoint.foreign import ForeignWeights, Rounder, in_pieces, to_eight_bits
 from qspec_llm.checkpoint.packed import PackedMatrix, Scheme, read_scheme
 from qspec_llm.checkpoint.tensors import FLOATS, TensorFiles
 from qspec_llm.checkpoint.tokenizer_files import read_text_assets
-from qspec_llm.errors import ModelError
-from qspec_llm.matrix import Floats, Matrix, Run
+from qspec_llm.core.assets import ModelAssets
+from qspec_llm.core.errors import ModelError
+from qspec_llm.core.matrix import Floats, Matrix, Run
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")

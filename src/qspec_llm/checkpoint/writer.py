@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from qspec_llm.assets import TextAssets
 from qspec_llm.checkpoint import format as layout
-from qspec_llm.errors import InputError, QSpecError
-from qspec_llm.matrix import Floats, Matrix
+from qspec_llm.core.assets import TextAssets
+from qspec_llm.core.errors import InputError, QSpecError
+from qspec_llm.core.matrix import Floats, Matrix
 
 SHARD_BYTES = 256 << 20
 """Tensors wait in memory until they fill a shard, so this bounds what writing costs."""

@@ -14,7 +14,7 @@ from qspec_llm.cli.generate import generate
 from qspec_llm.cli.info import info
 from qspec_llm.cli.quantize import quantize
 from qspec_llm.cli.serve import serve
-from qspec_llm.errors import QSpecError
+from qspec_llm.core.errors import QSpecError
 
 app = typer.Typer(
     help="Run 4-bit language models that draft and verify with one set of weights.",

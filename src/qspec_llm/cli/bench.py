@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from qspec_llm import checks
 from qspec_llm.cli.flags import Json, with_flags
-from qspec_llm.errors import InputError
-from qspec_llm.options import EngineOptions
-from qspec_llm.params import SamplingParams
+from qspec_llm.core import checks
+from qspec_llm.core.errors import InputError
+from qspec_llm.core.options import EngineOptions
+from qspec_llm.core.params import SamplingParams
 
 DEFAULT_CONTEXT = "128"
 

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from qspec_llm.options import option
-from qspec_llm.params import SamplingParams
+from qspec_llm.core.options import option
+from qspec_llm.core.params import SamplingParams
 
 Model = Annotated[
     str, typer.Argument(help="A hub id, a folder or a GGUF file.", show_default=False)

@@ -8,10 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from qspec_llm import checks, machine
 from qspec_llm.backends import cpu
 from qspec_llm.backends.cuda.driver import CudaError, find_card
-from qspec_llm.batch import PAGE_TOKENS, pages_for
 from qspec_llm.checkpoint import footprint
 from qspec_llm.checkpoint.gguf_file import is_gguf, open_gguf
 from qspec_llm.checkpoint.gguf_model import GgufWeights
@@ -19,9 +17,11 @@ from qspec_llm.checkpoint.packed import read_scheme
 from qspec_llm.checkpoint.reader import is_checkpoint, read_description
 from qspec_llm.checkpoint.tensors import FLOATS
 from qspec_llm.cli.flags import Json
+from qspec_llm.core import checks, machine
+from qspec_llm.core.program import Program
+from qspec_llm.core.rows import PAGE_TOKENS, pages_for
 from qspec_llm.loading import cache_folder, cached_checkpoint, locate, read_config
 from qspec_llm.models import build_program
-from qspec_llm.program import Program
 
 
 def info(

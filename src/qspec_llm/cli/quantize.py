@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from qspec_llm.cli.flags import Model
-from qspec_llm.errors import InputError
+from qspec_llm.core.errors import InputError
 from qspec_llm.loading import open_model
 
 

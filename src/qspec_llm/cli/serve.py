@@ -3,11 +3,11 @@ from typing import Annotated
 
 import typer
 
-from qspec_llm import checks
 from qspec_llm.cli.flags import Model, with_flags
 from qspec_llm.cluster import ClusterOptions, ray_extra
+from qspec_llm.core import checks
+from qspec_llm.core.options import EngineOptions
 from qspec_llm.engine import Engine
-from qspec_llm.options import EngineOptions
 from qspec_llm.server.options import API_KEY_VARIABLE, ServerOptions, check_api_key
 
 

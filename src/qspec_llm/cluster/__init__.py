@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from qspec_llm import checks
-from qspec_llm.errors import InputError
-from qspec_llm.options import option
+from qspec_llm.core import checks
+from qspec_llm.core.errors import InputError
+from qspec_llm.core.options import option
 
 MAX_REPLICAS = 4096
 MAX_DEATHS = 3

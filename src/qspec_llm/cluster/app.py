@@ -10,15 +10,15 @@ from ray import serve
 from ray.serve.config import AutoscalingConfig
 from ray.serve.handle import DeploymentHandle
 
-from qspec_llm import checks
-from qspec_llm.assets import TextAssets
 from qspec_llm.cluster import MAX_REPLICAS, resources
 from qspec_llm.cluster.host import ClusterHost
 from qspec_llm.cluster.model import SharedModel
 from qspec_llm.cluster.replica import Replica
 from qspec_llm.cluster.runtime import keep_replica_on_loopback
-from qspec_llm.errors import InputError
-from qspec_llm.options import EngineOptions
+from qspec_llm.core import checks
+from qspec_llm.core.assets import TextAssets
+from qspec_llm.core.errors import InputError
+from qspec_llm.core.options import EngineOptions
 from qspec_llm.server.app import build_app
 from qspec_llm.server.options import API_KEY_VARIABLE, ServerOptions, check_api_key
 from qspec_llm.server.served import ServedModel

@@ -15,12 +15,12 @@ import ray.data
 from qspec_llm.cluster import MAX_DEATHS, ClusterOptions, resources
 from qspec_llm.cluster.model import SharedModel
 from qspec_llm.cluster.runtime import connected, last_cause
-from qspec_llm.errors import QSpecError
+from qspec_llm.core.errors import QSpecError
+from qspec_llm.core.options import EngineOptions
+from qspec_llm.core.params import SamplingParams
+from qspec_llm.core.results import RequestOutput, Stats
 from qspec_llm.loading import load_model
-from qspec_llm.options import EngineOptions
-from qspec_llm.params import SamplingParams
 from qspec_llm.prompt_job import EngineAnswerer
-from qspec_llm.results import RequestOutput, Stats
 from qspec_llm.text.prompt_files import PromptRecord
 
 BATCHES_A_BLOCK = 4

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from qspec_llm.batch import PAGE_TOKENS
+from qspec_llm.core.rows import PAGE_TOKENS
 
 SLACK = 4
 """How far above the idlest a replica may be and keep its conversations: this, or half as much."""

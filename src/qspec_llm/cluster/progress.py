@@ -3,7 +3,7 @@
 import secrets
 from dataclasses import replace
 
-from qspec_llm.results import TokenLogprobs
+from qspec_llm.core.results import TokenLogprobs
 from qspec_llm.server.host import Job, Update
 
 

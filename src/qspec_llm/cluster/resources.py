@@ -7,8 +7,8 @@ from typing import Any
 import ray
 from ray.util import placement_group, remove_placement_group
 
-from qspec_llm.errors import InputError
-from qspec_llm.options import EngineOptions
+from qspec_llm.core.errors import InputError
+from qspec_llm.core.options import EngineOptions
 
 MAX_THREADS = 1024
 FREE_SECONDS = 10

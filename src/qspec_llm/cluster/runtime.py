@@ -18,8 +18,8 @@ from ray._private import ray_constants
 from ray._private.grpc_utils import init_grpc_channel
 from ray._private.node import Node
 
-from qspec_llm import machine
-from qspec_llm.errors import InputError
+from qspec_llm.core import machine
+from qspec_llm.core.errors import InputError
 
 CONNECT_SECONDS = 4
 OBJECT_STORE_BYTES = 256 << 20

@@ -12,8 +12,8 @@ from ray import serve
 from qspec_llm.cluster import ClusterOptions, resources
 from qspec_llm.cluster.app import Service
 from qspec_llm.cluster.runtime import connected, last_cause
-from qspec_llm.errors import QSpecError
-from qspec_llm.options import EngineOptions
+from qspec_llm.core.errors import QSpecError
+from qspec_llm.core.options import EngineOptions
 from qspec_llm.server.host import Host
 from qspec_llm.server.options import ServerOptions
 from qspec_llm.server.served import ServedModel

@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from qspec_llm.checkpoint import format as layout
 from qspec_llm.checkpoint.reader import read_description
-from qspec_llm.errors import ModelError
+from qspec_llm.core.errors import ModelError
 from qspec_llm.loading import cache_folder
 
 PART_BYTES = 16 << 20

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from qspec_llm.errors import InputError, QSpecError
+from qspec_llm.core.errors import InputError, QSpecError
 from qspec_llm.evaluate.catalog import TASKS
 from qspec_llm.text.record_files import json_rows
 from qspec_llm.text.text_files import read_text_file

@@ -9,7 +9,7 @@ from typing import Any, TextIO
 
 from filelock import FileLock, Timeout
 
-from qspec_llm.errors import InputError
+from qspec_llm.core.errors import InputError
 
 
 @dataclass(frozen=True)

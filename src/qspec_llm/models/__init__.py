@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from qspec_llm.errors import ModelError
+from qspec_llm.core.errors import ModelError
+from qspec_llm.core.program import Program
 from qspec_llm.models.config import Config
 from qspec_llm.models.decoder import decoder
 from qspec_llm.models.families import FAMILIES
-from qspec_llm.program import Program
 
 
 def build_program(config: Mapping[str, Any], max_model_len: int | None = None) -> Program:

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from qspec_llm import checks
-from qspec_llm.errors import InputError, ModelError
+from qspec_llm.core import checks
+from qspec_llm.core.errors import InputError, ModelError
 
 MAX_POSITIONS = 2**24
 """Rotary angles take a position as a 32-bit float, which counts no further."""

@@ -3,10 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from qspec_llm.errors import ModelError
-from qspec_llm.models.config import Config
-from qspec_llm.models.rope import rotary
-from qspec_llm.program import (
+from qspec_llm.core.errors import ModelError
+from qspec_llm.core.program import (
     Attend,
     Buffer,
     Embed,
@@ -17,6 +15,8 @@ from qspec_llm.program import (
     Program,
     StoreKV,
 )
+from qspec_llm.models.config import Config
+from qspec_llm.models.rope import rotary
 
 HIDDEN, QKV, ATTENDED, INNER, LOGITS = Buffer
 FOREIGN_FIELDS = (

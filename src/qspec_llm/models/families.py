@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from qspec_llm.errors import ModelError
+from qspec_llm.core.errors import ModelError
 from qspec_llm.models.config import MAX_POSITIONS, Config
 from qspec_llm.models.decoder import Traits
 

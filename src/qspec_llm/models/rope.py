@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from qspec_llm.errors import ModelError
+from qspec_llm.core.errors import ModelError
 from qspec_llm.models.config import MAX_POSITIONS, Config
 
 SCALINGS = ("default", "linear", "llama3", "yarn", "longrope")

@@ -8,7 +8,7 @@ inputs are rounded from the last to the first. Everything here is [inputs, outpu
 import numpy as np
 from numpy.typing import NDArray
 
-from qspec_llm.matrix import Floats, Matrix, Run, pack_nibbles, rotate
+from qspec_llm.core.matrix import Floats, Matrix, Run, pack_nibbles, rotate
 from qspec_llm.quantize.device import Array, Device
 from qspec_llm.quantize.methods import Arrangement
 from qspec_llm.quantize.moments import Moments

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from qspec_llm.matrix import Floats, Matrix, Run, rotate
+from qspec_llm.core.matrix import Floats, Matrix, Run, rotate
 
 METHODS = ("hadamard", "atom")
 EVEN_SHARE = 0.25

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from qspec_llm.matrix import Floats
+from qspec_llm.core.matrix import Floats
 from qspec_llm.quantize.device import Array, Device
 
 

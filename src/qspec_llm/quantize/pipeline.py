@@ -13,16 +13,16 @@ from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
-from qspec_llm import checks
-from qspec_llm.assets import ModelAssets
 from qspec_llm.backends import open_backend
 from qspec_llm.checkpoint.format import VERSION, tensor_checksum, text_checksum
 from qspec_llm.checkpoint.reader import read_checkpoint
 from qspec_llm.checkpoint.writer import check_destination, write_checkpoint
-from qspec_llm.errors import InputError, ModelError
-from qspec_llm.matrix import UNIT, Floats, Matrix
+from qspec_llm.core import checks
+from qspec_llm.core.assets import ModelAssets
+from qspec_llm.core.errors import InputError, ModelError
+from qspec_llm.core.matrix import UNIT, Floats, Matrix
+from qspec_llm.core.program import Buffer, Embed, Epilogue, Linear, Program
 from qspec_llm.models import build_program
-from qspec_llm.program import Buffer, Embed, Epilogue, Linear, Program
 from qspec_llm.quantize import calibration, gptq
 from qspec_llm.quantize.calibration import Documents
 from qspec_llm.quantize.calibration import builtin_text as builtin_text

@@ -13,8 +13,8 @@ from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
 from qspec_llm.checkpoint.writer import failure_to_write, sync
-from qspec_llm.errors import InputError
-from qspec_llm.matrix import Floats, Matrix, Run
+from qspec_llm.core.errors import InputError
+from qspec_llm.core.matrix import Floats, Matrix, Run
 
 SUFFIX = ".gptq-resume"
 LOCK, TEXT, STREAMS, SCRATCH = "lock", "text.npz", "streams.npz", "scratch"

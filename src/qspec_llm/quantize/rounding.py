@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qspec_llm import machine
-from qspec_llm.matrix import Floats, Run, pack_nibbles
+from qspec_llm.core import machine
+from qspec_llm.core.matrix import Floats, Run, pack_nibbles
 
 CLIP_LIMITS = (6.6, 7.0, 7.4, 7.7, 8.0, 8.3, 8.6, 8.9, 9.3, 9.8)
 """Where a group's largest weight is placed on the 4-bit grid. Beyond 8 it is clipped."""

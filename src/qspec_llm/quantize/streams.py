@@ -7,9 +7,9 @@ import numpy as np
 
 from qspec_llm.backends.reference import Interpreter, Pass
 from qspec_llm.backends.reference_linear import inverse_rms
-from qspec_llm.batch import Segment, pages_for
-from qspec_llm.matrix import Floats, Weights, bfloat16
-from qspec_llm.program import Attend, Buffer, Epilogue, Linear, Op, PickRows, Program, StoreKV
+from qspec_llm.core.matrix import Floats, Weights, bfloat16
+from qspec_llm.core.program import Attend, Buffer, Epilogue, Linear, Op, PickRows, Program, StoreKV
+from qspec_llm.core.rows import Segment, pages_for
 from qspec_llm.quantize.device import Array, Device
 from qspec_llm.quantize.moments import Moments
 

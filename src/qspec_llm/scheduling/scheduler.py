@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from qspec_llm.batch import PAGE_TOKENS, pages_for
+from qspec_llm.core.rows import PAGE_TOKENS, pages_for
 from qspec_llm.scheduling.pages import PagePool, page_key
 from qspec_llm.scheduling.sequence import Sequence
 

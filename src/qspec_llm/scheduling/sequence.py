@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from qspec_llm.batch import GREEDY, Constraint, Sampling, Segment
+from qspec_llm.core.rows import GREEDY, Constraint, Sampling, Segment
 
 
 @dataclass(eq=False, slots=True)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from qspec_llm.params import MAX_STOP_LENGTH, MAX_STOPS
+from qspec_llm.core.params import MAX_STOP_LENGTH, MAX_STOPS
 
 MAX_N = 128
 MAX_TOP_LOGPROBS = 20

@@ -4,7 +4,7 @@ import secrets
 import string
 from collections import defaultdict
 
-from qspec_llm.results import TokenLogprobs
+from qspec_llm.core.results import TokenLogprobs
 from qspec_llm.server.bodies import ChatBody
 from qspec_llm.server.conversation import Calling, render, reply_form
 from qspec_llm.server.errors import ApiError

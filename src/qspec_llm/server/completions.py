@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from qspec_llm import checks
-from qspec_llm.results import TokenLogprobs
+from qspec_llm.core import checks
+from qspec_llm.core.results import TokenLogprobs
 from qspec_llm.server.bodies import CompletionBody
 from qspec_llm.server.errors import ApiError
 from qspec_llm.server.host import Update

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from qspec_llm.params import StructuredOutputsParams, checked_schema
+from qspec_llm.core.params import StructuredOutputsParams, checked_schema
 from qspec_llm.server.bodies import ChatBody, Conversation, Function, Message, PastCall, Tool
 from qspec_llm.server.errors import ApiError
 from qspec_llm.server.served import ServedModel

@@ -9,9 +9,9 @@ from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from qspec_llm.batch import Constraint
+from qspec_llm.core.results import Piece, RequestOutput
+from qspec_llm.core.rows import Constraint
 from qspec_llm.engine import Engine
-from qspec_llm.results import Piece, RequestOutput
 from qspec_llm.server.errors import ApiError
 from qspec_llm.server.host import SHUTTING_DOWN, Job, Update
 from qspec_llm.server.metrics import Metrics

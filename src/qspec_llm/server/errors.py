@@ -7,7 +7,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from qspec_llm.errors import QSpecError
+from qspec_llm.core.errors import QSpecError
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from qspec_llm.params import nests_deeper
+from qspec_llm.core.params import nests_deeper
 from qspec_llm.server.errors import ApiError
 
 log = logging.getLogger(__name__)

@@ -4,8 +4,8 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from qspec_llm.params import SamplingParams
-from qspec_llm.results import Piece, TokenLogprobs
+from qspec_llm.core.params import SamplingParams
+from qspec_llm.core.results import Piece, TokenLogprobs
 
 SHUTTING_DOWN = "the server is shutting down"
 

@@ -3,7 +3,7 @@
 from dataclasses import fields
 from typing import Any
 
-from qspec_llm.params import SamplingParams, StructuredOutputsParams
+from qspec_llm.core.params import SamplingParams, StructuredOutputsParams
 from qspec_llm.server.bodies import GenerationBody
 from qspec_llm.server.errors import ApiError
 from qspec_llm.server.host import Job

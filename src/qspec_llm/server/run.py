@@ -11,7 +11,7 @@ from contextlib import closing
 
 import uvicorn
 
-from qspec_llm.errors import InputError
+from qspec_llm.core.errors import InputError
 from qspec_llm.server.app import build_app
 from qspec_llm.server.engine_host import SWITCH_SECONDS
 from qspec_llm.server.host import Host

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from qspec_llm.results import Piece
+from qspec_llm.core.results import Piece
 from qspec_llm.server.bodies import GenerationBody, StreamOptions
 from qspec_llm.server.host import Job, Update
 from qspec_llm.server.served import ServedModel

@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from qspec_llm.batch import (
+from qspec_llm.core.options import MAX_SPEC_TOKENS, DraftSpec
+from qspec_llm.core.program import Program
+from qspec_llm.core.results import Source
+from qspec_llm.core.rows import (
     PAGE_TOKENS,
     Choice,
     KeptScores,
@@ -16,9 +19,6 @@ from qspec_llm.batch import (
     Segment,
     pages_for,
 )
-from qspec_llm.options import MAX_SPEC_TOKENS, DraftSpec
-from qspec_llm.program import Program
-from qspec_llm.results import Source
 from qspec_llm.scheduling.sequence import Sequence
 from qspec_llm.speculation.costs import Work
 from qspec_llm.speculation.lookup import Guesses, Lookup, Successors

@@ -10,7 +10,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from qspec_llm.options import DraftSpec
+from qspec_llm.core.options import DraftSpec
 from qspec_llm.speculation.costs import PassCosts, Work
 from qspec_llm.speculation.odds import Odds
 

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from qspec_llm.batch import PAGE_TOKENS
+from qspec_llm.core.rows import PAGE_TOKENS
 
 RECENT_PAGES = 4
 

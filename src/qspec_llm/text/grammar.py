@@ -9,9 +9,9 @@ import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
-from qspec_llm.batch import Constraint
-from qspec_llm.errors import InputError, ModelError, QSpecError
-from qspec_llm.params import StructuredOutputsParams
+from qspec_llm.core.errors import InputError, ModelError, QSpecError
+from qspec_llm.core.params import StructuredOutputsParams
+from qspec_llm.core.rows import Constraint
 from qspec_llm.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_LENGTH = 1 << 20

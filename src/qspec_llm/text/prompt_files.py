@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qspec_llm.errors import InputError
+from qspec_llm.core.errors import InputError
 from qspec_llm.text.record_files import Row, json_rows, table_rows
 from qspec_llm.text.text_files import read_text_file
 

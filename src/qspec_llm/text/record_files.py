@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from qspec_llm.errors import InputError
+from qspec_llm.core.errors import InputError
 
 SEPARATORS = ",;\t|"
 HEADER_LINES = 20

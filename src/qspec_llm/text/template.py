@@ -10,7 +10,7 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from qspec_llm.errors import InputError, ModelError
+from qspec_llm.core.errors import InputError, ModelError
 
 Message = Mapping[str, Any]
 

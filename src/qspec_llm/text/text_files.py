@@ -7,7 +7,7 @@ import re
 import zlib
 from pathlib import Path
 
-from qspec_llm.errors import InputError
+from qspec_llm.core.errors import InputError
 
 MAX_FILE_BYTES = 1 << 30
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.

@@ -6,8 +6,8 @@ from typing import Any
 
 import tokenizers
 
-from qspec_llm.assets import TextAssets
-from qspec_llm.errors import InputError, ModelError
+from qspec_llm.core.assets import TextAssets
+from qspec_llm.core.errors import InputError, ModelError
 from qspec_llm.text.template import ChatTemplate, Message
 
 MAX_CHARACTERS_PER_TOKEN = 128

@@ -5,9 +5,9 @@ import os
 from typing import TYPE_CHECKING
 
 from qspec_llm.backends.cuda.driver import Card, CudaError, find_card
-from qspec_llm.matrix import Weights
-from qspec_llm.options import EngineOptions
-from qspec_llm.program import Program
+from qspec_llm.core.matrix import Weights
+from qspec_llm.core.options import EngineOptions
+from qspec_llm.core.program import Program
 
 if TYPE_CHECKING:
     from qspec_llm.backends.cuda.backend import CudaBackend

@@ -17,11 +17,11 @@ from qspec_llm.backends.cuda.scratch import MOST_CHOSEN, Limits, Scratch
 from qspec_llm.backends.cuda.stages import Stage, Stages
 from qspec_llm.backends.cuda.tables import HEADER_WORDS, Tables
 from qspec_llm.backends.cuda.weights import DeviceWeights
-from qspec_llm.batch import PAGE_TOKENS, Choice, PassResult, Segment
-from qspec_llm.errors import InputError
-from qspec_llm.matrix import Floats, Weights
-from qspec_llm.options import EngineOptions
-from qspec_llm.program import Buffer, Program
+from qspec_llm.core.errors import InputError
+from qspec_llm.core.matrix import Floats, Weights
+from qspec_llm.core.options import EngineOptions
+from qspec_llm.core.program import Buffer, Program
+from qspec_llm.core.rows import PAGE_TOKENS, Choice, PassResult, Segment
 
 CHOICE_WORDS: int = layout.CHOICE_WORDS.value
 BANDWIDTH_PASSES = 5

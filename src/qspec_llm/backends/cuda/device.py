@@ -10,8 +10,8 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from qspec_llm import machine
 from qspec_llm.backends.cuda.driver import Card, CudaError
+from qspec_llm.core import machine
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import ctypes
 from dataclasses import dataclass
 
-from qspec_llm.errors import QSpecError
+from qspec_llm.core.errors import QSpecError
 
 LIBRARY = "libcuda.so.1"
 NO_DEVICE = 100

@@ -13,7 +13,7 @@ from qspec_llm.backends.cuda.kernels.product_int4 import product_int4
 from qspec_llm.backends.cuda.scratch import Scratch
 from qspec_llm.backends.cuda.weights import STEP, Product
 from qspec_llm.backends.reference_linear import CODE_LIMITS
-from qspec_llm.program import Buffer, Epilogue, Program
+from qspec_llm.core.program import Buffer, Epilogue, Program
 
 
 def linear_launches(

@@ -2,7 +2,7 @@
 
 from qspec_llm.backends.cuda.device import Device
 from qspec_llm.backends.cuda.driver import CudaError, size_text
-from qspec_llm.program import Program
+from qspec_llm.core.program import Program
 
 RESERVE = 1 / 32
 """Of the card, for what is allocated later: graphs, kernels, tables and kept page scores."""

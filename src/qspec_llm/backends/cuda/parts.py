@@ -7,9 +7,9 @@ import numpy as np
 
 from qspec_llm.backends.cuda.kernels import layout
 from qspec_llm.backends.cuda.scratch import SPAN, Limits
-from qspec_llm.batch import PAGE_TOKENS, SCORED_ROWS, Segment, pages_for
-from qspec_llm.params import MAX_LOGPROBS
-from qspec_llm.program import Program
+from qspec_llm.core.params import MAX_LOGPROBS
+from qspec_llm.core.program import Program
+from qspec_llm.core.rows import PAGE_TOKENS, SCORED_ROWS, Segment, pages_for
 
 STAND_IN: int = layout.STAND_IN.value
 

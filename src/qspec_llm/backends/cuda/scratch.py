@@ -8,9 +8,9 @@ from qspec_llm.backends.cuda import tiles
 from qspec_llm.backends.cuda.device import Device
 from qspec_llm.backends.cuda.kernels import layout
 from qspec_llm.backends.cuda.weights import STEP, DeviceWeights
-from qspec_llm.batch import PAGE_TOKENS
-from qspec_llm.params import MAX_LOGPROBS
-from qspec_llm.program import Buffer, Program
+from qspec_llm.core.params import MAX_LOGPROBS
+from qspec_llm.core.program import Buffer, Program
+from qspec_llm.core.rows import PAGE_TOKENS
 
 SPAN: int = layout.SPAN.value
 SHARE = 1 / 64

@@ -14,11 +14,11 @@ from qspec_llm.backends.cuda.backend import CudaBackend
 from qspec_llm.backends.cuda.device import Device
 from qspec_llm.backends.cuda.driver import CudaError
 from qspec_llm.backends.reference_sampling import choose_rows
-from qspec_llm.batch import KeptScores, Sampling, Segment, pages_for
 from qspec_llm.checkpoint.random_weights import RandomWeights
-from qspec_llm.matrix import Floats, Matrix, Weights
-from qspec_llm.options import EngineOptions
-from qspec_llm.program import Attend, Embed, Linear, Program, StoreKV
+from qspec_llm.core.matrix import Floats, Matrix, Weights
+from qspec_llm.core.options import EngineOptions
+from qspec_llm.core.program import Attend, Embed, Linear, Program, StoreKV
+from qspec_llm.core.rows import KeptScores, Sampling, Segment, pages_for
 
 VOCAB = 272
 LENGTH, COMPARED = 264, 16

@@ -23,8 +23,8 @@ from qspec_llm.backends.cuda.linear import linear_launches
 from qspec_llm.backends.cuda.scratch import Scratch
 from qspec_llm.backends.cuda.tables import Selection
 from qspec_llm.backends.cuda.weights import DeviceWeights
-from qspec_llm.batch import SCORED_ROWS
-from qspec_llm.program import Attend, Buffer, Embed, Linear, Op, PickRows, Program, StoreKV
+from qspec_llm.core.program import Attend, Buffer, Embed, Linear, Op, PickRows, Program, StoreKV
+from qspec_llm.core.rows import SCORED_ROWS
 
 NO_WINDOW = 1 << 30
 

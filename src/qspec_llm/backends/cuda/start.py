@@ -7,10 +7,10 @@ from qspec_llm.backends.cuda.device import Device, Gpu, Interpreter
 from qspec_llm.backends.cuda.driver import Card, CudaError
 from qspec_llm.backends.cuda.memory import Budget
 from qspec_llm.backends.cuda.self_check import self_check
-from qspec_llm.errors import QSpecError
-from qspec_llm.matrix import Weights
-from qspec_llm.options import EngineOptions
-from qspec_llm.program import Program
+from qspec_llm.core.errors import QSpecError
+from qspec_llm.core.matrix import Weights
+from qspec_llm.core.options import EngineOptions
+from qspec_llm.core.program import Program
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ import numpy as np
 from qspec_llm.backends.cuda import tiles
 from qspec_llm.backends.cuda.kernels import layout
 from qspec_llm.backends.cuda.parts import Piece
-from qspec_llm.batch import PAGE_TOKENS, SCORED_ROWS, Segment, pages_for
-from qspec_llm.program import Program
+from qspec_llm.core.program import Program
+from qspec_llm.core.rows import PAGE_TOKENS, SCORED_ROWS, Segment, pages_for
 
 HEADER_WORDS: int = layout.HEADER_WORDS.value
 ITEM_WORDS: int = layout.ITEM_WORDS.value

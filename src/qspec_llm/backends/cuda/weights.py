@@ -17,9 +17,9 @@ from torch import Tensor
 from qspec_llm.backends.cuda.driver import CudaError
 from qspec_llm.backends.cuda.kernels import epilogue, layout
 from qspec_llm.backends.cuda.memory import Budget
-from qspec_llm.errors import ModelError
-from qspec_llm.matrix import UNIT, Floats, Matrix, Run, Weights, stacked
-from qspec_llm.program import Embed, Epilogue, Linear, Op, Program, StoreKV
+from qspec_llm.core.errors import ModelError
+from qspec_llm.core.matrix import UNIT, Floats, Matrix, Run, Weights, stacked
+from qspec_llm.core.program import Embed, Epilogue, Linear, Op, Program, StoreKV
 
 STEP: int = layout.STEP.value
 OUTPUT_UNIT = 128

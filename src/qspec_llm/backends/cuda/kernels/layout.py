@@ -8,7 +8,7 @@ A header of zeros is a pass with no rows. Names that end in _AT hold an offset i
 import triton
 import triton.language as tl
 
-from qspec_llm.batch import PAGE_TOKENS
+from qspec_llm.core.rows import PAGE_TOKENS
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 PAGE = tl.constexpr(PAGE_TOKENS)

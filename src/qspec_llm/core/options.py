@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
-from qspec_llm import checks
-from qspec_llm.errors import InputError
+from qspec_llm.core import checks
+from qspec_llm.core.errors import InputError
 
 DEVICES = ("auto", "cpu", "cuda", "reference")
 PRECISIONS = {"w4a16": 16, "w4a8": 8, "w4a4": 4}

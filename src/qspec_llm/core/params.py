@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from qspec_llm import checks
-from qspec_llm.errors import InputError
+from qspec_llm.core import checks
+from qspec_llm.core.errors import InputError
 
 MAX_CHOICES = 1024
 MAX_LOGPROBS = 1024

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from qspec_llm.matrix import Weights
+from qspec_llm.core.matrix import Weights
 
 
 @dataclass(frozen=True)

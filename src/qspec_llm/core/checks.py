@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection
 from numbers import Integral, Real
 
-from qspec_llm.errors import InputError
+from qspec_llm.core.errors import InputError
 
 
 def integer(name: str, value: object, low: int, high: int = 2**31 - 1) -> int:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from qspec_llm.errors import ModelError
+from qspec_llm.core.errors import ModelError
 
 Floats = NDArray[np.float32]
 UNIT = 32
