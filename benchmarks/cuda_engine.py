@@ -22,7 +22,7 @@ from cuda_setup import header, numbers, random_backend, row
 from qspec_llm import SamplingParams
 from qspec_llm.bench.race import prefill
 from qspec_llm.core.rows import Segment, pages_for
-from qspec_llm.engine import Engine
+from qspec_llm.engine.loop import Engine
 from qspec_llm.loading import read_config
 
 CELLS = {

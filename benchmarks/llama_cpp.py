@@ -27,7 +27,7 @@ from qspec_llm import SamplingParams
 from qspec_llm.backends.cpu import read_bandwidth
 from qspec_llm.bench.race import prefill, race
 from qspec_llm.core.options import EngineOptions
-from qspec_llm.engine import Engine
+from qspec_llm.engine.loop import Engine
 from qspec_llm.loading import load_model
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.rows import Segment
-from qspec_llm.engine import Engine
+from qspec_llm.engine.loop import Engine
 
 
 @dataclass

@@ -22,7 +22,7 @@ from qspec_llm import SamplingParams
 from qspec_llm.bench.race import race
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.rows import PAGE_TOKENS, pages_for
-from qspec_llm.engine import Engine
+from qspec_llm.engine.loop import Engine
 from qspec_llm.loading import load_model
 
 K = 3

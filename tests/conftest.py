@@ -6,7 +6,7 @@ from hypothesis import settings
 from support import SMOL
 
 from qspec_llm import LLM
-from qspec_llm.speculation import drafter
+from qspec_llm.engine import drafter
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.program import Program
 from qspec_llm.core.rows import PAGE_TOKENS, Choice, PassResult
-from qspec_llm.engine import Engine
+from qspec_llm.engine.loop import Engine
 
 VOCAB = 1 << 20
 

@@ -14,7 +14,7 @@ import xxhash
 from qspec_llm.core.errors import InputError, QSpecError
 from qspec_llm.core.params import SamplingParams
 from qspec_llm.core.results import RequestOutput, Stats
-from qspec_llm.engine import Engine
+from qspec_llm.engine.loop import Engine
 from qspec_llm.text.prompt_files import PromptRecord
 
 LINE_START = b'{"index": '

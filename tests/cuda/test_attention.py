@@ -9,7 +9,7 @@ from support import relative_error
 
 from qspec_llm.backends.cuda.scratch import Limits
 from qspec_llm.core.rows import KeptScores
-from qspec_llm.speculation.sparse import select_pages
+from qspec_llm.engine.drafts.sparse import select_pages
 
 LENGTH = 270
 SHAPES = {

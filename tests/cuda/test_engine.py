@@ -10,7 +10,7 @@ from qspec_llm import LLM, SamplingParams
 from qspec_llm.backends.cuda.backend import CudaBackend
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.rows import Segment
-from qspec_llm.engine import Engine
+from qspec_llm.engine.loop import Engine
 
 PROMPTS = [[5, 6, 7] * 5, [9, 8]]
 PARAMS = [

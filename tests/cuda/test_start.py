@@ -16,7 +16,7 @@ from qspec_llm.backends.cuda.backend import CudaBackend
 from qspec_llm.backends.cuda.driver import Card, CudaError
 from qspec_llm.core.errors import InputError, ModelError
 from qspec_llm.core.options import EngineOptions
-from qspec_llm.engine import Engine
+from qspec_llm.engine.loop import Engine
 
 
 class Driver:

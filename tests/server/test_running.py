@@ -22,7 +22,7 @@ from qspec_llm.server.host import Job
 KEY = "sesame"
 FAULTY = """
 from qspec_llm.cli import main
-from qspec_llm.engine import Engine
+from qspec_llm.engine.loop import Engine
 
 add, step = Engine.add, Engine.step
 

@@ -8,7 +8,7 @@ import pytest
 from fake import FakeBackend, fake_engine, finish
 from support import greedy
 
-from qspec_llm.speculation import drafter
+from qspec_llm.engine import drafter
 
 
 def decode(engine, tokens, batch=1, context=20, prompt=None):

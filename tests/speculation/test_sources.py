@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 from support import SMOL, greedy
 
 from qspec_llm import LLM
+from qspec_llm.engine import drafter
+from qspec_llm.engine.drafts.lookup import Lookup, Successors
+from qspec_llm.engine.drafts.sparse import select_pages
+from qspec_llm.engine.odds import Odds
 from qspec_llm.quantize.pipeline import builtin_text
-from qspec_llm.speculation import drafter
-from qspec_llm.speculation.lookup import Lookup, Successors
-from qspec_llm.speculation.odds import Odds
-from qspec_llm.speculation.sparse import select_pages
 
 
 def lookup(prompt, successors=None):
@@ -68,7 +68,7 @@ def test_the_verifiers_scores_find_what_a_sparse_draft_needs(cache, monkeypatch)
     # Copying from far back only works for a draft that is shown the right pages.
     text = builtin_text()[:4000]
     llm = LLM(SMOL, draft="sparse", spec_tokens=3)
-    monkeypatch.setattr("qspec_llm.speculation.planner.BUDGETS", {256: 0.9})
+    monkeypatch.setattr("qspec_llm.engine.planner.BUDGETS", {256: 0.9})
 
     def acceptance():
         (output,) = llm.generate(f"{text}\n\n{text[:900]}", greedy(60))[0].outputs

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from qspec_llm.core.errors import InputError, QSpecError
 from qspec_llm.core.params import SamplingParams
 from qspec_llm.core.results import RequestOutput
-from qspec_llm.engine import Engine
+from qspec_llm.engine.loop import Engine
 
 
 @dataclass

@@ -14,7 +14,7 @@ from qspec_llm.core.errors import InputError
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.params import SamplingParams
 from qspec_llm.core.rows import PAGE_TOKENS
-from qspec_llm.engine import Engine
+from qspec_llm.engine.loop import Engine
 from qspec_llm.loading import load_model, random_model
 from qspec_llm.quantize.pipeline import builtin_text
 from qspec_llm.text.prompt_files import Prompt, as_messages

@@ -8,7 +8,7 @@ from statistics import median
 
 from qspec_llm.bench.race import Lap
 from qspec_llm.core.program import Embed, Linear
-from qspec_llm.engine import Engine
+from qspec_llm.engine.loop import Engine
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from qspec_llm.cluster import ClusterOptions, ray_extra
 from qspec_llm.core.errors import InputError
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.params import SamplingParams
-from qspec_llm.engine import Engine
+from qspec_llm.engine.loop import Engine
 from qspec_llm.loading import cached_checkpoint, load_model
 from qspec_llm.prompt_job import Answerer, EngineAnswerer, PromptJob
 from qspec_llm.text.prompt_files import as_messages, read_prompts

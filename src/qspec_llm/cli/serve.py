@@ -7,7 +7,7 @@ from qspec_llm.cli.flags import Model, with_flags
 from qspec_llm.cluster import ClusterOptions, ray_extra
 from qspec_llm.core import checks
 from qspec_llm.core.options import EngineOptions
-from qspec_llm.engine import Engine
+from qspec_llm.engine.loop import Engine
 from qspec_llm.server.options import API_KEY_VARIABLE, ServerOptions, check_api_key
 
 

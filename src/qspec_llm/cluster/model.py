@@ -16,7 +16,7 @@ from qspec_llm.core import machine
 from qspec_llm.core.assets import ModelAssets
 from qspec_llm.core.matrix import Floats, Matrix, Weights
 from qspec_llm.core.options import EngineOptions
-from qspec_llm.engine import CACHE_SHARE, Engine
+from qspec_llm.engine.loop import CACHE_SHARE, Engine
 from qspec_llm.loading import cached_checkpoint, load_model
 from qspec_llm.models import build_program
 

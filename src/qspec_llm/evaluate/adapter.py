@@ -14,7 +14,7 @@ from qspec_llm.core.errors import InputError, ModelError, QSpecError
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.params import SamplingParams
 from qspec_llm.core.results import CompletionOutput, RequestOutput
-from qspec_llm.engine import Engine
+from qspec_llm.engine.loop import Engine
 from qspec_llm.evaluate.catalog import UNQUANTIZED
 from qspec_llm.loading import load_model, open_model
 

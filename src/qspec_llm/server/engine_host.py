@@ -11,7 +11,7 @@ from functools import partial
 
 from qspec_llm.core.results import Piece, RequestOutput
 from qspec_llm.core.rows import Constraint
-from qspec_llm.engine import Engine
+from qspec_llm.engine.loop import Engine
 from qspec_llm.server.errors import ApiError
 from qspec_llm.server.host import SHUTTING_DOWN, Job, Update
 from qspec_llm.server.metrics import Metrics

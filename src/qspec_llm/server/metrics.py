@@ -12,7 +12,7 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from qspec_llm.engine import Engine
+from qspec_llm.engine.loop import Engine
 
 PREFIX = "qspec:"
 SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]

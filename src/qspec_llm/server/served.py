@@ -7,7 +7,7 @@ from typing import Self
 from llguidance import LLTokenizer
 
 from qspec_llm.core.errors import ModelError
-from qspec_llm.engine import Engine
+from qspec_llm.engine.loop import Engine
 from qspec_llm.server.errors import ApiError
 from qspec_llm.text.grammar import Grammars
 from qspec_llm.text.tokenizer import Tokenizer

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from qspec_llm.core.options import DraftSpec
-from qspec_llm.speculation.costs import PassCosts, Work
-from qspec_llm.speculation.odds import Odds
+from qspec_llm.engine.costs import PassCosts, Work
+from qspec_llm.engine.odds import Odds
 
 log = logging.getLogger(__name__)
 

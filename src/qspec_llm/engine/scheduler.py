@@ -3,8 +3,8 @@
 from collections import deque
 
 from qspec_llm.core.rows import PAGE_TOKENS, pages_for
-from qspec_llm.scheduling.pages import PagePool, page_key
-from qspec_llm.scheduling.sequence import Sequence
+from qspec_llm.engine.pages import PagePool, page_key
+from qspec_llm.engine.sequence import Sequence
 
 MAX_SCORED_ROWS = 128
 """Each scored prompt row needs a whole row of logits, so a pass holds only so many."""

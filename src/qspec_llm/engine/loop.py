@@ -15,12 +15,12 @@ from qspec_llm.core.options import PRECISIONS, DraftSpec, EngineOptions
 from qspec_llm.core.params import SamplingParams
 from qspec_llm.core.results import Piece, RequestOutput, Source, Stats
 from qspec_llm.core.rows import PAGE_TOKENS, Choice, Constraint, Segment, pages_for
-from qspec_llm.generation import Generation
+from qspec_llm.engine.drafter import Draft, Drafter
+from qspec_llm.engine.generation import Generation
+from qspec_llm.engine.pages import PagePool
+from qspec_llm.engine.scheduler import Scheduler
+from qspec_llm.engine.sequence import Sequence
 from qspec_llm.models import build_program
-from qspec_llm.scheduling.pages import PagePool
-from qspec_llm.scheduling.scheduler import Scheduler
-from qspec_llm.scheduling.sequence import Sequence
-from qspec_llm.speculation.drafter import Draft, Drafter
 from qspec_llm.text.tokenizer import Tokenizer
 
 CACHE_SHARE = 0.5

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from qspec_llm.speculation.odds import Odds
+from qspec_llm.engine.odds import Odds
 
 GRAMS = (4, 2, 1)
 CANDIDATES = 6

@@ -19,12 +19,12 @@ from qspec_llm.core.rows import (
     Segment,
     pages_for,
 )
-from qspec_llm.scheduling.sequence import Sequence
-from qspec_llm.speculation.costs import Work
-from qspec_llm.speculation.lookup import Guesses, Lookup, Successors
-from qspec_llm.speculation.odds import Odds
-from qspec_llm.speculation.planner import BUDGETS, MAX_PASSES, Planner, Prospect, Variant
-from qspec_llm.speculation.sparse import RECENT_PAGES, select_pages
+from qspec_llm.engine.costs import Work
+from qspec_llm.engine.drafts.lookup import Guesses, Lookup, Successors
+from qspec_llm.engine.drafts.sparse import RECENT_PAGES, select_pages
+from qspec_llm.engine.odds import Odds
+from qspec_llm.engine.planner import BUDGETS, MAX_PASSES, Planner, Prospect, Variant
+from qspec_llm.engine.sequence import Sequence
 
 RunPass = Callable[[list[Segment], int], PassResult]
 SubmitPass = Callable[[list[Segment], int], QueuedPass]

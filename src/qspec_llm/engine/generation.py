@@ -16,7 +16,7 @@ from qspec_llm.core.results import (
     TokenLogprobs,
 )
 from qspec_llm.core.rows import Choice, Constraint, Sampling
-from qspec_llm.scheduling.sequence import Sequence
+from qspec_llm.engine.sequence import Sequence
 from qspec_llm.text.stream import Detokenizer, StopMatcher
 from qspec_llm.text.tokenizer import Tokenizer
 

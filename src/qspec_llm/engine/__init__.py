@@ -1,0 +1,1 @@
+"""Turns requests into passes: the scheduler, the round, the planner and the draft sources."""

@@ -1,0 +1,1 @@
+"""Where drafts come from, with one file for each source."""

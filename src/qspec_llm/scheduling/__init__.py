@@ -1,1 +1,0 @@
-"""Which sequences run in a round, and in which pages. Integers only, no tensors."""
