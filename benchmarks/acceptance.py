@@ -17,10 +17,10 @@ from second_cache import drafted_by
 from tables import header, row
 
 from qspec_llm import SamplingParams
+from qspec_llm.api.loading import load_model
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.rows import Segment, pages_for
 from qspec_llm.engine.loop import Engine
-from qspec_llm.loading import load_model
 
 EDGES = (0, 0.2, 0.4, 0.6, 0.8, 1)
 LENGTHS = range(1, 8)

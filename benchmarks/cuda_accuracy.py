@@ -9,9 +9,9 @@ import argparse
 import numpy as np
 from cuda_setup import header, numbers, row
 
+from qspec_llm.api.loading import load_model
 from qspec_llm.backends import open_backend
 from qspec_llm.core.rows import Segment, pages_for
-from qspec_llm.loading import load_model
 from qspec_llm.models import build_program
 from qspec_llm.quantize.pipeline import builtin_text
 from qspec_llm.text.tokenizer import Tokenizer

@@ -14,10 +14,10 @@ from cuda_setup import graph_ms, header, numbers, random_backend, row
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from qspec_llm.api.loading import read_config
 from qspec_llm.backends.cuda import parts, tiles
 from qspec_llm.backends.cuda.stages import Stage
 from qspec_llm.core.rows import KeptScores, Segment, pages_for
-from qspec_llm.loading import read_config
 from qspec_llm.models import build_program
 
 KERNELS = ("attend", "merge", "score_pages")

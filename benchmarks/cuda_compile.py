@@ -17,6 +17,7 @@ import triton
 from cuda_setup import header, numbers, row
 from triton.backends.compiler import GPUTarget
 
+from qspec_llm.api.loading import read_config
 from qspec_llm.backends.cuda.backend import CudaBackend
 from qspec_llm.backends.cuda.device import Interpreter
 from qspec_llm.backends.cuda.driver import Card
@@ -26,7 +27,6 @@ from qspec_llm.backends.cuda.tables import Selection
 from qspec_llm.checkpoint.random_weights import RandomWeights
 from qspec_llm.core.matrix import Matrix, Run, bfloat16
 from qspec_llm.core.options import EngineOptions
-from qspec_llm.loading import read_config
 from qspec_llm.models import build_program
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}

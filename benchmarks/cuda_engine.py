@@ -20,10 +20,10 @@ from statistics import median
 from cuda_setup import header, numbers, random_backend, row
 
 from qspec_llm import SamplingParams
+from qspec_llm.api.loading import read_config
 from qspec_llm.bench.race import prefill
 from qspec_llm.core.rows import Segment, pages_for
 from qspec_llm.engine.loop import Engine
-from qspec_llm.loading import read_config
 
 CELLS = {
     "plain": "1x512,32x1024",

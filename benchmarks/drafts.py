@@ -20,10 +20,10 @@ from tables import header, row
 from workloads import chat, loops
 
 from qspec_llm import SamplingParams
+from qspec_llm.api.loading import load_model
 from qspec_llm.bench.race import prefill, race
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.engine.loop import Engine
-from qspec_llm.loading import load_model
 
 SETS = "gsm8k,math,humaneval,mbpp,mt-bench,edit-code,edit-text"
 ESSAY = "Write a long essay on the subject of the text above."

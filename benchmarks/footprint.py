@@ -11,11 +11,11 @@ from statistics import median
 import psutil
 
 from qspec_llm import SamplingParams
+from qspec_llm.api.loading import cached_checkpoint, load_model
 from qspec_llm.backends.cpu import CpuBackend
 from qspec_llm.bench.table import peak_memory
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.engine.loop import Engine
-from qspec_llm.loading import cached_checkpoint, load_model
 from qspec_llm.models import build_program
 from qspec_llm.quantize.pipeline import builtin_text
 

@@ -24,11 +24,11 @@ from tables import header, row
 from to_gguf import write_gguf
 
 from qspec_llm import SamplingParams
+from qspec_llm.api.loading import load_model
 from qspec_llm.backends.cpu import read_bandwidth
 from qspec_llm.bench.race import prefill, race
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.engine.loop import Engine
-from qspec_llm.loading import load_model
 
 
 class Case(NamedTuple):

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
+from qspec_llm.api.loading import open_model
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.rows import Segment, pages_for
 from qspec_llm.engine.loop import Engine
-from qspec_llm.loading import open_model
 from qspec_llm.text.tokenizer import Tokenizer
 
 WINDOW = 512

@@ -20,8 +20,8 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
+from qspec_llm.api.loading import open_model
 from qspec_llm.core.matrix import bfloat16
-from qspec_llm.loading import open_model
 from qspec_llm.models import build_program
 
 

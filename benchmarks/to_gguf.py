@@ -6,7 +6,7 @@ import sys
 import gguf
 import numpy as np
 
-from qspec_llm.loading import open_model
+from qspec_llm.api.loading import open_model
 from qspec_llm.models import build_program
 
 

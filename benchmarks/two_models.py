@@ -19,11 +19,11 @@ from second_cache import drafted_by
 from tables import header, row
 
 from qspec_llm import SamplingParams
+from qspec_llm.api.loading import load_model
 from qspec_llm.bench.race import race
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.rows import PAGE_TOKENS, pages_for
 from qspec_llm.engine.loop import Engine
-from qspec_llm.loading import load_model
 
 K = 3
 """Drafts a round, as in the paper."""

@@ -11,8 +11,8 @@ from safetensors.numpy import load_file, save_file
 from support import answers, greedy
 
 from qspec_llm import LLM, ModelError
+from qspec_llm.api.loading import cached_checkpoint, load_model
 from qspec_llm.checkpoint.format import fingerprint
-from qspec_llm.loading import cached_checkpoint, load_model
 
 SHARD = "weights-00001.safetensors"
 RELEASED = Path(__file__).parent / "checkpoints"

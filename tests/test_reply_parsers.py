@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qspec_llm.text.reasoning import ReasoningParser, Thinking
-from qspec_llm.text.tools import HERMES, LLAMA, MISTRAL, MISTRAL_NAMED, ToolParser, detect_format
+from qspec_llm.chat.reasoning import ReasoningParser, Thinking
+from qspec_llm.chat.tools import HERMES, LLAMA, MISTRAL, MISTRAL_NAMED, ToolParser, detect_format
 
 CALL = '{"name": "add", "arguments": {"a": 1}}'
 BARE = '{"name": "add", "parameters": {"a": 1}}'

@@ -1,9 +1,9 @@
 """QSpec: 4-bit language models that draft and verify with one set of weights."""
 
+from qspec_llm.api.llm import LLM
 from qspec_llm.core.errors import InputError, ModelError, QSpecError
 from qspec_llm.core.params import SamplingParams, StructuredOutputsParams
 from qspec_llm.core.results import CompletionOutput, Logprob, Piece, RequestOutput
-from qspec_llm.llm import LLM
 
 __all__ = [
     "LLM",

@@ -15,11 +15,11 @@ from server.harness import Client, free_port, wait_until
 from support import COUNT, assert_refused, greedy, qspec
 
 from qspec_llm import LLM, InputError, ModelError
+from qspec_llm.api.loading import cached_checkpoint, load_model, open_model
 from qspec_llm.backends import cpu
 from qspec_llm.core.options import EngineOptions
-from qspec_llm.loading import cached_checkpoint, load_model, open_model
+from qspec_llm.prompts.prompt_files import read_prompts
 from qspec_llm.quantize.pipeline import QuantizeOptions, quantize
-from qspec_llm.text.prompt_files import read_prompts
 
 CORES = 4
 CHOOSE_KERNELS = """

@@ -8,10 +8,10 @@ from collections import defaultdict
 import pytest
 
 from qspec_llm import SamplingParams, StructuredOutputsParams
+from qspec_llm.api.loading import load_model
 from qspec_llm.cluster.progress import Progress
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.engine.loop import Engine
-from qspec_llm.loading import load_model
 from qspec_llm.server.engine_host import EngineHost
 from qspec_llm.server.errors import ApiError
 from qspec_llm.server.host import Job

@@ -8,9 +8,9 @@ from fake import finish
 from support import COUNT, EAGER_TO_END, PARIS, SMOL, answers, greedy
 
 from qspec_llm import LLM, InputError, SamplingParams
+from qspec_llm.api.loading import open_model
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.engine.loop import Engine
-from qspec_llm.loading import open_model
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import pytest
 from support import COUNT, PARIS, SMOL, answers, greedy
 
 from qspec_llm import LLM, InputError
-from qspec_llm.loading import cached_checkpoint
+from qspec_llm.api.loading import cached_checkpoint
 from qspec_llm.quantize.pipeline import builtin_text
 
 

@@ -19,10 +19,10 @@ from foreign_models import (
 from support import PARIS, answers, assert_refused, greedy, qspec, relative_error
 
 from qspec_llm import LLM
+from qspec_llm.api.loading import cached_checkpoint, load_model, open_model
 from qspec_llm.backends import open_backend
 from qspec_llm.checkpoint import foreign
 from qspec_llm.core.errors import ModelError
-from qspec_llm.loading import cached_checkpoint, load_model, open_model
 from qspec_llm.models import build_program
 
 ORIGINAL = "original_max_position_embeddings"

@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import PARIS, SMOL
 
+from qspec_llm.api.loading import locate
 from qspec_llm.checkpoint.gguf_file import open_gguf
 from qspec_llm.checkpoint.gguf_tokenizer import SPLITS, gguf_text_assets
-from qspec_llm.loading import locate
 from qspec_llm.quantize.pipeline import builtin_text
 from qspec_llm.text.tokenizer import Tokenizer
 

@@ -13,10 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qspec_llm import LLM
+from qspec_llm.api.loading import open_model
 from qspec_llm.backends import _native
 from qspec_llm.checkpoint import foreign
 from qspec_llm.core.errors import ModelError
-from qspec_llm.loading import open_model
 from qspec_llm.models import build_program
 from qspec_llm.text.tokenizer import Tokenizer
 

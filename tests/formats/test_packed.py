@@ -17,9 +17,9 @@ from foreign_models import (
 )
 from support import assert_refused, qspec, relative_error
 
+from qspec_llm.api.loading import cached_checkpoint, load_model
 from qspec_llm.checkpoint import foreign
 from qspec_llm.core.errors import ModelError
-from qspec_llm.loading import cached_checkpoint, load_model
 from qspec_llm.models import build_program
 
 GROUPED = {"strategy": "group", "group_size": 32}

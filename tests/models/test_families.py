@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from support import answers, greedy, relative_error
 
 from qspec_llm import LLM
+from qspec_llm.api.loading import load_model, open_model
 from qspec_llm.core.errors import ModelError
-from qspec_llm.loading import load_model, open_model
 from qspec_llm.models import build_program
 
 ORIGINAL = "original_max_position_embeddings"

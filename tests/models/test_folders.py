@@ -16,9 +16,9 @@ from safetensors.torch import load_file, save_file
 from support import PARIS, SMOL, assert_refused, greedy, qspec, relative_error
 
 from qspec_llm import LLM
+from qspec_llm.api.loading import locate, open_model
 from qspec_llm.checkpoint import hub
 from qspec_llm.core.errors import InputError, ModelError
-from qspec_llm.loading import locate, open_model
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from foreign_models import edit_json, sentencepiece_vocabulary
 from support import PARIS, greedy
 
 from qspec_llm import LLM
+from qspec_llm.api.loading import load_model, open_model
 from qspec_llm.core.errors import InputError, ModelError
-from qspec_llm.loading import load_model, open_model
 from qspec_llm.text.tokenizer import Tokenizer
 
 CHAT = [*PARIS, {"role": "assistant", "content": " Paris <b>é</b>"}, *PARIS]

@@ -12,9 +12,9 @@ import transformers
 from support import SMOL, all_logits, answers, assert_refused, greedy, qspec, relative_error
 
 from qspec_llm import LLM, SamplingParams
+from qspec_llm.api.loading import load_model, open_model
 from qspec_llm.backends import open_backend
 from qspec_llm.core.errors import InputError
-from qspec_llm.loading import load_model, open_model
 from qspec_llm.models import build_program
 from qspec_llm.quantize.device import Device
 from qspec_llm.quantize.pipeline import QuantizeOptions, builtin_text, quantize

@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from qspec_llm.api.loading import load_model, random_model
 from qspec_llm.backends import DeviceBackend
 from qspec_llm.backends.cpu import read_bandwidth
 from qspec_llm.bench.race import prefill, race
@@ -15,9 +16,8 @@ from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.params import SamplingParams
 from qspec_llm.core.rows import PAGE_TOKENS
 from qspec_llm.engine.loop import Engine
-from qspec_llm.loading import load_model, random_model
+from qspec_llm.prompts.prompt_files import Prompt, as_messages
 from qspec_llm.quantize.pipeline import builtin_text
-from qspec_llm.text.prompt_files import Prompt, as_messages
 
 CHARACTERS_PER_TOKEN = 4
 

@@ -4,8 +4,8 @@ import sys
 import time
 from collections.abc import Sequence
 
+from qspec_llm.api.llm import LLM
 from qspec_llm.core.params import SamplingParams
-from qspec_llm.llm import LLM
 from qspec_llm.text.template import Message
 
 # A model can be led to write escape sequences, which a terminal would obey.

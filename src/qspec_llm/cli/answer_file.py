@@ -9,15 +9,15 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
+from qspec_llm.api.loading import cached_checkpoint, load_model
 from qspec_llm.cli.flags import SamplingFlags
 from qspec_llm.cluster import ClusterOptions, ray_extra
 from qspec_llm.core.errors import InputError
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.params import SamplingParams
 from qspec_llm.engine.loop import Engine
-from qspec_llm.loading import cached_checkpoint, load_model
-from qspec_llm.prompt_job import Answerer, EngineAnswerer, PromptJob
-from qspec_llm.text.prompt_files import as_messages, read_prompts
+from qspec_llm.offline.prompt_job import Answerer, EngineAnswerer, PromptJob
+from qspec_llm.prompts.prompt_files import as_messages, read_prompts
 
 LOG_SECONDS = 10
 """Between lines of progress, where there is no terminal to draw a bar on."""

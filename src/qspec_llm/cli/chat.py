@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
+from qspec_llm.api.llm import LLM
 from qspec_llm.cli.answer import stream_answer
 from qspec_llm.cli.flags import Model, SamplingFlags, with_flags
 from qspec_llm.core.errors import InputError
 from qspec_llm.core.options import EngineOptions
-from qspec_llm.llm import LLM
 
 HELP = "Ctrl-C stops an answer, /reset starts again, /exit or Ctrl-D leaves."
 

@@ -9,12 +9,12 @@ from typing import Annotated
 
 import typer
 
+from qspec_llm.api.loading import cached_checkpoint, open_model
 from qspec_llm.cli.flags import Json, Model, with_flags
 from qspec_llm.core import checks
 from qspec_llm.core.errors import InputError, QSpecError
 from qspec_llm.core.options import PRECISIONS, EngineOptions
 from qspec_llm.evaluate.catalog import TASKS, UNQUANTIZED
-from qspec_llm.loading import cached_checkpoint, open_model
 
 LOG_SECONDS = 30
 """Between lines of progress, where there is no terminal to rewrite one on."""

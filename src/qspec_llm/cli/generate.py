@@ -3,12 +3,12 @@ from typing import Annotated
 
 import typer
 
+from qspec_llm.api.llm import LLM
 from qspec_llm.cli.answer import stream_answer
 from qspec_llm.cli.flags import Model, SamplingFlags, with_flags
 from qspec_llm.cluster import ClusterOptions
 from qspec_llm.core.errors import InputError
 from qspec_llm.core.options import EngineOptions
-from qspec_llm.llm import LLM
 
 
 @with_flags

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from qspec_llm.api.loading import cache_folder, cached_checkpoint, locate, read_config
 from qspec_llm.backends import cpu
 from qspec_llm.backends.cuda.driver import CudaError, find_card
 from qspec_llm.checkpoint import footprint
@@ -20,7 +21,6 @@ from qspec_llm.cli.flags import Json
 from qspec_llm.core import checks, machine
 from qspec_llm.core.program import Program
 from qspec_llm.core.rows import PAGE_TOKENS, pages_for
-from qspec_llm.loading import cache_folder, cached_checkpoint, locate, read_config
 from qspec_llm.models import build_program
 
 

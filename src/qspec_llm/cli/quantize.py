@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
+from qspec_llm.api.loading import open_model
 from qspec_llm.cli.flags import Model
 from qspec_llm.core.errors import InputError
-from qspec_llm.loading import open_model
 
 
 def quantize(
@@ -33,8 +33,8 @@ def quantize(
     """Write a 4-bit checkpoint."""
     # Imported here to keep them out of the other commands' start-up.
     from qspec_llm.checkpoint.writer import check_destination
+    from qspec_llm.prompts.prompt_files import read_documents
     from qspec_llm.quantize import pipeline
-    from qspec_llm.text.prompt_files import read_documents
 
     if field is not None and calibration is None:
         raise InputError("--field needs --calibration")

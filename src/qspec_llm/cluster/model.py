@@ -10,6 +10,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from qspec_llm.api.loading import cached_checkpoint, load_model
 from qspec_llm.checkpoint.reader import is_checkpoint
 from qspec_llm.cluster.shipping import Shipment
 from qspec_llm.core import machine
@@ -17,7 +18,6 @@ from qspec_llm.core.assets import ModelAssets
 from qspec_llm.core.matrix import Floats, Matrix, Weights
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.engine.loop import CACHE_SHARE, Engine
-from qspec_llm.loading import cached_checkpoint, load_model
 from qspec_llm.models import build_program
 
 

@@ -10,10 +10,10 @@ import ray
 from filelock import FileLock
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from qspec_llm.api.loading import cache_folder
 from qspec_llm.checkpoint import format as layout
 from qspec_llm.checkpoint.reader import read_description
 from qspec_llm.core.errors import ModelError
-from qspec_llm.loading import cache_folder
 
 PART_BYTES = 16 << 20
 PARTS_AHEAD = 4

@@ -10,13 +10,13 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
+from qspec_llm.api.loading import load_model, open_model
 from qspec_llm.core.errors import InputError, ModelError, QSpecError
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.params import SamplingParams
 from qspec_llm.core.results import CompletionOutput, RequestOutput
 from qspec_llm.engine.loop import Engine
 from qspec_llm.evaluate.catalog import UNQUANTIZED
-from qspec_llm.loading import load_model, open_model
 
 Pair = tuple[list[int], list[int]]
 """A context and its continuation."""

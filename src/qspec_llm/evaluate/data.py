@@ -6,8 +6,8 @@ from typing import Any
 
 from qspec_llm.core.errors import InputError, QSpecError
 from qspec_llm.evaluate.catalog import TASKS
-from qspec_llm.text.record_files import json_rows
-from qspec_llm.text.text_files import read_text_file
+from qspec_llm.prompts.record_files import json_rows
+from qspec_llm.prompts.text_files import read_text_file
 
 Record = dict[str, Any]
 Splits = dict[str, list[Record]]

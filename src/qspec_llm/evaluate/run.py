@@ -9,12 +9,12 @@ from typing import Any
 
 import xxhash
 
+from qspec_llm.api.loading import cached_checkpoint
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.evaluate.adapter import QSpecLM
 from qspec_llm.evaluate.harness_task import HarnessTask
 from qspec_llm.evaluate.report import BASELINE, DRAFTED, TaskResult, summarize
 from qspec_llm.evaluate.store import Sample, open_samples
-from qspec_llm.loading import cached_checkpoint
 
 SCORED_TOGETHER = 16
 """Samples: enough to fill the passes, and few enough that a stop loses little."""

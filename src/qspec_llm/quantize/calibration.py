@@ -8,7 +8,7 @@ from qspec_llm.backends import Backend
 from qspec_llm.core.errors import InputError, ModelError, QSpecError
 from qspec_llm.core.program import Program
 from qspec_llm.core.rows import Sampling, Segment, pages_for
-from qspec_llm.text.prompt_files import as_messages
+from qspec_llm.prompts.prompt_files import as_messages
 from qspec_llm.text.template import Message
 from qspec_llm.text.tokenizer import Tokenizer
 

@@ -4,6 +4,8 @@ import secrets
 import string
 from collections import defaultdict
 
+from qspec_llm.chat.reasoning import ReasoningParser, Thinking
+from qspec_llm.chat.tools import ToolCall, ToolParser
 from qspec_llm.core.results import TokenLogprobs
 from qspec_llm.server.bodies import ChatBody
 from qspec_llm.server.conversation import Calling, render, reply_form
@@ -12,8 +14,6 @@ from qspec_llm.server.host import Update
 from qspec_llm.server.jobs import answer_form, build_job
 from qspec_llm.server.served import ServedModel
 from qspec_llm.server.writer import Json, Writer, finite
-from qspec_llm.text.reasoning import ReasoningParser, Thinking
-from qspec_llm.text.tools import ToolCall, ToolParser
 
 
 class ChatWriter(Writer):

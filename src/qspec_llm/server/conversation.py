@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from qspec_llm.chat.reasoning import Thinking
+from qspec_llm.chat.tools import LLAMA, ToolFormat
 from qspec_llm.core.params import StructuredOutputsParams, checked_schema
 from qspec_llm.server.bodies import ChatBody, Conversation, Function, Message, PastCall, Tool
 from qspec_llm.server.errors import ApiError
 from qspec_llm.server.served import ServedModel
 from qspec_llm.text.grammar import ANY_TEXT, answer_rule, json_rule
-from qspec_llm.text.reasoning import Thinking
-from qspec_llm.text.tools import LLAMA, ToolFormat
 
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from qspec_llm.api.loading import load_model
 from qspec_llm.core import checks
 from qspec_llm.core.assets import ModelAssets
 from qspec_llm.core.errors import InputError, ModelError
 from qspec_llm.core.options import option
-from qspec_llm.loading import load_model
 from qspec_llm.text.template import ChatTemplate
 
 API_KEY_VARIABLE = "QSPEC_API_KEY"

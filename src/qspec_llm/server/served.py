@@ -6,12 +6,12 @@ from typing import Self
 
 from llguidance import LLTokenizer
 
+from qspec_llm.chat.tools import detect_format
 from qspec_llm.core.errors import ModelError
 from qspec_llm.engine.loop import Engine
 from qspec_llm.server.errors import ApiError
 from qspec_llm.text.grammar import Grammars
 from qspec_llm.text.tokenizer import Tokenizer
-from qspec_llm.text.tools import detect_format
 
 
 class ServedModel:

@@ -1,1 +1,1 @@
-"""Tokenizers, chat templates and streamed text."""
+"""Tokens, streamed text and grammars."""

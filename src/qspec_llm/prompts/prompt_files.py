@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from qspec_llm.core.errors import InputError
-from qspec_llm.text.record_files import Row, json_rows, table_rows
-from qspec_llm.text.text_files import read_text_file
+from qspec_llm.prompts.record_files import Row, json_rows, table_rows
+from qspec_llm.prompts.text_files import read_text_file
 
 PROMPT_FIELDS = ("messages", "prompt", "question", "instruction", "problem", "input", "text")
 """The first of these that a record has is its prompt."""

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from qspec_llm.chat.reasoning import settled
 from qspec_llm.text.grammar import Grammars, literal
-from qspec_llm.text.reasoning import settled
 
 
 class ToolCall(NamedTuple):

@@ -9,13 +9,13 @@ from functools import cached_property
 from numbers import Number
 from typing import TYPE_CHECKING, Any
 
+from qspec_llm.api.loading import load_model
 from qspec_llm.core.errors import InputError, QSpecError
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.params import SamplingParams
 from qspec_llm.core.results import Piece, RequestOutput, Stats
 from qspec_llm.core.rows import Constraint
 from qspec_llm.engine.loop import Engine
-from qspec_llm.loading import load_model
 from qspec_llm.text.template import Message
 from qspec_llm.text.tokenizer import Tokenizer
 

@@ -15,7 +15,7 @@ from qspec_llm.core.errors import InputError, QSpecError
 from qspec_llm.core.params import SamplingParams
 from qspec_llm.core.results import RequestOutput, Stats
 from qspec_llm.engine.loop import Engine
-from qspec_llm.text.prompt_files import PromptRecord
+from qspec_llm.prompts.prompt_files import PromptRecord
 
 LINE_START = b'{"index": '
 # JSON allows these unescaped, but some readers split lines at them and terminals obey others.

@@ -1,0 +1,1 @@
+"""The Python interface: `LLM`, and loading a model by name."""

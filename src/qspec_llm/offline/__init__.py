@@ -1,0 +1,1 @@
+"""Jobs that answer a file of prompts."""

@@ -1,0 +1,1 @@
+"""Files of prompts and documents, as people save them."""
