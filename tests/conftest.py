@@ -50,3 +50,9 @@ def tiny_model(tmp_path_factory):
 def smol_off(cache):
     """The real model with drafts off and no prefix cache: what every other run must equal."""
     return LLM(SMOL, draft="off", enable_prefix_caching=False)
+
+
+@pytest.fixture(scope="session")
+def smol(cache):
+    """Opens the real model with the given options."""
+    return lambda **options: LLM(SMOL, **options)

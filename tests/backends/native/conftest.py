@@ -1,8 +1,8 @@
 import platform
 
 import pytest
-from native import cuda
-from native.driver import DrivenModel
+from backends.native import cuda
+from backends.native.driver import DrivenModel
 
 from qspec_llm.backends import cpu
 

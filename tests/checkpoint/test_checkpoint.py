@@ -15,7 +15,7 @@ from qspec_llm.api.loading import cached_checkpoint, load_model
 from qspec_llm.checkpoint.format import fingerprint
 
 SHARD = "weights-00001.safetensors"
-RELEASED = Path(__file__).parent / "checkpoints"
+RELEASED = Path(__file__).parents[1] / "checkpoints"
 
 
 @pytest.fixture(scope="module")

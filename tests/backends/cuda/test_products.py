@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from native import cuda
-from native import test_linear as shared
-from native.programs import random_run, reference
+from backends.native import cuda
+from backends.native import test_linear as shared
+from backends.native.programs import random_run, reference
 from support import relative_error
 
 from qspec_llm.backends.cuda.driver import CudaError
@@ -10,7 +10,7 @@ from qspec_llm.backends.cuda.kernels import product_int4
 from qspec_llm.core.matrix import Matrix
 from qspec_llm.core.rows import Segment
 
-# With a card, all of tests/native runs on it. These are quick enough for the interpreter too.
+# With a card, all of tests/backends/native runs on it. These are quick enough for the interpreter too.
 test_formats = shared.test_every_format_matches_the_reference_at_every_width
 test_epilogues = shared.test_gating_and_the_residual
 test_embeddings = shared.test_an_embedding_is_read_back_from_its_packed_form
@@ -43,7 +43,7 @@ def test_the_int4_instruction_gives_the_bits_of_the_8_bit_one(monkeypatch):
     narrow, wide = cuda.device(), cuda.device()
     narrow.int4, wide.int4 = True, False
     if cuda.card() is None:
-        from native.interpreter import mma_m16n8k64
+        from backends.native.interpreter import mma_m16n8k64
 
         monkeypatch.setattr(product_int4, "mma", mma_m16n8k64)
     backend, other = (cuda.open_cuda(*model(0), 16, on) for on in (narrow, wide))

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from native.programs import identity_model, reference
+from backends.native.programs import identity_model, reference
 
 from qspec_llm.backends.cpu import CpuBackend
 from qspec_llm.core.rows import Sampling, Segment

@@ -7,8 +7,8 @@ import sys
 from dataclasses import replace
 
 import pytest
-from native import cuda
-from native.small import model
+from backends.native import cuda
+from backends.native.small import model
 
 from qspec_llm.backends import open_backend
 from qspec_llm.backends.cuda import driver, self_check, start
@@ -77,12 +77,12 @@ def assert_refused(caplog, *words, **options):
 
 def test_without_a_driver_neither_torch_nor_triton_is_imported():
     code = (
-        "import sys; sys.path.insert(0, sys.argv[1]); from native.small import model\n"
+        "import sys; sys.path.insert(0, sys.argv[1]); from backends.native.small import model\n"
         "import qspec_llm.cli; from qspec_llm.backends import open_backend\n"
         "from qspec_llm.backends.cuda import driver; driver.LIBRARY = 'libabsent.so'\n"
         "print(open_backend('auto', *model(), 1).name[:3], {'torch', 'triton'} & set(sys.modules))"
     )
-    tests = cuda.__file__.removesuffix("native/cuda.py")
+    tests = cuda.__file__.removesuffix("backends/native/cuda.py")
     result = subprocess.run([sys.executable, "-c", code, tests], capture_output=True, text=True)
     assert (result.stdout, result.stderr) == ("cpu set()\n", "")
 

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from native import cuda
-from native.programs import reference
-from native.test_attention import PAGES, attention, part, sequences
+from backends.native import cuda
+from backends.native.programs import reference
+from backends.native.test_attention import PAGES, attention, part, sequences
 from support import relative_error
 
 from qspec_llm.backends.cuda.scratch import Limits

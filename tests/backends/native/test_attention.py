@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from native.programs import ATTENDED, LOGITS, QKV, Tensors, floats, program, reference
+from backends.native.programs import ATTENDED, LOGITS, QKV, Tensors, floats, program, reference
 from support import relative_error
 
 from qspec_llm.core.program import Attend, Embed, Linear, PickRows, StoreKV

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from native.programs import (
+from backends.native.programs import (
     HIDDEN,
     INNER,
     LOGITS,

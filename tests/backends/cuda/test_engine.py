@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
+from backends.native import cuda
+from backends.native.programs import reference
+from backends.native.small import VOCAB, model
 from fake import FakeDevice, continuation, fake_engine, finish
-from native import cuda
-from native.programs import reference
-from native.small import VOCAB, model
 from support import SMOL, answers, greedy, relative_error
 
 from qspec_llm import LLM, SamplingParams

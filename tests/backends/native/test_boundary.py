@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from native.programs import identity_model
+from backends.native.programs import identity_model
 
 from qspec_llm.backends.cpu import CpuBackend
 from qspec_llm.core.rows import Sampling, Segment

@@ -35,7 +35,7 @@ def device():
         from qspec_llm.backends.cuda.device import Gpu
 
         return Gpu(card())
-    from native.interpreter import CheckedInterpreter
+    from backends.native.interpreter import CheckedInterpreter
 
     return CheckedInterpreter()
 

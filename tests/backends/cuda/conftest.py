@@ -1,0 +1,3 @@
+from backends.native import cuda
+
+cuda.import_kernels()

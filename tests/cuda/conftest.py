@@ -1,3 +1,0 @@
-from native import cuda
-
-cuda.import_kernels()
