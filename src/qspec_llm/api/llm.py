@@ -9,13 +9,13 @@ from functools import cached_property
 from numbers import Number
 from typing import TYPE_CHECKING, Any
 
+from qspec_llm.api.engines import open_engine
 from qspec_llm.api.loading import load_model
 from qspec_llm.core.errors import InputError, QSpecError
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.params import SamplingParams
 from qspec_llm.core.results import Piece, RequestOutput, Stats
 from qspec_llm.core.rows import Constraint
-from qspec_llm.engine.loop import Engine
 from qspec_llm.text.template import Message
 from qspec_llm.text.tokenizer import Tokenizer
 
@@ -37,7 +37,7 @@ class LLM:
         chosen = EngineOptions.from_keywords(options)
         if not isinstance(model, str | os.PathLike):
             raise InputError(f"model must be a hub id or a path, got {model!r:.80}")
-        self._engine = Engine.load(load_model(os.fspath(model), chosen.revision), chosen)
+        self._engine = open_engine(load_model(os.fspath(model), chosen.revision), chosen)
         self._turnstile, self._lock = threading.Lock(), threading.Lock()
         self._streams: dict[int, deque[Piece]] = {}
         self._abandoned: deque[RequestOutput] = deque()

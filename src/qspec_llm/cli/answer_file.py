@@ -9,13 +9,13 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
+from qspec_llm.api.engines import open_engine
 from qspec_llm.api.loading import cached_checkpoint, load_model
 from qspec_llm.cli.flags import SamplingFlags
 from qspec_llm.cluster import ClusterOptions, ray_extra
 from qspec_llm.core.errors import InputError
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.params import SamplingParams
-from qspec_llm.engine.loop import Engine
 from qspec_llm.offline.prompt_job import Answerer, EngineAnswerer, PromptJob
 from qspec_llm.prompts.prompt_files import as_messages, read_prompts
 
@@ -64,7 +64,7 @@ def _answerer(
     model: str, options: EngineOptions, cluster: ClusterOptions, params: SamplingParams
 ) -> AbstractContextManager[Answerer]:
     if cluster.replicas is None:
-        engine = Engine.load(load_model(model, options.revision), options)
+        engine = open_engine(load_model(model, options.revision), options)
         return nullcontext(EngineAnswerer(engine, params))
     with ray_extra():
         from qspec_llm.cluster.batch import on_replicas

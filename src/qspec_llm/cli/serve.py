@@ -3,11 +3,11 @@ from typing import Annotated
 
 import typer
 
+from qspec_llm.api.engines import open_engine
 from qspec_llm.cli.flags import Model, with_flags
 from qspec_llm.cluster import ClusterOptions, ray_extra
 from qspec_llm.core import checks
 from qspec_llm.core.options import EngineOptions
-from qspec_llm.engine.loop import Engine
 from qspec_llm.server.options import API_KEY_VARIABLE, ServerOptions, check_api_key
 
 
@@ -41,7 +41,7 @@ def serve(
             with on_replicas(model, options, server, cluster, listener.getsockname()) as front:
                 run_server(*front, listener, api_key, server.shutdown_timeout)
             return
-        engine = Engine.load(server.load_model(model, options.revision), options)
+        engine = open_engine(server.load_model(model, options.revision), options)
         served = ServedModel.of(server.served_model_name or model, engine)
         run_server(
             served,

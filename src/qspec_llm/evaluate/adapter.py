@@ -10,12 +10,12 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
+from qspec_llm.api.engines import open_engine
 from qspec_llm.api.loading import load_model, open_model
 from qspec_llm.core.errors import InputError, ModelError, QSpecError
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.params import SamplingParams
 from qspec_llm.core.results import CompletionOutput, RequestOutput
-from qspec_llm.engine.loop import Engine
 from qspec_llm.evaluate.catalog import UNQUANTIZED
 
 Pair = tuple[list[int], list[int]]
@@ -52,7 +52,7 @@ class QSpecLM(TemplateLM):  # type: ignore[misc]
         model = (open_model if unquantized else load_model)(str(pretrained), chosen.revision)
         if unquantized and model.quantization is not None:
             raise ModelError(f"{pretrained} is quantized, so it cannot run at {UNQUANTIZED}")
-        self.engine = Engine.load(model, chosen)
+        self.engine = open_engine(model, chosen)
         assert self.engine.tokenizer is not None
         self.tokenizer = self.engine.tokenizer
         self.max_length = min(self.engine.max_model_len, self.engine.kv_cache_tokens)
