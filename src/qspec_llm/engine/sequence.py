@@ -15,6 +15,8 @@ class Sequence:
     end_tokens: frozenset[int] = frozenset()
     constraint: Constraint | None = None
     may_draft: bool = True
+    request_id: int = 0
+    """The choices of one request take one share of the engine between them."""
     unscored: int | None = None
     """The first position whose logits are still needed to score the prompt."""
 
