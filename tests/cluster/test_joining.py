@@ -21,6 +21,8 @@ from qspec_llm.core.options import EngineOptions
 from qspec_llm.prompts.prompt_files import read_prompts
 from qspec_llm.quantize.pipeline import QuantizeOptions, quantize
 
+pytestmark = pytest.mark.networked
+
 CORES = 4
 CHOOSE_KERNELS = """
 import os, pathlib

@@ -15,7 +15,10 @@ from support import COUNT, PARIS, SMOL
 
 from qspec_llm.core import machine
 
-pytestmark = pytest.mark.skipif(machine.usable_cores() < 2, reason="each replica needs a core")
+pytestmark = [
+    pytest.mark.networked,
+    pytest.mark.skipif(machine.usable_cores() < 2, reason="each replica needs a core"),
+]
 
 LIMITS = ("--max-model-len", 2048, "--max-num-seqs", 8, "--max-queue", 8, "--threads", 1)
 LONG = {"max_tokens": 40, "temperature": 0.8, "logit_bias": {"0": -100, "2": -100}}

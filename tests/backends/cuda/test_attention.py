@@ -11,6 +11,8 @@ from qspec_llm.backends.cuda.scratch import Limits
 from qspec_llm.core.rows import KeptScores
 from qspec_llm.engine.drafts.sparse import select_pages
 
+pytestmark = pytest.mark.emulated
+
 LENGTH = 270
 SHAPES = {
     "grouped": {"heads": 4, "kv_heads": 2, "dim": 8, "pairs": 3},

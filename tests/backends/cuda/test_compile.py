@@ -4,9 +4,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[3]
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_for_ampere_ada_and_hopper():
     script = ROOT / "benchmarks/cuda_compile.py"
     command = [sys.executable, script, "--rows", "16", "--bits", "16,4", "--most", "1"]

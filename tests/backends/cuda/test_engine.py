@@ -35,12 +35,14 @@ def plain():
     return generate(engine(draft="off"))
 
 
+@pytest.mark.emulated
 def test_a_whole_model_is_close_to_the_reference():
     segments = [Segment(PROMPTS[0], 0, [3], 15)]
     actual, wanted = (b(*model()).logits(segments, 16) for b in (cuda.open_cuda, reference))
     assert max(map(relative_error, actual, wanted)) < 2e-3
 
 
+@pytest.mark.emulated
 def test_drafts_change_no_bit_and_share_one_copy_of_weights_and_cache(plain):
     drafting = engine(draft="a4", spec_tokens=2)
     backend = drafting.backend
@@ -57,12 +59,14 @@ def test_drafts_change_no_bit_and_share_one_copy_of_weights_and_cache(plain):
     assert memory(4) == memory(16) != set()
 
 
+@pytest.mark.emulated
 def test_chunks_and_preemption_change_no_bit(plain):
     cramped = engine(draft="off", kv_cache_tokens=32, max_num_batched_tokens=12)
     assert generate(cramped) == plain
     assert cramped.stats().preemptions
 
 
+@pytest.mark.emulated
 def test_sparse_drafts_and_the_prefix_cache_change_no_bit():
     off = engine({"num_hidden_layers": 1}, draft="off")
     request = [np.random.default_rng(0).integers(VOCAB, size=390).tolist()], [greedy(4, logprobs=1)]
@@ -76,6 +80,7 @@ def test_sparse_drafts_and_the_prefix_cache_change_no_bit():
     assert result.num_cached_tokens == 384
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not cuda.card(), reason="the interpreter takes minutes for each token")
 @pytest.mark.parametrize("draft", ["a4", "a8+sparse", "a4+lookup", "auto"])
 def test_drafts_change_no_bit_of_a_real_model(draft, scripted_clock):

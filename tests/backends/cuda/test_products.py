@@ -10,6 +10,8 @@ from qspec_llm.backends.cuda.kernels import product_int4
 from qspec_llm.core.matrix import Matrix
 from qspec_llm.core.rows import Segment
 
+pytestmark = pytest.mark.emulated
+
 # With a card, all of ../native runs on it. These are quick enough for the interpreter too.
 test_formats = shared.test_every_format_matches_the_reference_at_every_width
 test_epilogues = shared.test_gating_and_the_residual

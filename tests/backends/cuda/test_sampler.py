@@ -10,6 +10,8 @@ from backends.native.programs import identity_model, reference
 from qspec_llm.backends.cuda import tiles
 from qspec_llm.core.rows import KeptScores, Sampling, Segment
 
+pytestmark = pytest.mark.emulated
+
 test_ties = shared.test_ties_go_to_the_lower_id_and_an_empty_mask_gives_no_token
 
 

@@ -135,6 +135,7 @@ def test_the_cache_takes_what_gpu_memory_utilization_leaves(install):
         load(max_model_len=2**20)
 
 
+@pytest.mark.emulated
 def test_sound_kernels_pass_the_self_check(install, monkeypatch):
     install()
     if cuda.card() is None:  # The whole check takes the interpreter a minute.
@@ -142,6 +143,7 @@ def test_sound_kernels_pass_the_self_check(install, monkeypatch):
     assert open_backend("auto", *model(num_hidden_layers=1), 1).name == "cuda (Made-up)"
 
 
+@pytest.mark.emulated
 def test_a_wrong_kernel_or_a_crash_fails_the_self_check(install, caplog, monkeypatch):
     device = install()
     capture = device.capture

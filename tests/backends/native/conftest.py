@@ -14,7 +14,13 @@ if cuda.card() or cuda.INTERPRETER_ASKED_FOR:
     BUILDS.append(("cuda", "card" if cuda.card() else "interpreter"))
 
 
-@pytest.fixture(params=BUILDS, ids="-".join)
+def marked(build):
+    kind, isa = build
+    direct = kind == "installed" or isa == "card"
+    return pytest.param(build, id=f"{kind}-{isa}", marks=() if direct else pytest.mark.emulated)
+
+
+@pytest.fixture(params=[marked(build) for build in BUILDS])
 def native(request, monkeypatch):
     """Opens CUDA, or one build of one instruction set, with a cache full of NaN."""
     kind, isa = request.param
