@@ -3,13 +3,19 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PROMPT ?= Why is the sky blue?
 BIN := .venv/bin
 NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
+QUICK := -m 'not (slow or emulated or networked)'
+NAMED_TESTS = $(filter tests% ./tests% $(CURDIR)/tests%,$(ARGS))
 
-.PHONY: run test lint install dev dist clean
+.PHONY: run test test-all lint install dev dist clean
 
 run: install
 	$(BIN)/qspec generate $(MODEL) --chat --draft a4 -p "$(PROMPT)"
 
+# The quick tests. A path in ARGS runs every test there, since it may hold no quick one.
 test: dev
+	$(BIN)/python -m pytest $(if $(NAMED_TESTS),,$(QUICK)) $(ARGS)
+
+test-all: dev
 	$(BIN)/python -m pytest $(ARGS)
 
 lint: dev
