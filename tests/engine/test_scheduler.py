@@ -1,3 +1,7 @@
+import sys
+from collections import Counter
+
+import pytest
 from fake import continuation, fake_engine, finish
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -8,7 +12,7 @@ REQUESTS = st.lists(
         st.integers(0, 2),  # Which of three texts the prompt opens.
         st.integers(1, 70),
         st.integers(1, 40),
-        st.integers(1, 3),
+        st.sampled_from([1, 2, 3, 9]),
         st.sampled_from([None, None, 1]),
         st.sampled_from(["add", "step", "cancel"]),
     ),
@@ -17,6 +21,7 @@ REQUESTS = st.lists(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(
     REQUESTS,
@@ -95,3 +100,127 @@ def test_drafts_never_cause_a_preemption():
     finish(engine)
     assert engine.stats().drafted > 0
     assert engine.stats().preemptions == 0
+
+
+def steps(engine, count):
+    for _ in range(count):
+        engine.step()
+
+
+def seats(engine):
+    return Counter(sequence.request_id for sequence in engine.scheduler.running)
+
+
+def assert_right(*requests):
+    for request in requests:
+        for output in request.outputs:
+            assert output.finish_reason == "length"
+            assert output.token_ids == continuation(request.prompt_token_ids, len(output.token_ids))
+
+
+@pytest.mark.parametrize("prefix_caching", [True, False])
+@pytest.mark.parametrize(
+    "scarce",
+    [{}, {"max_num_seqs": 2}, {"kv_cache_tokens": 512}, {"max_num_batched_tokens": 24}],
+    ids=["seats", "two seats", "pages", "rows"],
+)
+def test_a_request_with_many_choices_lets_another_start(scarce, prefix_caching):
+    engine = fake_engine(draft="off", enable_prefix_caching=prefix_caching, **scarce)
+    many = engine.add(range(20), greedy(60, n=64))
+    steps(engine, 30)
+    other = engine.add(range(100, 140), greedy(5))
+    steps(engine, 8)
+    assert other.outputs[0].token_ids
+    assert not any(output.finish_reason for output in many.outputs)
+    finish(engine)
+    assert_right(many, other)
+
+
+def test_a_lone_request_has_every_seat_and_gets_back_what_it_lent():
+    engine = fake_engine(draft="off")
+    engine.add(range(20), greedy(100, n=64))
+    steps(engine, 3)
+    assert seats(engine) == {0: 64}
+    engine.add([7], greedy(10))
+    steps(engine, 9)
+    assert seats(engine) == {0: 63, 1: 1}
+    steps(engine, 2)
+    assert seats(engine) == {0: 64}
+    finish(engine)
+    assert engine.stats().preemptions == 1
+
+
+def test_large_requests_settle_on_equal_shares():
+    engine = fake_engine(draft="off")
+    for first in (0, 100, 200):
+        engine.add(range(first, first + 20), greedy(100, n=64))
+        steps(engine, 5)
+    assert sorted(seats(engine).values()) == [21, 21, 22]
+    settled = engine.stats().preemptions
+    assert settled == 32 + 21
+    steps(engine, 50)
+    assert engine.stats().preemptions == settled
+
+
+def test_a_single_seat_is_taken_in_turns():
+    engine = fake_engine(draft="off", max_num_seqs=1)
+    engine.add([1], greedy(10, n=8))
+    engine.step()
+    other = engine.add([2], greedy(10))
+    steps(engine, 19)
+    assert other.finished
+
+
+@pytest.mark.parametrize("scores", [None, 1])
+def test_a_long_prompt_shares_the_pass_with_a_later_one(scores):
+    engine = fake_engine(draft="off")
+    engine.add(range(8000), greedy(1, prompt_logprobs=scores))
+    engine.step()
+    short = engine.add(range(9000, 9040), greedy(1, prompt_logprobs=scores))
+    engine.step()
+    assert short.finished
+
+
+def test_no_one_is_displaced_in_vain_and_a_large_prompt_is_not_passed_for_ever():
+    engine = fake_engine(draft="off", kv_cache_tokens=320)
+    engine.add(range(160), greedy(8, n=4))
+    steps(engine, 3)
+    large = engine.add(range(1000, 1300), greedy(1))
+    for first in range(2000, 2012):
+        engine.add([first], greedy(8))
+        engine.step()
+    assert large.finished
+    assert engine.stats().preemptions == 0
+
+
+def test_a_stream_of_small_requests_does_not_starve_a_large_one():
+    engine = fake_engine(draft="off", max_num_seqs=4)
+    many = engine.add([1], greedy(10, n=6))
+    for first in range(100, 170):
+        engine.add([first], greedy(10))
+        engine.step()
+    assert_right(many)
+
+
+def test_choices_that_share_a_prompt_run_while_the_next_prompt_waits_for_pages():
+    engine = fake_engine(draft="off", kv_cache_tokens=480)
+    for first in (0, 1000):
+        engine.add(range(first, first + 321), greedy(8, n=8))
+    steps(engine, 3)
+    assert seats(engine) == {0: 8}
+
+
+def test_a_round_costs_the_same_however_many_wait():
+    def calls_in_a_round(requests):
+        engine, calls = fake_engine(draft="off", max_num_seqs=8), []
+        for first in range(requests):
+            engine.add([first], greedy(10, n=2))
+        steps(engine, 2)
+        sys.setprofile(lambda *event: calls.append(1))
+        try:
+            engine.scheduler.schedule()
+        finally:
+            sys.setprofile(None)
+        return len(calls)
+
+    assert calls_in_a_round(20) == calls_in_a_round(2000)

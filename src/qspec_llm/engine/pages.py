@@ -61,6 +61,9 @@ class PagePool:
     def find(self, key: bytes) -> int | None:
         return self._by_key.get(key)
 
+    def users(self, page: int) -> int:
+        return self._users.get(page, 0)
+
     def is_idle(self, page: int) -> bool:
         return page in self._idle
 

@@ -1,13 +1,19 @@
-"""Continuous batching: first come, first served, and the youngest gives way."""
+"""Continuous batching, in which requests share the seats, the pages and the rows of a pass."""
 
-from collections import deque
+from collections import Counter
+from typing import TypeVar
 
 from qspec_llm.core.rows import PAGE_TOKENS, pages_for
 from qspec_llm.engine.pages import PagePool, page_key
+from qspec_llm.engine.seats import Seats
 from qspec_llm.engine.sequence import Sequence
 
 MAX_SCORED_ROWS = 128
 """Each scored prompt row needs a whole row of logits, so a pass holds only so many."""
+LONG_PROMPTS_AT_ONCE = 2
+"""With one, a long prompt would shut others out. With many, each would finish as late as all."""
+
+Claimant = TypeVar("Claimant")
 
 
 class Scheduler:
@@ -15,45 +21,33 @@ class Scheduler:
         self, pool: PagePool, max_sequences: int, max_rows: int, prefix_caching: bool
     ) -> None:
         self.pool = pool
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []
+        self._seats = Seats(min(max_sequences, max_rows))  # A seat without a row is of no use.
+        self.waiting = self._seats.waiting
+        self.running = self._seats.running
         self.max_rows = max_rows
         self.preemptions = 0
         self.cached_tokens = 0
-        self._max_sequences = max_sequences
         self._prefix_caching = prefix_caching
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        (self.running if sequence in self.running else self.waiting).remove(sequence)
+        if sequence in self.running:
+            if len(self.running) == 1:  # A lone seat can be shared only by turns.
+                self.waiting.send_back(sequence.request_id)
+            self._seats.unseat(sequence)
+        else:
+            self.waiting.remove(sequence)
         self._release(sequence)
 
     def schedule(self) -> dict[Sequence, int]:
         """How many known tokens each sequence runs this round. Their pages are in place."""
         preemptions = self.preemptions
-        for sequence in self.running:  # Preemption shortens the list from its end.
-            while not self._grow(sequence, len(sequence.tokens)):
-                if self._preempt_youngest() is sequence:
-                    break
-        counts: dict[Sequence, int] = {}
-        rows, scored_rows = self.max_rows, MAX_SCORED_ROWS
-        index = 0
-        while rows and (
-            index < len(self.running) or (preemptions == self.preemptions and self._admit())
-        ):
-            sequence = self.running[index]
-            index += 1
-            count = min(sequence.pending, rows)
-            if sequence.unscored is not None:
-                unneeded = sequence.unscored - sequence.verified
-                count = min(count, unneeded + scored_rows)
-                scored_rows -= max(0, count - unneeded)
-            if count:
-                counts[sequence] = count
-                rows -= count
-        return counts
+        self._grow_running()
+        if preemptions == self.preemptions:  # Otherwise the cache is full.
+            self._admit_waiting()
+        return self._share_rows()
 
     def room_for_drafts(self, sequence: Sequence, wanted: int) -> int:
         """Lends pages for as many drafts as fit. No sequence is preempted for a draft."""
@@ -75,32 +69,105 @@ class Scheduler:
             self.pool.publish(sequence.pages[page], _key(sequence, page))
             sequence.published += 1
 
-    def _admit(self) -> bool:
-        if not self.waiting or len(self.running) >= self._max_sequences:
+    def _grow_running(self) -> None:
+        for sequence in [s for s in self.running if len(s.tokens) > len(s.pages) * PAGE_TOKENS]:
+            # A sequence that has given way has no pages.
+            while sequence.pages and not self._grow(sequence, len(sequence.tokens)):
+                self._preempt(self._seats.first_to_give_way())
+
+    def _admit_waiting(self) -> None:
+        while self.waiting:
+            first = self._seats.next_in_line()
+            if self._admit(first, self._seats.owed_to(first)):
+                continue
+            # Another choice of a running request shares its prompt's pages, so it may still fit.
+            # No new request passes `first`, which therefore gets its turn.
+            other = None if self._seats.full else self._seats.next_of_the_seated()
+            if other is None or other is first or not self._admit(other, []):
+                return
+
+    def _admit(self, sequence: Sequence, owed: list[Sequence]) -> bool:
+        """Starts a sequence, in the place of as few of `owed` as will do."""
+        if (self._seats.full and not owed) or not self._has_rows_for(sequence):
             return False
-        sequence, hits = self.waiting[0], list[int]()
-        # Cached pages hold no logits, so a hit stops before the first position that needs them.
-        limit = len(sequence.tokens) - 1 if sequence.unscored is None else sequence.unscored
-        for index in range(limit // PAGE_TOKENS if self._prefix_caching else 0):
-            page = self.pool.find(key := _key(sequence, index))
-            if page is None:
-                if any(_will_write(other, index, key) for other in self.running):
-                    return False  # Waiting a round is cheaper than computing the prefix twice.
-                break
-            hits.append(page)
-        needed = pages_for(len(sequence.tokens)) - sum(not self.pool.is_idle(p) for p in hits)
-        if needed > self.pool.available:
+        hits = self._cached_pages(sequence)
+        if hits is None:
+            return False
+        displaced = self._to_displace(sequence, hits, owed)
+        if displaced is None:
             return False
         for page in hits:
             self.pool.share(page)
+        for other in displaced:
+            self._preempt(other)
         sequence.pages, sequence.published = hits, len(hits)
         sequence.verified = len(hits) * PAGE_TOKENS
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.verified
             self.cached_tokens += sequence.verified
         self._grow(sequence, len(sequence.tokens))
-        self.running.append(self.waiting.popleft())
+        self._seats.seat(sequence)
         return True
+
+    def _has_rows_for(self, sequence: Sequence) -> bool:
+        """Whether the prompts being read leave it a part of the pass."""
+        unread = Counter[int]()
+        for other in self.running:
+            if other.pending > 1:
+                unread[other.request_id] += other.pending
+        most = self.max_rows / LONG_PROMPTS_AT_ONCE
+        claimed = sum(min(rows, most) for rows in unread.values())
+        return max(claimed, unread[sequence.request_id]) < self.max_rows
+
+    def _cached_pages(self, sequence: Sequence) -> list[int] | None:
+        """None if more are on their way: waiting is cheaper than computing a prefix twice."""
+        hits: list[int] = []
+        # Cached pages hold no logits, so a hit stops before the first position that needs them.
+        limit = len(sequence.tokens) - 1 if sequence.unscored is None else sequence.unscored
+        for index in range(limit // PAGE_TOKENS if self._prefix_caching else 0):
+            page = self.pool.find(key := _key(sequence, index))
+            if page is None:
+                if any(_will_write(other, index, key) for other in self.running):
+                    return None
+                break
+            hits.append(page)
+        return hits
+
+    def _to_displace(
+        self, sequence: Sequence, hits: list[int], owed: list[Sequence]
+    ) -> list[Sequence] | None:
+        """The first of `owed` that leave it a seat and its pages. None if all would not."""
+        needed = pages_for(len(sequence.tokens)) - sum(not self.pool.is_idle(p) for p in hits)
+        missing = needed - self.pool.available
+        if missing <= 0 and not self._seats.full:
+            return []
+        kept, released = set(hits), Counter[int]()
+        for count, other in enumerate(owed, 1):
+            for page in other.pages:
+                released[page] += 1
+                if released[page] == self.pool.users(page) and page not in kept:
+                    missing -= 1
+            if missing <= 0:
+                return owed[:count]
+        return None
+
+    def _share_rows(self) -> dict[Sequence, int]:
+        """Equally between requests, and within a request to the oldest first."""
+        wanted = {sequence: sequence.pending for sequence in self.running}
+        scored = {s: len(s.tokens) - s.unscored for s in wanted if s.unscored is not None}
+        if not scored and sum(wanted.values()) <= self.max_rows:
+            return wanted
+        for sequence, rows in _equal_shares(scored, MAX_SCORED_ROWS).items():
+            wanted[sequence] -= scored[sequence] - rows
+        by_request = Counter[int]()
+        for sequence, rows in wanted.items():
+            by_request[sequence.request_id] += rows
+        shares, counts = _equal_shares(by_request, self.max_rows), {}
+        for sequence, rows in wanted.items():
+            if count := min(rows, shares[sequence.request_id]):
+                counts[sequence] = count
+                shares[sequence.request_id] -= count
+        return counts
 
     def _grow(self, sequence: Sequence, tokens: int) -> bool:
         missing = pages_for(tokens) - len(sequence.pages)
@@ -110,16 +177,24 @@ class Scheduler:
             sequence.pages.append(self.pool.take())
         return True
 
-    def _preempt_youngest(self) -> Sequence:
-        sequence = self.running.pop()
+    def _preempt(self, sequence: Sequence) -> None:
+        self._seats.unseat(sequence)
         self._release(sequence)
-        self.waiting.appendleft(sequence)
+        self.waiting.put_first(sequence)
         self.preemptions += 1
-        return sequence
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.pages)
         sequence.pages, sequence.verified, sequence.published = [], 0, 0
+
+
+def _equal_shares(wanted: dict[Claimant, int], total: int) -> dict[Claimant, int]:
+    """What one does not want of its share goes to the others."""
+    shares = {}
+    for index, claimant in enumerate(sorted(wanted, key=wanted.__getitem__)):
+        shares[claimant] = min(wanted[claimant], -(-total // (len(wanted) - index)))
+        total -= shares[claimant]
+    return shares
 
 
 def _key(sequence: Sequence, page: int) -> bytes:
