@@ -1,34 +1,26 @@
 import pytest
-import tiny
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
+from vocabularies import KINDS, small_tokenizer
 
-from qspec_llm.core.assets import TextAssets
 from qspec_llm.text.stream import Detokenizer, StopMatcher
-from qspec_llm.text.tokenizer import Tokenizer
+
+BYTE_LEVEL = small_tokenizer("byte-level")
 
 
-def sentencepiece_like():
-    """Spaces join the next word and are dropped at the start; other text falls back to bytes."""
-    words = ["▁", "a", "b", "▁a", "▁b", *(f"<0x{byte:02X}>" for byte in range(256))]
-    vocab = {word: index for index, word in enumerate(words)}
-    inner = tokenizers.Tokenizer(
-        tokenizers.models.BPE(vocab, [("▁", "a"), ("▁", "b")], byte_fallback=True)
-    )
-    inner.normalizer = tokenizers.normalizers.Replace(" ", "▁")
-    steps = tokenizers.decoders
-    inner.decoder = steps.Sequence(
-        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1, 0)]
-    )
-    return inner
-
-
-@pytest.fixture(scope="module", params=["byte-level", "sentencepiece"])
+@pytest.fixture(scope="module", params=KINDS)
 def tokenizer(request):
-    byte_level = request.param == "byte-level"
-    inner = tiny.tokenizer().backend_tokenizer if byte_level else sentencepiece_like()
-    return Tokenizer(TextAssets(inner.to_str()))
+    return small_tokenizer(request.param)
+
+
+def library(tokenizer):
+    return tokenizers.Tokenizer.from_str(tokenizer.assets.tokenizer_json)
+
+
+def streamed(tokenizer, prompt, tokens, skip_special=True):
+    stream = Detokenizer(tokenizer, prompt, skip_special)
+    return "".join(map(stream.push, tokens)) + stream.flush()
 
 
 @given(prompt=st.sampled_from(["a", "b ", "a日本"]), text=st.text("ab é日😀\n", max_size=12))
@@ -57,3 +49,75 @@ def test_a_stop_is_found_however_the_text_is_cut(pieces, stops):
         if matcher.matched:
             break
     assert shown + matcher.flush() == expected
+
+
+PARTS = st.sampled_from(["a", " ", " b", "日本", "😀", "\ufffd" * 5, "<s>" * 9, "<think>"])
+
+
+@given(st.lists(PARTS, min_size=1, max_size=3), st.lists(PARTS, max_size=8), st.booleans())
+def test_valid_text_is_what_the_library_decodes(tokenizer, prompt, answer, skip):
+    inner = library(tokenizer)
+    prompt, answer = (inner.encode(text).ids for text in ("".join(prompt) + "a", "".join(answer)))
+    whole = inner.decode(prompt + answer, skip)
+    assert inner.decode(prompt, skip) + streamed(tokenizer, prompt, answer, skip) == whole
+
+
+@given(st.lists(st.tuples(st.integers(0, 310), st.sampled_from([1, 1, 2, 11]))), st.booleans())
+def test_any_bytes_are_what_the_library_decodes(runs, skip):
+    tokens = [token for token, count in runs for _ in range(count)]
+    expected = library(BYTE_LEVEL).decode(tokens, skip)
+    assert streamed(BYTE_LEVEL, BYTE_LEVEL.encode("a"), tokens, skip) == expected
+
+
+@pytest.mark.parametrize("strays", [1, 7, 8, 30])
+def test_stray_bytes_spoil_no_word_around_them(tokenizer, strays):
+    tokens = (
+        tokenizer.encode("é") + tokenizer.encode("\x80")[1:] * strays + tokenizer.encode(" a日")
+    )
+    assert streamed(tokenizer, tokenizer.encode("a"), tokens) == "é" + "\ufffd" * strays + " a日"
+
+
+@pytest.mark.parametrize("kind", ["plain", "stray", "spoiled", "replacement", "special", "padding"])
+def test_ten_times_the_tokens_cost_ten_times_the_work(tokenizer, kind, monkeypatch):
+    stray = tokenizer.encode("\x80")[1:]
+    opening, unit = {
+        "plain": ([], tokenizer.encode(" a日")),
+        "stray": ([], stray),
+        "spoiled": (stray, tokenizer.encode("é")),
+        "replacement": ([], tokenizer.encode("\ufffd")),
+        "special": (stray, [library(tokenizer).token_to_id("<s>")]),
+        "padding": ([], [1000]),
+    }[kind]
+    decode, decoded = tokenizer.decode, []
+    monkeypatch.setattr(
+        tokenizer, "decode", lambda ids, **how: decoded.append(len(ids)) or decode(ids, **how)
+    )
+
+    def work(count):
+        decoded.clear()
+        streamed(tokenizer, [], opening + unit * count)
+        return sum(decoded)
+
+    assert work(1000) <= 12 * work(100)
+
+
+def test_stop_matching_reads_only_the_end_of_a_long_piece():
+    compared = []
+
+    class Stop(str):
+        def startswith(self, text):
+            compared.append(len(text))
+            return super().startswith(text)
+
+    assert StopMatcher([Stop("end")]).push("x" * 10_000 + "en") == "x" * 10_000
+    assert 0 < sum(compared) <= 6
+
+
+def test_the_librarys_stream_decoder_still_cannot_take_our_place():
+    tokenizer = small_tokenizer("sentencepiece")
+    inner, tokens = library(tokenizer), tokenizer.encode("é") + tokenizer.encode("\x80")[1:]
+    assert streamed(tokenizer, [], [*tokens, *tokenizer.encode("a")]) == "é\ufffda"
+    stream = tokenizers.decoders.DecodeStream(skip_special_tokens=True)
+    assert "".join(stream.step(inner, token) or "" for token in tokens) == "é"
+    with pytest.raises(Exception, match="Invalid prefix"):
+        stream.step(inner, *tokenizer.encode("a"))
