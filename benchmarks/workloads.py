@@ -1,10 +1,13 @@
 """Chat prompts from public evaluation sets. Even items are for tuning, odd ones for reporting."""
 
+import functools
 import gzip
 import json
 import random
 import re
 from pathlib import Path
+
+from qspec_llm.chat.turns import Chat
 
 LONG_TASKS = (
     "Summarize the text above in one paragraph.",
@@ -79,8 +82,11 @@ def documents(data: Path, tokenizer, length: int, split: str):
             yield tokenizer.decode(ids[:length])
 
 
+_chat_of = functools.cache(Chat)
+
+
 def chat(tokenizer, text):
-    return tokenizer.encode_chat([{"role": "user", "content": text}])
+    return _chat_of(tokenizer).encode([{"role": "user", "content": text}])
 
 
 def loops(ids):

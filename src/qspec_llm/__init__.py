@@ -3,7 +3,7 @@
 from qspec_llm.api.llm import LLM
 from qspec_llm.core.errors import InputError, ModelError, QSpecError
 from qspec_llm.core.params import SamplingParams, StructuredOutputsParams
-from qspec_llm.core.results import CompletionOutput, Logprob, Piece, RequestOutput
+from qspec_llm.core.results import CompletionOutput, Logprob, Piece, RequestOutput, ToolCall
 
 __all__ = [
     "LLM",
@@ -16,4 +16,5 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
+    "ToolCall",
 ]

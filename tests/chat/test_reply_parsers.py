@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qspec_llm.chat.reasoning import ReasoningParser, Thinking
-from qspec_llm.chat.tools import HERMES, LLAMA, MISTRAL, MISTRAL_NAMED, ToolParser, detect_format
+from qspec_llm.chat.tool_parser import ToolParser
+from qspec_llm.chat.tools import HERMES, LLAMA, MISTRAL, MISTRAL_NAMED
 
 CALL = '{"name": "add", "arguments": {"a": 1}}'
 BARE = '{"name": "add", "parameters": {"a": 1}}'
@@ -116,16 +117,3 @@ def test_arguments_survive_whatever_they_hold(arguments):
     for form in (HERMES, LLAMA, MISTRAL):
         content, (found,) = feed(ToolParser(form, {"add"}), form.opening + call + form.closing)
         assert (content, json.loads(found.arguments)) == ("", arguments)
-
-
-def test_formats_are_told_from_the_template():
-    assert detect_format("{{ '<tool_call>' + call }}") is HERMES
-    assert detect_format("<|start_header_id|>ipython<|end_header_id|>") is LLAMA
-    assert detect_format("[TOOL_CALLS] [") is MISTRAL
-    assert detect_format("[TOOL_CALLS]{{ name }}[ARGS]") is MISTRAL_NAMED
-    assert detect_format("<tool_call><function=") is None
-    assert detect_format("<|start_header_id|>") is None
-    assert Thinking.detect("</think>", "assistant\n") == THINK
-    assert Thinking.detect("<think>", "assistant\n<think>\n") == OPENED
-    assert Thinking.detect("<think>", "<think>\n\n</think>\n\n") is None
-    assert Thinking.detect("plain", "<think>") is None

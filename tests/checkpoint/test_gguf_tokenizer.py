@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from support import PARIS, SMOL
 
 from qspec_llm.api.loading import locate
+from qspec_llm.chat.template import ChatTemplate
 from qspec_llm.checkpoint.gguf_file import open_gguf
 from qspec_llm.checkpoint.gguf_tokenizer import SPLITS, gguf_text_assets
 from qspec_llm.quantize.pipeline import builtin_text
@@ -97,5 +98,6 @@ def test_a_real_vocabulary_matches_its_tokenizer_json(smol, parts):
 def test_ends_and_named_templates(smol):
     ours, original = smol
     assert ours.eos_token_ids == {1, 7, *map(original.token_to_id, ["<|im_end|>", "<|endoftext|>"])}
-    assert ours.template.render(PARIS, None) == "default"
-    assert ours.template.render(PARIS, {"tools": []}) == "tool_use"
+    template = ChatTemplate(ours.assets.chat_template, {})
+    assert template.render(PARIS, None) == "default"
+    assert template.render(PARIS, {"tools": []}) == "tool_use"

@@ -11,6 +11,7 @@ from support import PARIS, greedy
 
 from qspec_llm import LLM
 from qspec_llm.api.loading import load_model, open_model
+from qspec_llm.chat.template import ChatTemplate
 from qspec_llm.core.errors import InputError, ModelError
 from qspec_llm.text.tokenizer import Tokenizer
 
@@ -38,7 +39,9 @@ def assert_same_as_transformers(folder, tools=None, model=open_model):
     ours = Tokenizer(model(str(folder)).text)
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
     expected = theirs.apply_chat_template(CHAT, tools=tools, add_generation_prompt=True)
-    assert ours.encode_chat(CHAT, {"tools": tools}) == expected["input_ids"]
+    template = ChatTemplate(ours.assets.chat_template, ours.assets.special_tokens)
+    prompt = template.render(CHAT, {"tools": tools})
+    assert ours.encode(prompt, add_special_tokens=False) == expected["input_ids"]
     for text in ("the end", " the</s> end<s>of the\n  day", "the end " * 600):
         assert ours.encode(text) == theirs.encode(text)
         assert ours.decode(ours.encode(text)) == theirs.decode(theirs.encode(text), True)

@@ -1,29 +1,33 @@
 """The public Python API."""
 
 import os
-import threading
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from functools import cached_property, lru_cache, partial
 from numbers import Number
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
+from qspec_llm.api.driver import Ask, Driver
 from qspec_llm.api.engines import open_engine
 from qspec_llm.api.loading import load_model
-from qspec_llm.core.errors import InputError, QSpecError
+from qspec_llm.chat.conversation import Conversation
+from qspec_llm.chat.template import Message, read_template
+from qspec_llm.chat.turns import Chat, Turn
+from qspec_llm.core.errors import InputError
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.params import SamplingParams
 from qspec_llm.core.results import Piece, RequestOutput, Stats
-from qspec_llm.core.rows import Constraint
-from qspec_llm.text.template import Message
+from qspec_llm.text.grammar import Grammars
 from qspec_llm.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from qspec_llm.text.grammar import Grammars
 
 Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Tools = Sequence[Mapping[str, Any]] | None
+Template = str | os.PathLike[str] | None
+
+KEPT_TEMPLATES = 4
+"""Each has a process of its own."""
 
 
 class LLM:
@@ -38,16 +42,15 @@ class LLM:
         if not isinstance(model, str | os.PathLike):
             raise InputError(f"model must be a hub id or a path, got {model!r:.80}")
         self._engine = open_engine(load_model(os.fspath(model), chosen.revision), chosen)
-        self._turnstile, self._lock = threading.Lock(), threading.Lock()
-        self._streams: dict[int, deque[Piece]] = {}
-        self._abandoned: deque[RequestOutput] = deque()
+        self._driver = Driver(self._engine)
 
     def generate(
         self, prompts: Prompt | Sequence[Prompt], params: Params = None
     ) -> list[RequestOutput]:
         """Continues a string, a list of strings, or lists of token ids."""
         listed = _prompt_list(prompts)
-        results = self._complete([self._encode(prompt) for prompt in listed], params)
+        pairs = zip(map(self._encode, listed), _params_list(params, len(listed)), strict=True)
+        results = self._driver.complete([self._ask(*pair) for pair in pairs])
         for result, prompt in zip(results, listed, strict=True):
             result.prompt = prompt if isinstance(prompt, str) else None
         return results
@@ -57,30 +60,59 @@ class LLM:
         messages: Sequence[Message] | Sequence[Sequence[Message]],
         params: Params = None,
         *,
+        tools: Tools = None,
+        chat_template: Template = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """Answers one conversation, or a list of them."""
+        """Answers one conversation, or a list of them. `chat_template` is Jinja or a Path."""
         many = isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
         conversations: Sequence[Any] = messages if many else [messages]
-        encode = self._tokenizer.encode_chat
-        return self._complete([encode(c, chat_template_kwargs) for c in conversations], params)
+        conversation = partial(
+            Conversation,
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            variables=chat_template_kwargs or {},
+        )
+        turns = list(map(self._chat(chat_template).turn, map(conversation, conversations)))
+        pairs = zip(turns, _params_list(params, len(turns)), strict=True)
+        results = self._driver.complete([self._ask_reply(*pair) for pair in pairs])
+        for result, turn in zip(results, turns, strict=True):
+            for output in result.outputs:
+                parts = turn.reader().push(output.text, last=True)
+                output.content, output.tool_calls = parts.whole_content, parts.calls
+                output.reasoning = parts.reasoning or None
+        return results
 
     def stream(
         self,
         prompt_or_messages: Prompt | Sequence[Message],
         params: SamplingParams | None = None,
         *,
+        tools: Tools = None,
+        chat_template: Template = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[Piece, None, None]:
         """Yields an answer as it is made. Closing the generator cancels it."""
         given: Any = prompt_or_messages
-        if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
-            ids = self._tokenizer.encode_chat(given, chat_template_kwargs)
-        else:
-            ids = self._encode(given)
         (chosen,) = _params_list(params, 1)
-        self._engine.check(ids, chosen)  # Here, so that a bad request fails before it is iterated.
-        return self._pieces(ids, chosen, self._constraint(chosen))
+        if not (isinstance(given, list | tuple) and given and isinstance(given[0], Mapping)):
+            if tools or chat_template or add_generation_prompt or continue_final_message:
+                raise InputError("the options of a conversation need messages, not a plain prompt")
+            return self._pieces(self._ask(self._encode(given), chosen))
+        conversation = Conversation(
+            given,
+            tools,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            variables=chat_template_kwargs or {},
+        )
+        turn = self._chat(chat_template).turn(conversation)
+        return _with_parts(self._pieces(self._ask_reply(turn, chosen)), turn, chosen.n)
 
     def stats(self) -> Stats:
         return self._engine.stats()
@@ -91,23 +123,19 @@ class LLM:
         return self._engine.tokenizer
 
     @cached_property
-    def _grammars(self) -> "Grammars":
-        from qspec_llm.text.grammar import Grammars  # Most runs need not load llguidance.
-
+    def _grammars(self) -> Grammars:
         return Grammars(self._tokenizer, self._engine.backend.program.vocab)
 
-    def _constraint(self, params: SamplingParams) -> Callable[[], Constraint] | None:
-        form = params.structured_outputs
-        return None if form is None else self._grammars.constraint(form)
+    @cached_property
+    def _chats(self) -> Callable[[str | None], Chat]:
+        return lru_cache(KEPT_TEMPLATES)(partial(Chat, self._tokenizer))
 
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        # A waiting thread holds the turnstile, so the stepping one cannot retake the lock first.
-        with ExitStack() as held:
-            with self._turnstile:
-                held.enter_context(self._lock)
-            yield
-            self._cancel_abandoned()
+    def _chat(self, template: object) -> Chat:
+        if isinstance(template, os.PathLike):
+            template = read_template(Path(template))
+        if not isinstance(template, str | None):
+            raise InputError(f"chat_template must be Jinja text or a Path, got {template!r:.80}")
+        return self._chats(template)
 
     def _encode(self, prompt: object) -> list[int]:
         if isinstance(prompt, str):
@@ -119,57 +147,27 @@ class LLM:
             )
         return list(prompt)
 
-    def _complete(self, prompts: list[list[int]], params: Params) -> list[RequestOutput]:
-        requests: list[RequestOutput] = []
-        listed = _params_list(params, len(prompts))
-        constraints = [self._constraint(chosen) for chosen in listed]
-        try:
-            with self._turn():
-                for prompt, chosen, constraint in zip(prompts, listed, constraints, strict=True):
-                    requests.append(self._engine.add(prompt, chosen, constraint))
-            for request in requests:
-                while not request.finished:
-                    self._step()
-        finally:
-            with self._turn():
-                self._engine.cancel(*requests)
-        return requests
+    def _ask(self, prompt: list[int], params: SamplingParams) -> Ask:
+        form = params.structured_outputs
+        return Ask(prompt, params, None if form is None else self._grammars.constraint(form))
 
-    def _pieces(
-        self, prompt: list[int], params: SamplingParams, constraint: Callable[[], Constraint] | None
-    ) -> Generator[Piece, None, None]:
-        with self._turn():
-            request = self._engine.add(prompt, params, constraint)
-            queue = self._streams[request.request_id] = deque()
-        try:
-            unfinished = params.n
-            while unfinished:
-                while not queue:
-                    self._step()
-                piece = queue.popleft()
-                if piece.finish_reason == "error":
-                    raise QSpecError(request.error)
-                unfinished -= piece.finish_reason is not None
-                yield piece
-        finally:
-            # The garbage collector may close a generator at any point, even inside a step.
-            del self._streams[request.request_id]
-            self._abandoned.append(request)
-            if self._lock.acquire(blocking=False):
-                try:
-                    self._cancel_abandoned()
-                finally:
-                    self._lock.release()
+    def _ask_reply(self, turn: Turn, params: SamplingParams) -> Ask:
+        return self._ask(turn.prompt, turn.params(params, self._grammars))
 
-    def _step(self) -> None:
-        with self._turn():
-            for piece in self._engine.step():
-                if (queue := self._streams.get(piece.request_id)) is not None:
-                    queue.append(piece)
+    def _pieces(self, ask: Ask) -> Generator[Piece, None, None]:
+        self._engine.check(ask.prompt, ask.params)  # A bad request fails before it is iterated.
+        return self._driver.stream(ask)
 
-    def _cancel_abandoned(self) -> None:
-        while self._abandoned:
-            self._engine.cancel(self._abandoned.popleft())
+
+def _with_parts(
+    pieces: Generator[Piece, None, None], turn: Turn, choices: int
+) -> Generator[Piece, None, None]:
+    readers = [turn.reader() for _ in range(choices)]
+    with closing(pieces):
+        for piece in pieces:
+            parts = readers[piece.index].push(piece.text, last=bool(piece.finish_reason))
+            piece.reasoning, piece.content, piece.tool_calls = parts
+            yield piece
 
 
 def _prompt_list(prompts: Any) -> list[Any]:

@@ -10,6 +10,7 @@ from qspec_llm.backends import DeviceBackend
 from qspec_llm.backends.cpu import read_bandwidth
 from qspec_llm.bench.race import prefill, race
 from qspec_llm.bench.table import Report, peak_memory, summarize
+from qspec_llm.chat.turns import Chat
 from qspec_llm.core import machine
 from qspec_llm.core.errors import InputError
 from qspec_llm.core.options import EngineOptions
@@ -92,11 +93,9 @@ def _prompts(engine: Engine, plan: Plan, length: int) -> Iterator[list[int]]:
         lines = builtin_text().splitlines(keepends=True)
         ids = [i for line in lines for i in tokenizer.encode(line, add_special_tokens=False)]
         return _stretches(ids, length)
-    plain = tokenizer.assets.chat_template is None
+    chat, plain = Chat(tokenizer), tokenizer.assets.chat_template is None
     return (
-        tokenizer.encode(p)
-        if plain and isinstance(p, str)
-        else tokenizer.encode_chat(as_messages(p))
+        tokenizer.encode(p) if plain and isinstance(p, str) else chat.encode(as_messages(p))
         for p in plan.prompts
     )
 

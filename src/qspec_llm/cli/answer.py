@@ -5,20 +5,23 @@ import time
 from collections.abc import Sequence
 
 from qspec_llm.api.llm import LLM
+from qspec_llm.chat.template import Message
 from qspec_llm.core.params import SamplingParams
-from qspec_llm.text.template import Message
 
 # A model can be led to write escape sequences, which a terminal would obey.
 VISIBLE = {c: f"\\x{c:02x}" for c in (*range(32), *range(127, 160)) if chr(c) not in "\n\t"}
 
 
-def stream_answer(llm: LLM, prompt: str | Sequence[Message], params: SamplingParams) -> str:
+def stream_answer(llm: LLM, prompt: str | Sequence[Message], params: SamplingParams) -> Message:
+    """Returns the reply to a conversation as its next message."""
     before, start = llm.stats(), time.perf_counter()
-    text, tokens, first, first_tokens = "", 0, start, 0
+    content, reasoning = "", ""
+    tokens, first, first_tokens = 0, start, 0
     for piece in llm.stream(prompt, params):
         if not tokens:
             first, first_tokens = time.perf_counter(), len(piece.token_ids)
-        text += piece.text
+        content += piece.content
+        reasoning += piece.reasoning
         tokens += len(piece.token_ids)
         print(
             piece.text.translate(VISIBLE) if sys.stdout.isatty() else piece.text, end="", flush=True
@@ -36,4 +39,4 @@ def stream_answer(llm: LLM, prompt: str | Sequence[Message], params: SamplingPar
         else "acceptance n/a (no drafts)"
     )
     print(", ".join(report), file=sys.stderr)
-    return text
+    return {"role": "assistant", "content": content, "reasoning": reasoning or None}

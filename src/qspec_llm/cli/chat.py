@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from qspec_llm.api.llm import LLM
+from qspec_llm.chat.template import Message
 from qspec_llm.cli.answer import stream_answer
 from qspec_llm.cli.flags import Model, SamplingFlags, with_flags
 from qspec_llm.core.errors import InputError
@@ -24,7 +25,7 @@ def chat(
     """Hold a conversation in the terminal."""
     params = sampling.params()
     llm = LLM(model, **vars(options))
-    opening = [] if system is None else [{"role": "system", "content": system}]
+    opening: list[Message] = [] if system is None else [{"role": "system", "content": system}]
     # Never iterated: it only finds a missing template before the user has typed anything.
     llm.stream([*opening, {"role": "user", "content": "Hello"}]).close()
     messages, interactive = opening, sys.stdin.isatty()
@@ -44,8 +45,7 @@ def chat(
         elif line:
             asked = [*messages, {"role": "user", "content": line}]
             try:
-                answer = stream_answer(llm, asked, params)
-                messages = [*asked, {"role": "assistant", "content": answer}]
+                messages = [*asked, stream_answer(llm, asked, params)]
             except (InputError, KeyboardInterrupt) as error:
                 if not interactive:
                     raise

@@ -1,7 +1,7 @@
 """What the engine hands back."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, Self
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 Source = Literal["verifier", "draft", "lookup"]
@@ -18,6 +18,25 @@ class Logprob:
 TokenLogprobs = dict[int, Logprob]
 
 
+class Fields(dict[str, Any]):
+    """Readable as keys or as attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+
+class ToolCall(Fields):
+    """In OpenAI's shape, so that it can go back into a conversation as it is."""
+
+    @classmethod
+    def of(cls, id: str, name: str, arguments: str) -> Self:
+        """`arguments` is the text of a JSON object."""
+        return cls(id=id, type="function", function=Fields(name=name, arguments=arguments))
+
+
 @dataclass(slots=True)
 class Piece:
     """What one round added to one choice of one request."""
@@ -31,6 +50,10 @@ class Piece:
     finish_reason: FinishReason | None = None
     token_texts: list[str] = field(default_factory=list)
     """The part of `text` that each token let out."""
+    content: str = ""
+    """With the next two, what it settles of a reply in a conversation."""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 @dataclass
@@ -45,6 +68,10 @@ class CompletionOutput:
     """The stop string or stop token id that ended it, if one did."""
     drafted: int = 0
     accepted: int = 0
+    content: str | None = None
+    """With the next two, the parts of `text` when it is a reply in a conversation."""
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 @dataclass

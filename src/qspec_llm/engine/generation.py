@@ -4,6 +4,8 @@ import hashlib
 import math
 from collections.abc import Iterable
 
+from qspec_llm.chat.reasoning import AnswerFinder
+from qspec_llm.chat.reply import ReplyParams
 from qspec_llm.core.errors import QSpecError
 from qspec_llm.core.params import SamplingParams
 from qspec_llm.core.results import (
@@ -75,6 +77,9 @@ class Generation:
             self.sequence.unscored = start - 1 if start < len(prompt) else None
         self._text = tokenizer and Detokenizer(tokenizer, prompt, params.skip_special_tokens)
         self._stops = StopMatcher(params.stop or ())
+        self._answer: AnswerFinder | None = None
+        if params.stop and isinstance(params, ReplyParams) and params.thinking:
+            self._answer = AnswerFinder(params.thinking)
 
     def score_prompt(self, choices: list[Choice]) -> None:
         scores = self.request.prompt_logprobs
@@ -135,18 +140,25 @@ class Generation:
         if sequence.constraint is not None:
             sequence.constraint.advance(token)
         if self._text:
-            text = self._text.push(token)
-            stoppable = len(sequence.tokens) > sequence.sampling.banned_until
-            piece.token_texts[-1] = self._stops.push(text) if stoppable else text
+            piece.token_texts[-1] = self._let_out(self._text.push(token))
             if self._stops.matched is not None:
                 self.output.stop_reason = self._stops.matched
                 return "stop"
         return "length" if len(sequence.tokens) >= sequence.max_length else None
 
+    def _let_out(self, text: str, *, last: bool = False) -> str:
+        """Stop strings are sought after `min_tokens`, and after any reasoning."""
+        reasoning, answer = self._answer.push(text, last=last) if self._answer else ("", text)
+        stoppable = len(self.sequence.tokens) > self.sequence.sampling.banned_until
+        return reasoning + (self._stops.push(answer) if stoppable else answer)
+
     def _close(self) -> str:
         if not self._text or self._stops.matched is not None:
             return ""
-        return self._stops.flush() + self._text.flush()
+        undecided = self._let_out("", last=True)
+        if self._stops.matched is not None:
+            return undecided
+        return undecided + self._stops.flush() + self._text.flush()
 
 
 def _logprobs(choice: Choice) -> TokenLogprobs:

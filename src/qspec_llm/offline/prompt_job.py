@@ -11,11 +11,14 @@ from typing import Any, BinaryIO, Protocol
 
 import xxhash
 
+from qspec_llm.chat.conversation import Conversation
+from qspec_llm.chat.turns import Chat
 from qspec_llm.core.errors import InputError, QSpecError
 from qspec_llm.core.params import SamplingParams
 from qspec_llm.core.results import RequestOutput, Stats
 from qspec_llm.engine.loop import Engine
 from qspec_llm.prompts.prompt_files import PromptRecord
+from qspec_llm.text.grammar import Grammars
 
 LINE_START = b'{"index": '
 # JSON allows these unescaped, but some readers split lines at them and terminals obey others.
@@ -35,12 +38,15 @@ class Answerer(Protocol):
 
 class EngineAnswerer:
     def __init__(self, engine: Engine, params: SamplingParams) -> None:
-        self._engine, self._params = engine, params
+        assert engine.tokenizer is not None
+        self._engine, self._params, self._tokenizer = engine, params, engine.tokenizer
+        self._chat = Chat(engine.tokenizer)
+        self._grammars = Grammars(engine.tokenizer, engine.backend.program.vocab)
 
     def check(self, records: Sequence[PromptRecord]) -> None:
         for record in records:
             try:
-                self._engine.check(self._encode(record), self._params)
+                self._engine.check(*self._request(record))
             except InputError as error:
                 raise InputError(f"line {record.line}: {error}") from None
 
@@ -51,7 +57,7 @@ class EngineAnswerer:
             # A few wait their turn, so that a sequence that ends is replaced at once.
             room = engine.options.max_num_seqs + 1 - sum(not r.finished for r in pending)
             for record in records[started : started + room]:
-                pending.append(engine.add(self._encode(record), self._params))
+                pending.append(engine.add(*self._request(record)))
                 started += 1
             engine.step()
             finished = []
@@ -62,12 +68,11 @@ class EngineAnswerer:
     def stats(self) -> Stats:
         return self._engine.stats()
 
-    def _encode(self, record: PromptRecord) -> list[int]:
-        tokenizer = self._engine.tokenizer
-        assert tokenizer is not None
+    def _request(self, record: PromptRecord) -> tuple[list[int], SamplingParams]:
         if isinstance(record.prompt, str):
-            return tokenizer.encode(record.prompt)
-        return tokenizer.encode_chat(record.prompt)
+            return self._tokenizer.encode(record.prompt), self._params
+        turn = self._chat.turn(Conversation(record.prompt))
+        return turn.prompt, turn.params(self._params, self._grammars)
 
 
 class PromptJob:

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from importlib import resources
 
 from qspec_llm.backends import Backend
+from qspec_llm.chat.template import Message
+from qspec_llm.chat.turns import Chat
 from qspec_llm.core.errors import InputError, ModelError, QSpecError
 from qspec_llm.core.program import Program
 from qspec_llm.core.rows import Sampling, Segment, pages_for
 from qspec_llm.prompts.prompt_files import as_messages
-from qspec_llm.text.template import Message
 from qspec_llm.text.tokenizer import Tokenizer
 
 WINDOW_TOKENS = 256
@@ -30,7 +31,7 @@ def window_size(program: Program) -> int:
 
 def builtin_documents(tokenizer: Tokenizer) -> Documents:
     """With conversations for a chat model, whose template has tokens that text never does."""
-    lines = _resource("conversations.jsonl").splitlines() if _can_chat(tokenizer) else []
+    lines = _resource("conversations.jsonl").splitlines() if _can_chat(Chat(tokenizer)) else []
     return [builtin_text(), *map(json.loads, lines)]
 
 
@@ -40,13 +41,13 @@ def cut_windows(
     """As far as `limit` tokens. Texts run on, and each conversation starts a window."""
     opening, size = tokenizer.encode("")[:1], window_size(program)
     windows: list[list[int]] = []
-    total, running = 0, False
+    total, running, chat = 0, False, Chat(tokenizer)
     for document in documents:
         if isinstance(document, str):
             text = "\n\n" * running + document[: MAX_CHARACTERS_A_TOKEN * limit]
             ids = tokenizer.encode(text, add_special_tokens=False)
         else:
-            ids, running = tokenizer.encode_chat(document, {"add_generation_prompt": False}), False
+            ids, running = chat.encode(document, add_generation_prompt=False), False
         for token in ids:
             if not running or len(windows[-1]) == size:
                 windows.append([] if [token] == opening else list(opening))
@@ -68,9 +69,12 @@ def write_windows(backend: Backend, tokenizer: Tokenizer, count: int) -> Iterato
     pages, lines = pages_for(size), _resource("openings.txt").splitlines()
     backend.allocate_cache(pages * min(count, WRITTEN_TOGETHER))
     ends = tuple(token for token in sorted(tokenizer.eos_token_ids) if token < program.vocab)
+    chat = Chat(tokenizer)
     for first in range(0, count, WRITTEN_TOGETHER):
         numbers = range(first, min(count, first + WRITTEN_TOGETHER))
-        windows = [_known(_opening(lines[n % len(lines)], tokenizer), program) for n in numbers]
+        windows = [
+            _known(_opening(lines[n % len(lines)], tokenizer, chat), program) for n in numbers
+        ]
         segments = [
             Segment(
                 window,
@@ -91,19 +95,19 @@ def write_windows(backend: Backend, tokenizer: Tokenizer, count: int) -> Iterato
         yield from (window[:size] for window in windows)
 
 
-def _opening(line: str, tokenizer: Tokenizer) -> list[int]:
+def _opening(line: str, tokenizer: Tokenizer, chat: Chat) -> list[int]:
     """A line that ends in a question mark is put to a chat model as a message."""
     text = line.replace("\\n", "\n")
-    if text.endswith("?") and _can_chat(tokenizer):
-        return tokenizer.encode_chat(as_messages(text))
+    if text.endswith("?") and _can_chat(chat):
+        return chat.encode(as_messages(text))
     return tokenizer.encode(text)
 
 
-def _can_chat(tokenizer: Tokenizer) -> bool:
+def _can_chat(chat: Chat) -> bool:
     """A template that is missing or broken must not keep a model from being quantized."""
     turns = [{"role": role, "content": "Hello"} for role in ("user", "assistant") * 2]
     try:
-        return bool(tokenizer.encode_chat(turns) and tokenizer.encode_chat(turns[:1]))
+        return bool(chat.encode(turns) and chat.encode(turns[:1]))
     except QSpecError:
         return False
 

@@ -14,9 +14,8 @@ from starlette.exceptions import HTTPException
 
 from qspec_llm.server.answer import Answer
 from qspec_llm.server.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from qspec_llm.server.chat import ChatWriter
+from qspec_llm.server.chat import ChatWriter, conversation_of
 from qspec_llm.server.completions import CompletionWriter, detokenize
-from qspec_llm.server.conversation import render
 from qspec_llm.server.errors import ApiError
 from qspec_llm.server.guard import Guard, LimitedRoute
 from qspec_llm.server.host import Host
@@ -87,13 +86,14 @@ def build_app(model: ServedModel, host: Host, api_key: str | None = None) -> Fas
     def tokenize(body: TokenizeBody) -> Response:
         model.check_name(body.model)
         if body.messages and body.prompt is None:
-            text, special = render(model, body.messages, body, None), False
+            ids = model.chat.turn(conversation_of(body.messages, body)).prompt
+            if body.add_special_tokens:
+                ids = model.tokenizer.with_special_tokens(ids)
         elif body.prompt is not None and not body.messages:
-            text, special = body.prompt, True
+            special = body.add_special_tokens is not False
+            ids = model.tokenizer.encode(body.prompt, add_special_tokens=special)
         else:
             raise ApiError(400, "give either prompt or messages")
-        special = special if body.add_special_tokens is None else body.add_special_tokens
-        ids = model.tokenizer.encode(text, add_special_tokens=special)
         return JSONResponse(
             {
                 "count": len(ids),

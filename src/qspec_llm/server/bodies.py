@@ -57,6 +57,8 @@ class TextPart(Body):
     @model_validator(mode="before")
     @classmethod
     def _only_text(cls, given: object) -> object:
+        if isinstance(given, dict) and given.get("type") == "refusal":  # An assistant's words.
+            return {"type": "text", "text": given.get("refusal")}
         if isinstance(given, dict) and given.get("type", "text") != "text":
             raise ValueError(f"only text is supported, not a part of type {given['type']!r:.40}")
         return given
@@ -77,7 +79,7 @@ class PastCall(Body):
 
 class Message(Body):
     # Clients send an earlier answer back with all that their library added to it.
-    IGNORED = ("annotations", "parsed", "refusal", "cache_control", "provider_specific_fields")
+    IGNORED = ("annotations", "parsed", "cache_control", "provider_specific_fields")
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Annotated[list[TextPart], Field(fail_fast=True)] | None = None
     name: str | None = None
@@ -85,6 +87,7 @@ class Message(Body):
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    refusal: str | None = None
 
 
 class Function(Body):
@@ -180,15 +183,17 @@ class GenerationBody(ModelBody):
 Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
 
 
-class Conversation(Body):
+class TemplateFields(Body):
     """What a chat template takes beside the messages."""
 
     tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)] | None = None
     add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    documents: Annotated[list[Object], Field(fail_fast=True)] | None = None
     chat_template_kwargs: Object | None = None
 
 
-class ChatBody(GenerationBody, Conversation):
+class ChatBody(GenerationBody, TemplateFields):
     messages: Messages
     max_completion_tokens: Count | None = None
     logprobs: bool | None = None
@@ -210,7 +215,7 @@ class CompletionBody(GenerationBody):
     add_special_tokens: bool | None = None
 
 
-class TokenizeBody(ModelBody, Conversation):
+class TokenizeBody(ModelBody, TemplateFields):
     prompt: str | None = None
     messages: Messages | None = None
     add_special_tokens: bool | None = None

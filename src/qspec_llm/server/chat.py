@@ -1,19 +1,32 @@
 """/v1/chat/completions"""
 
-import secrets
-import string
 from collections import defaultdict
+from typing import Any
 
-from qspec_llm.chat.reasoning import ReasoningParser, Thinking
-from qspec_llm.chat.tools import ToolCall, ToolParser
+from qspec_llm.chat.conversation import Conversation
+from qspec_llm.chat.reply import ReplyReader
 from qspec_llm.core.results import TokenLogprobs
-from qspec_llm.server.bodies import ChatBody
-from qspec_llm.server.conversation import Calling, render, reply_form
+from qspec_llm.server.bodies import ChatBody, Message, TemplateFields, Tool
 from qspec_llm.server.errors import ApiError
 from qspec_llm.server.host import Update
-from qspec_llm.server.jobs import answer_form, build_job
+from qspec_llm.server.jobs import answer_form, build_job, sampling_params
 from qspec_llm.server.served import ServedModel
 from qspec_llm.server.writer import Json, Writer, finite
+
+
+def conversation_of(messages: list[Message], body: TemplateFields, **options: Any) -> Conversation:
+    """`options` are the fields of `Conversation` that only a request for a reply has."""
+    variables = dict(body.chat_template_kwargs or {})
+    if body.documents is not None:
+        variables["documents"] = body.documents
+    return Conversation(
+        [message.model_dump(exclude_none=True) for message in messages],
+        [tool.model_dump(exclude_none=True) for tool in body.tools or ()],
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=bool(body.continue_final_message),
+        variables=variables,
+        **options,
+    )
 
 
 class ChatWriter(Writer):
@@ -22,24 +35,25 @@ class ChatWriter(Writer):
     def __init__(self, model: ServedModel, body: ChatBody) -> None:
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-        calling = Calling.of(model, body)
-        prompt = render(model, body.messages, body, calling)
-        thinking = Thinking.detect(model.template, prompt)
-        tags = [calling.form.opening] if calling else []
-        tags += [thinking.closing] if thinking else []
-        limit = body.max_completion_tokens
-        job = build_job(
-            model,
+        choice = body.tool_choice or "auto"
+        conversation = conversation_of(
+            body.messages,
             body,
-            [model.tokenizer.encode(prompt, add_special_tokens=False)],
+            tool_choice=choice.model_dump() if isinstance(choice, Tool) else choice,
+            parallel_tool_calls=body.parallel_tool_calls is not False,
+            reasoning_effort=body.reasoning_effort,
+        )
+        limit = body.max_completion_tokens
+        asked = sampling_params(
+            body,
             max_tokens=body.max_tokens if limit is None else limit,
             logprobs=(body.top_logprobs or 0) if body.logprobs else None,
-            structured_outputs=reply_form(model, answer_form(body), calling, thinking),
-            skip_special_tokens=body.skip_special_tokens is not False
-            and not any(map(model.is_skipped, tags)),
+            structured_outputs=answer_form(body),
         )
+        turn = model.chat.turn(conversation)
+        job = build_job(model, [turn.prompt], turn.params(asked, model.grammars))
         super().__init__(model, body, job)
-        self._replies = defaultdict[int, Reply](lambda: Reply(thinking, calling))
+        self._replies = defaultdict[int, ReplyReader](turn.reader)
 
     def choice(self, update: Update, first: bool) -> Json:
         piece, reply = update.piece, self._replies[update.index]
@@ -53,8 +67,7 @@ class ChatWriter(Writer):
             message["reasoning"] = message["reasoning_content"] = reasoning or None
         if calls:
             message["tool_calls"] = [
-                {"id": _call_id(), "type": "function", "function": call._asdict()}
-                | ({"index": index} if self.stream else {})
+                call | ({"index": index} if self.stream else {})
                 for index, call in enumerate(calls, reply.calls - len(calls))
             ]
         choice: Json = {"delta" if self.stream else "message": message, "logprobs": None}
@@ -75,29 +88,3 @@ class ChatWriter(Writer):
 
         ranked = sorted((score.rank, other) for other, score in scores.items() if score.rank)
         return entry(token) | {"top_logprobs": [entry(other) for _, other in ranked]}
-
-
-class Reply:
-    """One choice's text, as reasoning, content and calls."""
-
-    def __init__(self, thinking: Thinking | None, calling: Calling | None) -> None:
-        self._reasoning = thinking and ReasoningParser(thinking)
-        self._tools = calling and ToolParser(calling.form, {f.name for f in calling.functions})
-        self._single = calling is not None and not calling.parallel
-        self.calls = 0
-
-    def push(self, text: str, last: bool) -> tuple[str, str, list[ToolCall]]:
-        reasoning, calls = "", list[ToolCall]()
-        if self._reasoning:
-            reasoning, text = self._reasoning.push(text, last=last)
-        if self._tools:
-            text, calls = self._tools.push(text, last=last)
-        if self._single:
-            calls = calls[: 1 - self.calls]
-        self.calls += len(calls)
-        return reasoning, text, calls
-
-
-def _call_id() -> str:
-    # Mistral's templates refuse any id that is not nine letters and digits.
-    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))

@@ -10,7 +10,7 @@ from qspec_llm.core.results import TokenLogprobs
 from qspec_llm.server.bodies import CompletionBody
 from qspec_llm.server.errors import ApiError
 from qspec_llm.server.host import Update
-from qspec_llm.server.jobs import answer_form, build_job
+from qspec_llm.server.jobs import answer_form, build_job, sampling_params
 from qspec_llm.server.served import ServedModel
 from qspec_llm.server.writer import Json, Writer, finite
 
@@ -40,16 +40,14 @@ class CompletionWriter(Writer):
         max_tokens = DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens
         # The engine takes a request for no tokens only as one to score the prompt.
         scored = body.echo and (body.logprobs is not None or max_tokens == 0)
-        job = build_job(
-            model,
+        params = sampling_params(
             body,
-            ids,
             max_tokens=max_tokens,
             logprobs=body.logprobs,
             prompt_logprobs=(body.logprobs or 0) if scored else None,
             structured_outputs=answer_form(body),
         )
-        super().__init__(model, body, job)
+        super().__init__(model, body, build_job(model, ids, params))
         self._echoes = (
             [p if isinstance(p, str) else detokenize(model, p) for p in prompts]
             if body.echo

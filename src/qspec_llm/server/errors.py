@@ -7,6 +7,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
+from qspec_llm.chat.conversation import ConversationError
 from qspec_llm.core.errors import QSpecError
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,9 @@ class ApiError(HTTPException):
             return converted
         if isinstance(error, RequestValidationError):
             return _invalid(list(error.errors()))
+        if isinstance(error, ConversationError):
+            code = "unsupported_parameter" if error.unsupported else None
+            return cls(400, str(error), error.field, code)
         if isinstance(error, QSpecError):
             return cls(400, str(error))
         log.error("A request failed", exc_info=error)

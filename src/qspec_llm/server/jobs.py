@@ -12,9 +12,7 @@ from qspec_llm.server.served import ServedModel
 SAME_NAMES = {field.name for field in fields(SamplingParams)} & GenerationBody.model_fields.keys()
 
 
-def build_job(
-    model: ServedModel, body: GenerationBody, prompts: list[list[int]], **settings: Any
-) -> Job:
+def sampling_params(body: GenerationBody, **settings: Any) -> SamplingParams:
     """`settings` are fields of SamplingParams, and go before the body's."""
     given = {name: value for name in SAME_NAMES if (value := getattr(body, name)) is not None}
     stops = [body.stop] if isinstance(body.stop, str) else body.stop or []
@@ -25,7 +23,10 @@ def build_job(
         given["logit_bias"] = {int(key): bias for key, bias in body.logit_bias.items()}
     if body.top_p == 0:
         given |= {"top_p": 1.0, "top_k": 1}
-    params = SamplingParams(**given | settings)
+    return SamplingParams(**given | settings)
+
+
+def build_job(model: ServedModel, prompts: list[list[int]], params: SamplingParams) -> Job:
     longest = max(map(len, prompts))
     if longest + (params.max_tokens != 0) > model.max_model_len:
         # Client libraries recognise this error by its code, or by its first words.

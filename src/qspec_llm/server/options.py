@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from qspec_llm.api.loading import load_model
+from qspec_llm.chat.template import ChatTemplate, read_template
 from qspec_llm.core import checks
 from qspec_llm.core.assets import ModelAssets
 from qspec_llm.core.errors import InputError, ModelError
 from qspec_llm.core.options import option
-from qspec_llm.text.template import ChatTemplate
 
 API_KEY_VARIABLE = "QSPEC_API_KEY"
 
@@ -33,7 +33,7 @@ class ServerOptions:
 
     def load_model(self, model: str, revision: str | None) -> ModelAssets:
         """The model with the chosen template."""
-        template = None if self.chat_template is None else _read_template(Path(self.chat_template))
+        template = None if self.chat_template is None else read_template(Path(self.chat_template))
         assets = load_model(model, revision)
         if assets.text is None:
             raise ModelError(f"{model} has no tokenizer")
@@ -46,10 +46,3 @@ class ServerOptions:
 def check_api_key(key: str | None) -> None:
     if key is not None and not (key and key == key.strip() and key.isascii()):
         raise InputError("the API key must be ASCII text, with no spaces around it")
-
-
-def _read_template(path: Path) -> str:
-    try:
-        return path.read_text("utf-8")
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"cannot read the chat template {path}: {error}") from None

@@ -6,7 +6,7 @@ from typing import Self
 
 from llguidance import LLTokenizer
 
-from qspec_llm.chat.tools import detect_format
+from qspec_llm.chat.turns import Chat
 from qspec_llm.core.errors import ModelError
 from qspec_llm.engine.loop import Engine
 from qspec_llm.server.errors import ApiError
@@ -19,8 +19,7 @@ class ServedModel:
         self.name, self.tokenizer = name, tokenizer
         self.vocab, self.max_model_len = vocab, max_model_len
         self.created = int(time.time())
-        self.template = tokenizer.assets.chat_template or ""
-        self.tool_format = detect_format(self.template)
+        self.chat = Chat(tokenizer)
         self.grammars = Grammars(tokenizer, vocab)
         self._tokens: LLTokenizer | None = None
         with contextlib.suppress(ModelError):
@@ -49,7 +48,3 @@ class ServedModel:
             return data.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-
-    def is_skipped(self, tag: str) -> bool:
-        """Whether decoding drops this tag as a special token."""
-        return not self.tokenizer.decode(self.tokenizer.encode(tag, add_special_tokens=False))

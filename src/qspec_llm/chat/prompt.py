@@ -1,0 +1,114 @@
+"""Turns a conversation into a prompt that holds all of it, with the caller's text kept as text."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+from qspec_llm.chat.control import ControlTokens, map_strings, new_mark
+from qspec_llm.chat.conversation import ConversationError, Json
+from qspec_llm.chat.layout import ALL_TEXT, Layout, Material
+from qspec_llm.chat.probes import Abilities
+from qspec_llm.chat.template import TemplateRefusal
+from qspec_llm.chat.tracing import Traced
+from qspec_llm.text.tokenizer import Tokenizer
+
+
+class PromptWriter:
+    def __init__(self, tokenizer: Tokenizer, abilities: Abilities) -> None:
+        self._tokenizer, self._abilities = tokenizer, abilities
+
+    def write(self, material: Material, continued: bool) -> tuple[str, list[int]]:
+        """If `continued`, the prompt ends inside the final message."""
+        self._tokenizer.check_length(sum(len(m["content"]) for m in material.messages))
+        control, marked = self._control, self._marked(material)
+        layout = self._layout(marked)
+        text = self._render(marked, layout, continued)
+        # A template that joins two texts, or takes a word out of one, can complete a token.
+        if (cautious := self._marked(material, starts=True)) != marked:
+            other = self._render(cautious, layout, continued)
+            if control.count(other) < control.count(text):
+                text = other
+        return control.unmarked(text), control.encode(text)
+
+    @cached_property
+    def _reply_tags(self) -> tuple[str, ...]:
+        """What the model writes itself, and so may be sent back in an assistant's message."""
+        form = self._abilities.tool_format
+        return (*(self._abilities.reasoning_tags or ()), *(form.tags if form else ()))
+
+    @cached_property
+    def _control(self) -> ControlTokens:
+        tokenizer, shown = self._tokenizer, self._abilities.plain_prompts
+        # Some tokenizers do not call the marks of a turn special.
+        marks = {
+            token
+            for token in tokenizer.added_tokens
+            if token in shown and _is_tag(token) and token not in self._reply_tags
+        }
+        return ControlTokens(tokenizer, tokenizer.special_tokens | marks)
+
+    def _marked(self, material: Material, *, starts: bool = False) -> Material:
+        mark = partial(self._control.marked, starts=starts)
+
+        def message(given: Json) -> Json:
+            marked: Json = map_strings(given, mark)
+            if given["role"] == "assistant":
+                marked["content"] = mark(given["content"], allowed=self._reply_tags)
+            return marked
+
+        # A variable such as bos_token is there to hold a control token.
+        variables: Mapping[str, Any] = {
+            name: value if str(name).endswith("_token") else map_strings(value, mark)
+            for name, value in material.variables.items()
+        }
+        messages = list(map(message, material.messages))
+        return Material(messages, map_strings(material.tools, mark), variables)
+
+    def _layout(self, material: Material) -> Layout:
+        """The least changed one under which the template shows every part."""
+        traced, layout = Traced(material), Layout()
+
+        def lost(layout: Layout) -> list[str]:
+            return traced.lost(self._render(traced.material, layout, False))
+
+        try:
+            if not (missing := lost(layout)):
+                return layout
+        except TemplateRefusal:
+            if not material.involves_tools:
+                raise
+        if material.involves_tools:
+            # A refusal of the form that the template is known to take is about what was sent.
+            layout = self._abilities.layout
+            if not (missing := lost(layout)):
+                return layout
+        for base in (layout, ALL_TEXT):
+            for other in (base, replace(base, system="first"), replace(base, system="nowhere")):
+                try:
+                    if not lost(other):
+                        return other
+                except TemplateRefusal:
+                    continue
+        raise ConversationError(f"the chat template leaves out {missing[0]}", "messages")
+
+    def _render(self, material: Material, layout: Layout, continued: bool) -> str:
+        # The format is probed for only if it will be used.
+        if layout != Layout():
+            material = layout.arrange(material, self._abilities.form)
+        if not continued:
+            return self._abilities.render(material)
+        # The space after the mark shows whether the template trims a message's end.
+        (*earlier, final), end = material.messages, new_mark()
+        final = final | {"content": f"{final['content']}{end} "}
+        text = self._abilities.render(replace(material, messages=[*earlier, final]))
+        text, found, rest = text.rpartition(end)
+        if not found:
+            message = "the chat template leaves out the final message, so it cannot be continued"
+            raise ConversationError(message, "continue_final_message")
+        return text if rest.startswith(" ") else text.rstrip()
+
+
+def _is_tag(token: str) -> bool:
+    """Unlike a word or a run of spaces that was added to the vocabulary."""
+    return token[0] + token[-1] in ("<>", "[]")
