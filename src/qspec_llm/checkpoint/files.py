@@ -14,8 +14,9 @@ def read_text(path: Path) -> str:
         raise ModelError(f"{path} is missing")
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise ModelError(f"{path} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB")
+    data = path.read_bytes()
     try:
-        return path.read_bytes().decode("utf-8-sig")
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise ModelError(f"{path} is not UTF-8 text: {error}") from None
 

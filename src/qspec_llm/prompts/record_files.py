@@ -2,7 +2,6 @@
 
 import csv
 import io
-import itertools
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -70,7 +69,12 @@ def table_rows(text: str, is_wanted: Callable[[str], bool]) -> list[Row] | None:
         fitting = [s for s, cells in splits.items() if any(map(is_wanted, cells))]
         if fitting:
             separator = max(fitting, key=lambda s: len(splits[s]))
-            return list(_table(splits[separator], lines[index + 1 :], index + 2, separator))
+            names = [name.strip() for name in splits[separator]]
+            # A short row is not filled out to the header's width, which could be huge. It gets
+            # one wanted cell, so that its prompt is reported as empty and not as unnamed.
+            blank = {next(filter(is_wanted, names)): ""}
+            rows = _table(names, lines[index + 1 :], index + 2, separator)
+            return [Row(row.line, blank | row.value) for row in rows]
     return None
 
 
@@ -78,8 +82,7 @@ def _cells(line: str, separator: str) -> list[str]:
     return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
 
 
-def _table(header: list[str], lines: list[str], first: int, separator: str) -> Iterator[Row]:
-    names = [name.strip() for name in header]
+def _table(names: list[str], lines: list[str], first: int, separator: str) -> Iterator[Row]:
     if len(set(filter(None, names))) < len(list(filter(None, names))):
         raise InputError(f"line {first - 1}: two columns have the same name")
     # With one column there is nothing to separate, so a bare comma is part of the prompt.
@@ -99,10 +102,9 @@ def _table(header: list[str], lines: list[str], first: int, separator: str) -> I
         # Pasting one export under another repeats the header.
         if not any(cells) or cells == names:
             continue
-        pairs = list(itertools.zip_longest(names, cells, fillvalue=""))
         if any(cells[len(names) :]):
             raise InputError(
                 f"line {line}: {len(cells)} cells under a header of {len(names)}; "
                 f"put quotes around a cell that holds {separator!r}"
             )
-        yield Row(line, {name: cell for name, cell in pairs if name})
+        yield Row(line, {name: cell for name, cell in zip(names, cells, strict=False) if name})

@@ -1,8 +1,8 @@
 """Decodes a text file, however an editor or a spreadsheet saved it."""
 
-import codecs
 import gzip
 import io
+import json
 import re
 import zlib
 from pathlib import Path
@@ -10,13 +10,6 @@ from pathlib import Path
 from qspec_llm.core.errors import InputError
 
 MAX_FILE_BYTES = 1 << 30
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
 GZIP = b"\x1f\x8b"
 FOREIGN = {
     b"PK\x03\x04": "a ZIP archive or an office document",
@@ -25,6 +18,8 @@ FOREIGN = {
     b"PAR1\x15": "a Parquet file",
     b"%PDF-": "a PDF",
 }
+NOT_TEXT = re.compile("[\0\u0a00]")
+"""NUL, and the unassigned character that a UTF-16 newline becomes when its bytes are swapped."""
 
 
 def read_text_file(path: Path, *, unzip: bool = False) -> str:
@@ -35,19 +30,22 @@ def read_text_file(path: Path, *, unzip: bool = False) -> str:
     for signature, kind in FOREIGN.items():
         if data.startswith(signature):
             raise InputError(f"{path} is {kind}; save it as plain text, CSV or JSON Lines")
-    encoding = _encoding(data)
     try:
-        text = _plain_lines(data.decode(encoding))
+        # JSON's rule tells UTF-8, UTF-16 and UTF-32 apart, and never guesses at a legacy code
+        # page, where a wrong guess would change the text.
+        text = _plain_lines(data.decode(json.detect_encoding(data)))
     except UnicodeDecodeError as error:
-        # Legacy code pages cannot be told apart, and a wrong guess would change the text.
-        line = _plain_lines(data[: error.start].decode(encoding)).count("\n") + 1
+        line = _plain_lines(error.object[: error.start].decode(error.encoding)).count("\n") + 1
         raise InputError(
-            f"{path}, line {line}: byte 0x{data[error.start]:02x} is not valid "
-            f"{encoding.upper()}; save the file as UTF-8"
+            f"{path}, line {line}: byte 0x{error.object[error.start]:02x} is not valid "
+            f"{error.encoding.upper()}; save the file as UTF-8"
         ) from None
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise InputError(f"{path}, line {line}: a NUL character; this is not a text file")
+    if found := NOT_TEXT.search(text):
+        line = text.count("\n", 0, found.start()) + 1
+        raise InputError(
+            f"{path}, line {line}: a NUL byte, so this is not text, or is UTF-16 with no "
+            "byte-order mark; save the file as UTF-8"
+        )
     return text
 
 
@@ -71,18 +69,6 @@ def _unzipped(path: Path, data: bytes) -> bytes:
     if len(data) > MAX_FILE_BYTES:
         raise InputError(f"{path} unpacks to more than the limit of {MAX_FILE_BYTES >> 20} MiB")
     return data
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in MARKS:
-        if data.startswith(mark):
-            return encoding
-    # UTF-16 with no mark shows itself by the zero half of each ASCII character.
-    start = data[:4096]
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if abs(even - odd) > len(start) / 8:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
 
 
 def _plain_lines(text: str) -> str:
