@@ -45,6 +45,26 @@ def test_free_memory_stays_within_a_containers_limit(tmp_path):
     assert machine.free_memory(root) == 5000
 
 
+@pytest.mark.parametrize(
+    ("files", "free"),
+    [
+        ({"stat": "inactive_file 0\ntotal_inactive_file 3000\ntotal_active_file 900"}, 4000),
+        ({"limit_in_bytes": str(2**63 - 4096), "stat": "hierarchical_memory_limit 9500"}, 600),
+    ],
+)
+def test_version_1_counts_the_groups_below_and_the_limits_above(tmp_path, files, free):
+    files = {"limit_in_bytes": "9000", "usage_in_bytes": "8900"} | files
+    named = {f"sys/fs/cgroup/memory/memory.{name}": text for name, text in files.items()}
+    root = tree(tmp_path, {"proc/self/cgroup": "7:memory:/docker/app"} | named)
+    assert machine.free_memory(root) == free
+
+
+def test_version_2_keeps_under_the_throttling_limit(tmp_path):
+    files = {"max": "max", "high": "7000", "current": "5000", "stat": "slab_reclaimable 500"}
+    root = tree(tmp_path, V2 | {f"sys/fs/cgroup/pod/memory.{k}": v for k, v in files.items()})
+    assert machine.free_memory(root) == 2500
+
+
 def answer_under(wrapper, model):
     code = (
         "import sys; from qspec_llm import *; llm = LLM(sys.argv[1], draft='a4');"

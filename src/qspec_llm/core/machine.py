@@ -7,6 +7,10 @@ from pathlib import Path
 import psutil
 
 ROOT = Path("/")
+LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
+"""Past memory.high a process is not killed, but is slowed almost to a stop."""
+RECLAIMABLE = ("active_file", "inactive_file", "slab_reclaimable")
+"""Cached files, the model's among them, and their names are given back under pressure."""
 
 
 def usable_cores(root: Path = ROOT) -> int:
@@ -31,14 +35,16 @@ def free_memory(root: Path = ROOT) -> int:
     """Bytes that can be taken without swapping or passing a container's limit."""
     free = int(psutil.virtual_memory().available)
     for folder in _cgroups(root, "memory"):
-        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        words = _read(folder / "memory.stat").split()
+        stat = dict(zip(words[::2], words[1::2], strict=False))
         used = _read(folder / "memory.current") or _read(folder / "memory.usage_in_bytes")
-        if limit.isdigit() and used.isdigit():
-            words = _read(folder / "memory.stat").split()
-            stat = dict(zip(words[::2], words[1::2], strict=False))
-            # Cached files, the model's among them, are given back under pressure.
-            files = sum(int(stat.get(name, 0)) for name in ("active_file", "inactive_file"))
-            free = min(free, int(limit) - int(used) + files)
+        # The last is the tightest limit of all ancestors, which a container cannot see itself.
+        limits = [*(_read(folder / name) for name in LIMITS), stat.get("hierarchical_memory_limit")]
+        numbers = [int(limit) for limit in limits if limit and limit.isdigit()]
+        if numbers and used.isdigit():
+            # Use counts the child groups. In version 1, only the total_ counters do the same.
+            spare = sum(int(stat.get(f"total_{name}", stat.get(name, 0))) for name in RECLAIMABLE)
+            free = min(free, min(numbers) - max(int(used) - spare, 0))
     return max(free, 0)
 
 
