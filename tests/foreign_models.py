@@ -1,5 +1,6 @@
 """Checks that the tests of model families and of imported formats share."""
 
+import functools
 import json
 
 import numpy as np
@@ -12,6 +13,7 @@ from typer.testing import CliRunner
 
 from qspec_llm import LLM, SamplingParams
 from qspec_llm.backends import open_backend
+from qspec_llm.checkpoint.format import fingerprint
 from qspec_llm.cli import app
 from qspec_llm.models import build_program
 from qspec_llm.quantize.pipeline import builtin_text
@@ -41,6 +43,16 @@ def edit_tensors(folder, change):
     change(tensors)
     save_file(tensors, folder / "edited", {"format": "pt"})
     (folder / "edited").replace(folder / "model.safetensors")
+
+
+def as_first_release(entry, **text):
+    """Takes from a cache entry what QSpec 0.1.0 did not write."""
+    description = json.loads((entry / "qspec.json").read_text())
+    del description["text"]["sampling_defaults"]
+    description["text"] |= text
+    description["fingerprint"] = fingerprint(description)
+    (entry / "qspec.json").write_text(json.dumps(description))
+    (entry / "origin.json").unlink()
 
 
 def info_report(*arguments):
@@ -76,6 +88,7 @@ def assert_within_eight_bits(found, original):
     assert (np.abs(found - original).reshape(-1, group) <= peaks / 120 + 4e-6).all()
 
 
+@functools.cache
 def sentencepiece_vocabulary():
     """Tokens in the order of Llama 2's, best merges first, and the merges that make them."""
     inner = tokenizers.SentencePieceBPETokenizer()

@@ -5,18 +5,17 @@ import pickle
 import shutil
 from pathlib import Path
 
-import huggingface_hub
 import numpy as np
 import pytest
 import tiny
+import torch
 import transformers
 from foreign_models import edit_json, edit_tensors, expected_logits, logits_of
-from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file
 from support import PARIS, SMOL, assert_refused, greedy, qspec, relative_error
 
 from qspec_llm import LLM
-from qspec_llm.api.loading import locate, open_model
+from qspec_llm.api.loading import cached_checkpoint, load_model, open_model
 from qspec_llm.checkpoint import hub
 from qspec_llm.core.errors import InputError, ModelError
 
@@ -138,51 +137,61 @@ def test_a_template_cannot_reach_python(folder, tmp_path):
     assert not mark.exists()
 
 
-@pytest.fixture
-def repository(tmp_path, monkeypatch):
-    """A folder that stands in for a hub repository, and the one that downloads land in."""
-    remote, local = tmp_path / "model", tmp_path / "downloaded"
-
-    def snapshot_download(name, revision, **patterns):
-        files = [str(path.relative_to(remote)) for path in remote.rglob("*") if path.is_file()]
-        local.mkdir(exist_ok=True)
-        for file in filter_repo_objects(files, **patterns):
-            shutil.copy(remote / file, local / file)
-        return local
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
-    return remote, local
+@pytest.mark.parametrize("rest", ["a model", "nothing", "a checkpoint"])
+def test_an_adapter_is_refused_by_name(folder, tiny_model, tmp_path, rest):
+    if rest == "nothing":
+        (folder := tmp_path / "alone").mkdir()
+    elif rest == "a checkpoint":
+        load_model(str(tiny_model))
+        folder = shutil.copytree(cached_checkpoint(str(tiny_model)), tmp_path / "checkpoint")
+    edit_json(folder / "adapter_config.json", peft_type="LORA", r=8)
+    with pytest.raises(ModelError, match=r"adapter_config\.json.*merge"):
+        LLM(folder)
 
 
-def test_only_data_files_are_fetched(folder, repository):
-    needed = {path.name for path in folder.iterdir()}
-    (folder / "original").mkdir()
-    for name in ("pytorch_model.bin", "custom.py", "consolidated.safetensors", "original/a.json"):
-        (folder / name).touch()
-    open_model("owner/name")
-    assert {path.name for path in repository[1].iterdir()} == needed
+def test_an_adapter_among_the_weights_is_refused(folder):
+    name = "model.layers.0.self_attn.q_proj.lora_A.default.weight"
+    edit_tensors(folder, lambda tensors: tensors.update({name: torch.ones(8, 128)}))
+    with pytest.raises(ModelError, match=f"adapter.*{name}"):
+        LLM(folder)
 
 
-def test_unsupported_weights_are_not_fetched(folder, repository):
-    edit_json(folder / "config.json", quantization_config={"quant_method": "bitsandbytes"})
-    with pytest.raises(ModelError, match="bitsandbytes"):
-        open_model("owner/name")
-    assert not list(repository[1].glob("*.safetensors"))
+@pytest.mark.parametrize("keys", [["quantization"], ["quantization", "quantization_config"]])
+def test_an_mlx_folder_is_refused_by_name(folder, keys):
+    edit_json(folder / "config.json", **{key: {"group_size": 64, "bits": 4} for key in keys})
+    with pytest.raises(ModelError, match="MLX"):
+        LLM(folder)
 
 
-def test_a_gguf_file_is_picked_from_a_repository(repository):
-    remote, local = repository
-    remote.mkdir()
-    parts = [f"m-q4_k_m-0000{n}-of-00002.gguf" for n in (1, 2)]
-    for name in ("m.Q4_0.gguf", "m.Q4_0_4_4.gguf", "m-Q8_0.gguf", "draft-Q8_0.gguf", *parts):
-        (remote / name).touch()
-    assert locate("owner/name:q4_0").name == "m.Q4_0.gguf"
-    assert locate("owner/name:Q4_K_M").name == parts[0]
-    assert {path.name for path in local.iterdir()} == {"m.Q4_0.gguf", *parts}
-    assert locate("owner/name:m-Q8_0.gguf").name == "m-Q8_0.gguf"
-    for model, message in ((":Q8_0", "2 GGUF files"), (":Q2_K", "0 GGUF"), ("", "name:Q4_0")):
-        with pytest.raises(ModelError, match=message):
-            locate(f"owner/name{model}")
+def test_the_config_may_name_the_weights(folder):
+    shutil.copy(folder / "model.safetensors", folder / "tuned.safetensors")
+    edit_tensors(folder, lambda tensors: tensors["model.norm.weight"].mul_(-1))
+    edit_json(folder / "config.json", transformers_weights="tuned.safetensors")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    assert relative_error(logits_of(open_model(str(folder))), expected_logits(model)) < 2e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "reported"),
+    [
+        ("model.layers.0.self_attn.q_proj.bias", 1.0, True),
+        ("model.layers.0.self_attn.inner_norm.weight", 1.0, True),
+        ("model.layers.0.self_attn.q_proj.bias", 0.0, False),
+        ("model.layers.0.self_attn.rotary_emb.inv_freq", 1.0, False),
+    ],
+)
+def test_a_tensor_that_is_left_out_is_named(folder, caplog, name, value, reported):
+    edit_tensors(folder, lambda tensors: tensors.update({name: torch.full((128,), value)}))
+    open_model(str(folder))
+    assert (name in caplog.text) == reported
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_that_an_editor_saved_give_the_same_model(folder, tiny_model, encoding):
+    for path in (*folder.glob("*.json"), folder / "chat_template.jinja"):
+        path.write_text(path.read_text(), encoding)
+    found, expected = open_model(str(folder)), open_model(str(tiny_model))
+    assert (found.config, found.text) == (expected.config, expected.text)
 
 
 def test_a_config_that_the_tensors_do_not_bear_out_is_refused_on_opening(folder):

@@ -1,17 +1,18 @@
 """Prompt ids and ends, against transformers, wherever a folder keeps the settings."""
 
-import json
 import shutil
 
 import pytest
 import tiny
 import transformers
-from foreign_models import edit_json, sentencepiece_vocabulary
+from foreign_models import edit_json
 from support import PARIS, greedy
 
 from qspec_llm import LLM
 from qspec_llm.api.loading import load_model, open_model
 from qspec_llm.chat.template import ChatTemplate
+from qspec_llm.checkpoint.tokenizer_files import read_text_assets
+from qspec_llm.checkpoint.transformers_folder import read_folder_config
 from qspec_llm.core.errors import InputError, ModelError
 from qspec_llm.text.tokenizer import Tokenizer
 
@@ -103,19 +104,15 @@ def test_ends(folder, generation):
     assert Tokenizer(open_model(str(folder)).text).eos_token_ids == expected
 
 
-@pytest.mark.parametrize("legacy", [True, False, None])
-def test_a_llama_2_tokenizer(folder, legacy):
-    tokens, merges = sentencepiece_vocabulary()
-    vocab = {token: index for index, token in enumerate(tokens)}
-    transformers.LlamaTokenizer(vocab, merges, add_bos_token=True).save_pretrained(folder)
-    # Llama 2's own file adds the space in a normalizer, which transformers sets aside.
-    space = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
-    steps = {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, space]}
-    edit_json(folder / "tokenizer.json", normalizer=steps, pre_tokenizer=None)
-    settings = {"tokenizer_class": "LlamaTokenizer", "legacy": legacy, "chat_template": MARKED}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    ours, _ = assert_same_as_transformers(folder)
-    assert ours.encode("the")[0] == vocab["<s>"]
+@pytest.mark.parametrize("where", ["added_tokens.json", "tokenizer_config.json"])
+def test_a_token_that_tokenizer_json_lacks(folder, where):
+    edit_json(folder / "config.json", vocab_size=tiny.VOCAB + 8)
+    fields = {"added_tokens.json": {"<new>": tiny.VOCAB}}.get(where, {"pad_token": "<new>"})
+    edit_json(folder / where, **fields)
+    ours = Tokenizer(read_text_assets(folder, read_folder_config(folder)))
+    expected = transformers.AutoTokenizer.from_pretrained(folder).encode("a<new> b")
+    assert ours.encode("a<new> b") == expected
+    assert tiny.VOCAB in expected
 
 
 def test_a_folder_without_tokenizer_json_says_how_to_make_one(folder):

@@ -5,30 +5,41 @@ import logging
 import os
 import re
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from qspec_llm.checkpoint import hub
+from qspec_llm.checkpoint.cache import CacheEntry
 from qspec_llm.checkpoint.files import read_json
 from qspec_llm.checkpoint.foreign import ForeignWeights
 from qspec_llm.checkpoint.format import VERSION
-from qspec_llm.checkpoint.gguf_file import is_gguf, open_gguf
+from qspec_llm.checkpoint.gguf_file import is_gguf, open_gguf, parts_of
 from qspec_llm.checkpoint.gguf_model import gguf_config, read_gguf
+from qspec_llm.checkpoint.gguf_tokenizer import gguf_text_assets
 from qspec_llm.checkpoint.packed import read_scheme
 from qspec_llm.checkpoint.random_weights import RandomWeights
-from qspec_llm.checkpoint.reader import is_checkpoint, read_checkpoint, read_description
-from qspec_llm.checkpoint.transformers_folder import read_folder, read_folder_config
+from qspec_llm.checkpoint.reader import (
+    has_sampling_defaults,
+    is_checkpoint,
+    read_checkpoint,
+    read_description,
+)
+from qspec_llm.checkpoint.tokenizer_files import read_text_assets
+from qspec_llm.checkpoint.transformers_folder import read_folder, read_folder_config, refuse_adapter
 from qspec_llm.core.assets import ModelAssets
 from qspec_llm.core.errors import ModelError
 from qspec_llm.core.matrix import Run
-from qspec_llm.models import build_program
+from qspec_llm.models import build_program, ignored_settings
 
 log = logging.getLogger(__name__)
 KEPT_TYPES = ("INT4", "INT8", "Q4_0", "Q4_1", "Q4_K", "Q8_0")
 """Imported matrices of any other type go to 8 bits."""
+MODEL_FILES = ("config.json", "tokenizer.json")
 
 
 def cache_folder() -> Path:
@@ -39,14 +50,21 @@ def cache_folder() -> Path:
 
 def load_model(model: str, revision: str | None = None) -> ModelAssets:
     """The model with quantized weights."""
-    cached = cached_checkpoint(model, revision)
-    if not cached.exists():
+    entry = cache_entry(model, revision)
+    if not _is_current(entry, model):
         source = open_model(model, revision)
         if source.quantization is not None:
             _report_conversions(source.name, source.quantization.get("tensor_types", {}))
             return source
-        _quantize_once(source, cached)
-    return read_checkpoint(cached, model)
+        _quantize_once(source, entry, revision)
+    stored = read_checkpoint(entry.folder, model, entry.advice)
+    if entry.commit() and hub.commit_at_hand(model, revision) not in (None, entry.commit()):
+        log.warning(
+            "Another commit of %s has been fetched since; to use it, %s", model, entry.advice
+        )
+    if has_sampling_defaults(entry.folder):
+        return stored
+    return _read_again(stored, _local(model) or hub.at_hand(model, revision))
 
 
 def open_model(model: str, revision: str | None = None) -> ModelAssets:
@@ -77,7 +95,15 @@ def locate(model: str, revision: str | None = None) -> Path:
     if path is None and ":" in model:
         return hub.download_gguf(model, revision)
     folder = path or hub.download(model, revision, hub.SMALL_FILES)
-    if folder.is_dir() and not (folder / "config.json").exists() and not is_checkpoint(folder):
+    refuse_adapter(folder)
+    if not folder.is_dir() or is_checkpoint(folder):
+        return folder
+    # A repository of GGUF files may have a config.json too, but seldom a tokenizer.
+    if path is None and not all((folder / name).exists() for name in MODEL_FILES):
+        files = hub.list_files(model, revision)
+        if hub.matching_gguf(files, "") and not any(n.endswith(".safetensors") for n in files):
+            return hub.download_gguf(model, revision)
+    if not (folder / "config.json").exists():
         if path is None:
             raise ModelError(
                 f"{model} has no config.json; if it holds GGUF files, name one as {model}:Q4_0"
@@ -97,14 +123,65 @@ def cached_checkpoint(model: str, revision: str | None = None) -> Path:
     """Where the model's quantized form is kept. Working this out needs no network."""
     identity: list[object] = [model, revision or "main"]
     if path := _local(model):
-        found = [*path.glob("*"), *path.glob("additional_chat_templates/*")]
-        files = sorted(p for p in found if p.suffix in (".json", ".jinja", ".safetensors"))
-        files = [path] if path.is_file() else files
-        stamps = [(p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in files if p.exists()]
+        files = [path] if path.is_file() else _source_files(path)
+        stamps = [(p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in files]
         identity = [model := str(path.resolve()), stamps]
     digest = hashlib.sha256(repr([VERSION, identity]).encode()).hexdigest()[:16]
     label = re.sub(r"[^\w.-]", "_", Path(model).name)[:64]
     return cache_folder() / f"{label}-{digest}"
+
+
+def cache_entry(model: str, revision: str | None = None) -> CacheEntry:
+    path = _local(model)
+    return CacheEntry(cached_checkpoint(model, revision), _source_files(path) if path else [])
+
+
+def _source_files(path: Path) -> list[Path]:
+    if path.is_file():
+        return parts_of(path)
+    found = [*path.glob("*"), *path.glob("additional_chat_templates/*")]
+    return sorted(
+        p for p in found if p.suffix in (".json", ".jinja", ".safetensors") and p.is_file()
+    )
+
+
+def _is_current(entry: CacheEntry, model: str) -> bool:
+    if (current := entry.is_current()) is not None:
+        return current
+    # Only the vectors are stored exactly as the model has them.
+    source, stored = open_model(model), read_checkpoint(entry.folder, model, entry.advice)
+    return _same_shapes(source.config, stored.config) and all(
+        np.array_equal(source.weights.vector(name, length), stored.weights.vector(name, length))
+        for name, length in build_program(stored.config).vectors().items()
+    )
+
+
+def _read_again(stored: ModelAssets, path: Path | None) -> ModelAssets:
+    """An entry of QSpec 0.1.0 has no sampling defaults, and may have misread some settings.
+
+    Its weights are good, so the rest comes from the model's own files where they are at hand.
+    """
+    if path is None:
+        return stored
+    refuse_adapter(path)
+    if is_gguf(path):
+        file = open_gguf(path)
+        config, text = gguf_config(file), gguf_text_assets(file)
+    elif all((path / name).exists() for name in MODEL_FILES):
+        # Whether the head is tied was settled by looking at the tensors.
+        tied = stored.config.get("tie_word_embeddings")
+        config = read_folder_config(path) | {"tie_word_embeddings": tied}
+        text = read_text_assets(path, config)
+    else:
+        return stored
+    if not _same_shapes(config, stored.config):
+        return stored  # The hub's files have moved on to another model.
+    return replace(stored, config=config, text=text)
+
+
+def _same_shapes(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    one, other = build_program(first), build_program(second)
+    return one.matrices() == other.matrices() and one.vectors() == other.vectors()
 
 
 def _local(model: str) -> Path | None:
@@ -131,6 +208,8 @@ def _checked(source: ModelAssets) -> ModelAssets:
     """A back end sizes its memory from the config, so the files must bear it out first."""
     assert isinstance(source.weights, ForeignWeights)
     types = Counter(source.weights.check(build_program(source.config)).values())
+    if ignored := ignored_settings(source.config):
+        log.warning("%s: ignoring %s, as transformers does", source.name, ", ".join(ignored))
     if source.quantization is None:
         return source
     record = {**source.quantization, "tensor_types": dict(types.most_common())}
@@ -155,17 +234,17 @@ def _round(weights: NDArray[Any], bits: int, group: int) -> Run:
     return round_to_nearest(weights, bits, group)
 
 
-def _quantize_once(source: ModelAssets, destination: Path) -> None:
-    # Imported here to keep them out of the start-up of a model that is ready.
-    from filelock import FileLock
-
+def _quantize_once(source: ModelAssets, entry: CacheEntry, revision: str | None) -> None:
+    # Imported here to keep it out of the start-up of a model that is ready.
     from qspec_llm.quantize.pipeline import QuantizeOptions, quantize
 
+    model = source.name
+    commit = None if _local(model) else hub.commit_at_hand(model, revision)
     try:
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{destination}.lock"):
-            if not destination.exists():
-                log.warning("Quantizing %s once, into %s", source.name, destination)
-                quantize(source, destination, QuantizeOptions())
+        with entry.lock():
+            if not _is_current(entry, model):
+                log.warning("Quantizing %s once, into %s", model, entry.folder)
+                with entry.remake(commit):
+                    quantize(source, entry.folder, QuantizeOptions())
     except OSError as error:
         raise ModelError(f"cannot use the cache ({error}); set QSPEC_CACHE to a folder") from None

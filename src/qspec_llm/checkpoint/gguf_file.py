@@ -81,6 +81,18 @@ def open_gguf(path: Path) -> GgufFile:
     return GgufFile(path, parts[0].fields, {n: t for p in parts for n, t in p.tensors.items()})
 
 
+def parts_of(path: Path) -> list[Path]:
+    """The files beside `path` that its name makes parts of the same model, or else itself."""
+    if not PART.search(path.name):
+        return [path]
+    return sorted(p for p in path.parent.iterdir() if same_model(p.name, path.name))
+
+
+def same_model(first: str, second: str) -> bool:
+    """Whether two names differ at most in the number of their part."""
+    return PART.sub(r"-of-\2", first) == PART.sub(r"-of-\2", second)
+
+
 def _open_part(path: Path) -> GgufFile:
     if not path.is_file():
         raise ModelError(f"{path} is missing")

@@ -1,5 +1,6 @@
 """Presents a GGUF file as a model in transformers' terms: a config, and weights by their names."""
 
+import logging
 import math
 from typing import Any
 
@@ -11,10 +12,12 @@ from qspec_llm.checkpoint.gguf_blocks import EXACT, read_exact, read_floats
 from qspec_llm.checkpoint.gguf_file import GgufFile, Tensor
 from qspec_llm.checkpoint.gguf_tokenizer import gguf_text_assets
 from qspec_llm.checkpoint.tensors import FLOATS
-from qspec_llm.core.assets import ModelAssets
+from qspec_llm.core.assets import ROPE_GAIN, ModelAssets
 from qspec_llm.core.errors import ModelError
 from qspec_llm.core.matrix import Floats, Matrix, Run
 from qspec_llm.core.program import Program
+
+log = logging.getLogger(__name__)
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "phi3")
 """Mistral's files say llama."""
@@ -36,11 +39,22 @@ FIELDS = {
 SCALING_FIELDS = {
     "factor": "factor",
     "original_max_position_embeddings": "original_context_length",
-    "attention_factor": "yarn_attn_factor",
     "beta_fast": "yarn_beta_fast",
     "beta_slow": "yarn_beta_slow",
     "truncate": "yarn_truncate",
 }
+OTHER_KEYS = (
+    "attention.key_length",
+    "attention.value_length",
+    "rope.dimension_count",
+    "rope.scale_linear",
+    "rope.scaling.attn_factor",
+    "rope.scaling.finetuned",
+    "rope.scaling.type",
+    "tensor_data_layout",
+    "vocab_size",
+)
+"""Read below, borne out by the tensors' shapes, or only descriptive."""
 NAMES = {
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",
@@ -65,6 +79,7 @@ ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_
 def read_gguf(file: GgufFile, name: str, rounder: Rounder) -> ModelAssets:
     """A file of nothing but floats counts as unquantized."""
     config = gguf_config(file)
+    _report_unread(file)
     quantized = any(tensor.kind not in FLOATS for tensor in file.tensors.values())
     weights = GgufWeights(file, config["head_dim"], rounder if quantized else None)
     text = gguf_text_assets(file)
@@ -72,6 +87,13 @@ def read_gguf(file: GgufFile, name: str, rounder: Rounder) -> ModelAssets:
 
 
 def gguf_config(file: GgufFile) -> dict[str, Any]:
+    if file.fields.get("general.type") == "adapter":
+        raise ModelError(
+            f"{file.path} is an adapter, and QSpec does not apply adapters; merge it into its "
+            "model, as llama-export-lora does"
+        )
+    if rotations := [key for key in file.fields if key.startswith("prism.hadamard.")]:
+        raise ModelError(f"{file.path} has weights rotated for another engine ({rotations[0]:.80})")
     kind = file.field("general.architecture", str)
     if kind not in ARCHITECTURES:
         raise ModelError(
@@ -83,6 +105,7 @@ def gguf_config(file: GgufFile) -> dict[str, Any]:
     heads = file.field(f"{kind}.attention.head_count", int)
     head_dim = file.field(f"{kind}.attention.key_length", int, hidden // max(heads, 1))
     rotated = file.field(f"{kind}.rope.dimension_count", int, head_dim)
+    scaling = _rope_scaling(file, f"{kind}.rope.", rotated // 2)
     return config | {
         "model_type": "mistral" if kind == "llama" and config["sliding_window"] else kind,
         "vocab_size": _tensor(file, "token_embd.weight").shape[0],
@@ -92,29 +115,42 @@ def gguf_config(file: GgufFile) -> dict[str, Any]:
         "mlp_bias": "blk.0.ffn_up.bias" in file.tensors,
         # Just above the ratio, which is rounded down when it is turned back into a width.
         "partial_rotary_factor": 1 if rotated == head_dim else (rotated + 0.5) / max(head_dim, 1),
-        "rope_scaling": _rope_scaling(file, f"{kind}.rope.", rotated // 2),
+        "rope_scaling": scaling,
     }
 
 
 def _rope_scaling(file: GgufFile, prefix: str, pairs: int) -> dict[str, Any]:
+    """As in llama.cpp, `attn_factor` multiplies whatever scale the kind of scaling has itself."""
     scaling = {name: file.fields.get(f"{prefix}scaling.{k}") for name, k in SCALING_FIELDS.items()}
-    scaling["factor"] = scaling["factor"] or file.fields.get(f"{prefix}scale_linear")
-    kind = file.field(f"{prefix}scaling.type", str, "linear" if scaling["factor"] else "none")
+    older = file.field(f"{prefix}scale_linear", float, 0.0)
+    factor = file.field(f"{prefix}scaling.factor", float, older)
+    kind = file.field(f"{prefix}scaling.type", str, "linear" if factor else "none")
     gain = file.field(f"{prefix}scaling.attn_factor", float, 1.0)
     divisors = [name for name in ROPE_TENSORS if name in file.tensors]
-    if divisors and kind in ("none", "longrope"):
+    if divisors and kind in ("none", "longrope") and (kind == "none" or factor in (0, 1)):
         # Llama 3's scaling is stored as a divisor for each frequency: long RoPE with one set.
         names = ROPE_TENSORS[:1] * 2 if divisors[0] == ROPE_TENSORS[0] else ROPE_TENSORS[1:]
         short, long = (read_floats(n, _tensor(file, n, (pairs,))).tolist() for n in names)
         factors = {"short_factor": short, "long_factor": long, "attention_factor": gain}
         return scaling | factors | {"rope_type": "longrope"}
-    if (
-        divisors
-        or not math.isclose(gain, 1)
-        or f"{prefix}scaling.yarn_log_multiplier" in file.fields
-    ):
+    if divisors or f"{prefix}scaling.yarn_log_multiplier" in file.fields:
         raise ModelError(f"{file.path} adjusts its {kind!r:.40} RoPE scaling in an unsupported way")
-    return scaling | {"rope_type": "default" if kind == "none" else kind}
+    if not math.isclose(gain, 1):
+        scaling[ROPE_GAIN] = gain
+    return scaling | {"rope_type": "default" if kind == "none" else kind, "factor": factor or 1.0}
+
+
+def _report_unread(file: GgufFile) -> None:
+    """llama.cpp reads these only for other architectures, so the logits are the same as its."""
+    prefix = f"{file.fields['general.architecture']}."
+    read = {*FIELDS.values(), *(f"rope.scaling.{key}" for key in SCALING_FIELDS.values())}
+    unread = [
+        key
+        for key, value in file.fields.items()
+        if key.startswith(prefix) and value and key.removeprefix(prefix) not in {*read, *OTHER_KEYS}
+    ]
+    if unread:
+        log.warning("%s: ignoring %.300s, as llama.cpp does", file.path, ", ".join(unread))
 
 
 class GgufWeights(ForeignWeights):

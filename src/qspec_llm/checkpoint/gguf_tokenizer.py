@@ -3,8 +3,9 @@
 import json
 from typing import Any
 
+from qspec_llm.checkpoint import sampling_defaults
 from qspec_llm.checkpoint.gguf_file import GgufFile
-from qspec_llm.checkpoint.tokenizer_files import SPACE, added_token, one_template
+from qspec_llm.checkpoint.tokenizer_files import SPACE, added_token, one_template, piece_decoder
 from qspec_llm.core.assets import TextAssets
 from qspec_llm.core.errors import ModelError
 
@@ -75,8 +76,9 @@ def gguf_text_assets(file: GgufFile) -> TextAssets:
     special = {f"{name}_token": tokens[ids[key]] for name, key in SPECIAL.items() if key in ids}
     tokenizer = _pieces(file, vocab, special) if pieces else _byte_pairs(file, vocab, pre)
 
-    # Phi-3's markers swallow the white space after them.
-    strips = pieces and file.fields["general.architecture"] == "phi3"
+    # Phi-3's markers swallow the white space after them. Some files of it say that they are Llama.
+    family = f"{file.fields['general.architecture']} {file.fields.get('general.name')}".lower()
+    strips = pieces and ("phi3" in family or "phi-3" in family)
     tokenizer["added_tokens"] = [
         added_token(
             index,
@@ -88,14 +90,23 @@ def gguf_text_assets(file: GgufFile) -> TextAssets:
         if kind in (UNKNOWN, CONTROL, USER_DEFINED) and token and vocab[token] == index
     ]
     opens = file.field(f"{PREFIX}add_bos_token", bool, pieces or pre in (*LLAMA3, "tekken"))
-    if opens and "bos" in ids:
-        tokenizer["post_processor"] = _opening(special["bos_token"], ids["bos"])
+    closes = file.field(f"{PREFIX}add_eos_token", bool, False)
+    first = {special["bos_token"]: ids["bos"]} if opens and "bos" in ids else {}
+    last = {special["eos_token"]: ids["eos"]} if closes and "eos" in ids else {}
+    if first or last:
+        tokenizer["post_processor"] = _between(first, last)
 
     ends = [ids[name] for name in ("eos", "eot", "eom") if name in ids]
     ends += [vocab[mark] for mark in END_MARKS if mark in vocab and kinds[vocab[mark]] != NORMAL]
     keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
     named = {name: file.field(key, str) for name, key in keys.items() if key in file.fields}
-    return TextAssets(json.dumps(tokenizer), one_template(named), special, tuple(sorted({*ends})))
+    return TextAssets(
+        json.dumps(tokenizer),
+        one_template(named),
+        special,
+        tuple(sorted({*ends})),
+        sampling_defaults.from_gguf(file.fields, file.path),
+    )
 
 
 def _list(file: GgufFile, name: str, kind: type, like: list[Any] | None = None) -> list[Any]:
@@ -142,26 +153,29 @@ def _pieces(file: GgufFile, vocab: dict[str, int], special: dict[str, str]) -> d
     ]
     model = {"type": "BPE", "vocab": vocab, "merges": merges, "byte_fallback": True}
     normalizers = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}]
-    decoders: list[dict[str, Any]] = [
-        {"type": "Replace", "pattern": {"String": SPACE}, "content": " "},
-        {"type": "ByteFallback"},
-        {"type": "Fuse"},
-    ]
-    if file.field(f"{PREFIX}add_space_prefix", bool, True):
+    leading_space = file.field(f"{PREFIX}add_space_prefix", bool, True)
+    if leading_space:
         normalizers.insert(0, {"type": "Prepend", "prepend": SPACE})
-        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     return {
         "model": model | {"unk_token": special.get("unk_token"), "fuse_unk": True},
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
-        "decoder": {"type": "Sequence", "decoders": decoders},
+        "decoder": piece_decoder(leading_space),
     }
 
 
-def _opening(token: str, index: int) -> dict[str, Any]:
-    parts = [{"SpecialToken": {"id": token, "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+def _between(first: dict[str, int], last: dict[str, int]) -> dict[str, Any]:
+    """The step that puts tokens around a plain prompt."""
+    parts = [
+        *({"SpecialToken": {"id": token, "type_id": 0}} for token in first),
+        {"Sequence": {"id": "A", "type_id": 0}},
+        *({"SpecialToken": {"id": token, "type_id": 0}} for token in last),
+    ]
     return {
         "type": "TemplateProcessing",
         "single": parts,
         "pair": [*parts, {"Sequence": {"id": "B", "type_id": 0}}],
-        "special_tokens": {token: {"id": token, "ids": [index], "tokens": [token]}},
+        "special_tokens": {
+            token: {"id": token, "ids": [index], "tokens": [token]}
+            for token, index in (first | last).items()
+        },
     }

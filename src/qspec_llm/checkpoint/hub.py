@@ -1,15 +1,26 @@
 """Fetches a model's files from the Hugging Face hub."""
 
+import glob
+import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
+from qspec_llm.checkpoint.gguf_file import PART, same_model
 from qspec_llm.core.errors import ModelError
+
+log = logging.getLogger(__name__)
 
 # Neither pickles nor code are ever fetched.
 SMALL_FILES = ("*.json", "chat_template.jinja", "additional_chat_templates/*.jinja")
 WEIGHT_FILES = ("model*.safetensors", "gptq_model*.safetensors", "weights-*.safetensors")
-HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
+NESTED_FILES = ("*/*.json", "*/*.safetensors")
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:\w[\w.-]*(/\w[\w.-]*)*)?", re.ASCII)
+USUAL_TAGS = ("Q4_K_M", "Q8_0")
+"""What llama.cpp looks for when no tag is given."""
+COMPANIONS = ("mmproj", "imatrix", "mtp-", "eagle3-", "dflash-", "dspark-")
+"""GGUF files with these in their names go with a model: projectors, statistics and draft heads."""
 
 
 def check_hub_id(model: str) -> None:
@@ -20,37 +31,104 @@ def check_hub_id(model: str) -> None:
 
 
 def download_gguf(model: str, revision: str | None) -> Path:
-    """`model` is owner/name:Q4_0, or owner/name:file.gguf. Returns the file, or its first part."""
+    """`model` is owner/name, owner/name:Q4_0 or owner/name:file.gguf. Returns its first part."""
     repository, _, wanted = model.partition(":")
-    stem = "".join(f"[{c.lower()}{c.upper()}]" if c.isalpha() else c for c in wanted)
+    files = list_files(repository, revision)
+    found = matching_gguf(files, wanted)
+    if not found:
+        names = ", ".join(name for name in files if name.endswith(".gguf")) or "none"
+        raise ModelError(f"no GGUF file of {repository} matches {wanted}; it has: {names:.2000}")
+    if len(found) > 1:
+        log.warning("Taking %s; for another, name it as in %s:%s", found[0], repository, found[1])
+    parts = [glob.escape(name) for name in files if same_model(name, found[0])]
+    return download(repository, revision, parts) / found[0]
+
+
+def matching_gguf(files: Sequence[str], wanted: str) -> list[str]:
+    """The models that `wanted` may mean. The first is the one that llama.cpp's -hf takes."""
+    firsts = [
+        name
+        for name in files
+        if name.endswith(".gguf") and ((part := PART.search(name)) is None or int(part[1]) == 1)
+    ]
     if wanted.endswith(".gguf"):
-        patterns = [re.sub(r"-\d{5}-of-", "-*-of-", wanted)]
-    else:
-        patterns = [f"*[-._]{stem}{end}.gguf" for end in ("", "-*-of-*")]
-    folder = download(repository, revision, patterns)
-    found = sorted({path for pattern in patterns for path in folder.glob(pattern)})
-    found = [path for path in found if not re.search(r"-(?!00001)\d{5}-of-", path.name)]
-    if len(found) != 1:
-        names = "".join(f", {path.name}" for path in found)
-        raise ModelError(
-            f"{repository} has {len(found)} GGUF files that match {wanted}{names}; "
-            f"name one, as in {repository}:FILE.gguf"
-        )
-    return found[0]
+        exact = [name for name in firsts if same_model(name, wanted)]
+        return exact or [name for name in firsts if same_model(Path(name).name, wanted)]
+    models = [name for name in firsts if not any(word in Path(name).name for word in COMPANIONS)]
+    for tag in [wanted] if wanted else USUAL_TAGS:
+        # A tag is a whole word, so F16 is not BF16. llama.cpp finds none after an underscore.
+        for start in ("(^|[-./])", "_"):
+            pattern = re.compile(rf"{start}{re.escape(tag)}[-.]", re.IGNORECASE)
+            if found := [name for name in models if pattern.search(name)]:
+                return found
+    return [] if wanted else models
+
+
+def list_files(repository: str, revision: str | None) -> list[str]:
+    """In the hub's order. Without the hub, those that were fetched before."""
+    from huggingface_hub import list_repo_files
+
+    try:
+        with _fetching(repository, revision):
+            return list_repo_files(repository, revision=revision)
+    except ModelError:
+        if (snapshot := _snapshot(repository, revision)) is None:
+            raise
+        return _files_in(snapshot)
 
 
 def download(model: str, revision: str | None, patterns: Sequence[str]) -> Path:
     # Imported here because it is slow to load, and a cached model does not need it.
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import snapshot_download
 
     check_hub_id(model)
-    try:
+    with _fetching(model, revision):
         folder = snapshot_download(
             model,
             revision=revision,
             allow_patterns=list(patterns),
-            ignore_patterns=["*/*.json", "*/*.safetensors", "*/*.gguf"],
+            ignore_patterns=list(NESTED_FILES),
         )
+    return Path(folder)
+
+
+def at_hand(model: str, revision: str | None) -> Path | None:
+    """The folder or GGUF file of a model that was fetched before. Needs no network."""
+    repository, _, wanted = model.partition(":")
+    snapshot = _snapshot(repository, revision)
+    if snapshot is None or (not wanted and (snapshot / "tokenizer.json").exists()):
+        return snapshot
+    found = matching_gguf(_files_in(snapshot), wanted)
+    return snapshot / found[0] if found else None
+
+
+def commit_at_hand(model: str, revision: str | None) -> str | None:
+    snapshot = _snapshot(model.partition(":")[0], revision)
+    return snapshot.name if snapshot else None
+
+
+def _snapshot(repository: str, revision: str | None) -> Path | None:
+    # The cache's layout is documented, and the library's own look-up loads its HTTP client.
+    from huggingface_hub import constants
+
+    folder = Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
+    commit = revision or "main"
+    if (folder / "refs" / commit).is_file():
+        commit = (folder / "refs" / commit).read_text().strip()
+    snapshot = folder / "snapshots" / commit
+    return snapshot if snapshot.is_dir() else None
+
+
+def _files_in(snapshot: Path) -> list[str]:
+    return sorted(str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file())
+
+
+@contextmanager
+def _fetching(model: str, revision: str | None) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
     except errors.GatedRepoError:
         cause = "it is gated; accept its terms on the hub and set HF_TOKEN"
     except errors.RevisionNotFoundError:
@@ -60,5 +138,5 @@ def download(model: str, revision: str | None, patterns: Sequence[str]) -> Path:
     except Exception as error:  # The hub client passes on its HTTP library's errors unwrapped.
         cause = " ".join(str(error).split())[:300] or type(error).__name__
     else:
-        return Path(folder)
+        return
     raise ModelError(f"cannot fetch {model}: {cause}")

@@ -43,7 +43,13 @@ class Scheme:
 
 def read_scheme(config: Mapping[str, Any]) -> Scheme | None:
     """How a model was quantized, or None. Refuses by name what cannot be read exactly."""
-    if not (settings := config.get("quantization_config") or config.get("compression_config")):
+    settings = config.get("quantization_config") or config.get("compression_config")
+    if _is_mlx(config.get("quantization"), settings):
+        raise ModelError(
+            "the model was quantized by MLX, whose format is not supported; use the original "
+            "model, or an AWQ, GPTQ, compressed-tensors or GGUF copy"
+        )
+    if not settings:
         return None
     settings = _object("quantization_config", settings)
     method = _choice(settings, "quant_method", METHODS, "unnamed")
@@ -65,6 +71,16 @@ def read_scheme(config: Mapping[str, Any]) -> Scheme | None:
     bits = _choice(settings, "bits", (4, 8))
     widths = (bits, 12 - bits) if settings.get("dynamic") else (bits,)
     return Scheme(method, widths, _group(settings), bool(settings.get("sym", True)), first)
+
+
+def _is_mlx(own: object, shared: object) -> bool:
+    """MLX has a key of its own, and may repeat it under transformers' key with no method."""
+    if isinstance(shared, dict) and shared:
+        if "quant_method" in shared:
+            return False
+        if shared.keys() <= {"bits", "group_size", "mode"}:
+            return True
+    return isinstance(own, dict) and "bits" in own
 
 
 def _compressed_scheme(settings: Mapping[str, Any]) -> Scheme:

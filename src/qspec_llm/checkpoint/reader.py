@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qspec_llm.checkpoint import format as layout
+from qspec_llm.checkpoint import sampling_defaults
 from qspec_llm.checkpoint.files import file_in, read_json, read_text
 from qspec_llm.checkpoint.tensors import TensorFiles
 from qspec_llm.core.assets import ModelAssets, TextAssets
@@ -35,9 +36,10 @@ def read_description(folder: Path) -> dict[str, Any]:
     return description
 
 
-def read_checkpoint(folder: Path, name: str) -> ModelAssets:
-    description = read_description(folder)
-    with _well_formed(folder):
+def read_checkpoint(folder: Path, name: str, advice: str | None = None) -> ModelAssets:
+    """`advice` says how to repair it, and is added to any report of damage."""
+    with checking(folder, advice):
+        description = read_description(folder)
         tokenizer = read_text(folder / layout.TOKENIZER)
         if layout.text_checksum(tokenizer) != description["checksums"][layout.TOKENIZER]:
             raise ModelError(f"{folder / layout.TOKENIZER} is damaged: its checksum does not match")
@@ -45,25 +47,31 @@ def read_checkpoint(folder: Path, name: str) -> ModelAssets:
         return ModelAssets(
             name,
             dict(description["config"]),
-            CheckpointWeights(folder, description),
+            CheckpointWeights(folder, description, advice),
             TextAssets(
                 tokenizer,
                 text["chat_template"],
                 dict(text["special_tokens"]),
                 tuple(map(int, text["eos_token_ids"])),
+                sampling_defaults.checked(text.get("sampling_defaults", {}), folder),
             ),
             dict(description["quantization"]),
         )
 
 
+def has_sampling_defaults(folder: Path) -> bool:
+    """False for a checkpoint of QSpec 0.1.0."""
+    return "sampling_defaults" in read_description(folder)["text"]
+
+
 class CheckpointWeights:
-    def __init__(self, folder: Path, description: dict[str, Any]) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, description: dict[str, Any], advice: str | None) -> None:
+        self._folder, self._advice = folder, advice
         self._description = description
         self._tensors = TensorFiles(file_in(folder, shard) for shard in description["shards"])
 
     def matrix(self, name: str, shape: tuple[int, int]) -> Matrix:
-        with _well_formed(self._folder):
+        with checking(self._folder, self._advice):
             entry = self._description["matrices"][name]
             runs = []
             for index, bits in enumerate(entry["bits"]):
@@ -84,7 +92,8 @@ class CheckpointWeights:
         return matrix
 
     def vector(self, name: str, length: int) -> Floats:
-        return self._read(name, (length,)).astype(np.float32)
+        with checking(self._folder, self._advice):
+            return self._read(name, (length,)).astype(np.float32)
 
     def _optional(self, name: str) -> NDArray[Any] | None:
         return self._read(name) if name in self._description["checksums"] else None
@@ -98,10 +107,12 @@ class CheckpointWeights:
 
 
 @contextmanager
-def _well_formed(folder: Path) -> Iterator[None]:
+def checking(folder: Path, advice: str | None) -> Iterator[None]:
+    """Turns whatever is wrong with a checkpoint into one error."""
+    ending = f"; {advice}" if advice else ""
     try:
         yield
-    except ModelError:
-        raise
+    except ModelError as error:
+        raise ModelError(f"{error}{ending}") from None
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise ModelError(f"{folder / layout.DESCRIPTION} is malformed: {error!r}") from None
+        raise ModelError(f"{folder / layout.DESCRIPTION} is malformed: {error!r}{ending}") from None

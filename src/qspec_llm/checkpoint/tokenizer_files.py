@@ -5,13 +5,22 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from qspec_llm.checkpoint import sampling_defaults
 from qspec_llm.checkpoint.files import read_json, read_text
 from qspec_llm.core.assets import TextAssets
 from qspec_llm.core.errors import ModelError
 
 SPACE = "\u2581"
 """How SentencePiece vocabularies spell a space."""
-LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+END_OF_TEXT = "<|endoftext|>"
+DEFAULT_TOKENS = {
+    "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    "Qwen2Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), END_OF_TEXT),
+    "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), END_OF_TEXT),
+}
+"""What each class of transformers assumes where the settings are silent."""
+REBUILT_FAMILIES = ("llama", "qwen3")
+"""For the other families, transformers disbelieves a tokenizer_class of LlamaTokenizer."""
 TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -26,28 +35,39 @@ def read_text_assets(folder: Path, config: Mapping[str, Any]) -> TextAssets:
     settings = read_json(folder / "tokenizer_config.json", optional=True)
     if "added_tokens_decoder" not in settings:
         settings |= read_json(folder / "special_tokens_map.json", optional=True)
-    llama = str(settings.get("tokenizer_class")).startswith("LlamaTokenizer")
-    special = {}
-    for key, value in ((LLAMA_TOKENS if llama else {}) | settings).items():
-        content = value.get("content") if isinstance(value, dict) else value
-        if key.endswith("_token") and isinstance(content, str):
-            special[key] = content
+    declared = settings.get("tokenizer_class") or config.get("tokenizer_class")
+    declared = str(declared).removesuffix("Fast")
+    named = {
+        key: value
+        for key, value in (DEFAULT_TOKENS.get(declared, {}) | settings).items()
+        if key.endswith("_token") and isinstance(_content(value), str)
+    }
 
     tokenizer = read_json(path)
+    older = read_json(folder / "added_tokens.json", optional=True)
     try:
-        if llama and tokenizer["model"].get("byte_fallback"):
+        if declared != "LlamaTokenizer":
+            _set_byte_level_space(tokenizer, declared, settings)
+        elif _is_rebuilt(tokenizer, settings, config):
             _set_leading_space(tokenizer, settings)
-        _add_tokens(tokenizer, settings, special)
+        _add_tokens(tokenizer, settings, older, list(named.values()), config.get("vocab_size", 0))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ModelError(f"the tokenizer files in {folder} are malformed: {error!r:.200}") from None
 
-    ends = read_json(folder / "generation_config.json", optional=True).get("eos_token_id")
+    generation_path = folder / "generation_config.json"
+    generation = read_json(generation_path, optional=True)
+    if generation_path.exists():
+        defaults = sampling_defaults.from_generation_config(generation, generation_path)
+    else:
+        defaults = sampling_defaults.from_model_config(config, folder / "config.json")
+    ends = generation.get("eos_token_id")
     ends = config.get("eos_token_id") if ends is None else ends
     return TextAssets(
         json.dumps(tokenizer, separators=(",", ":")),
         one_template(_templates(folder, settings.get("chat_template"))),
-        special,
+        {key: _content(token) for key, token in named.items()},
         tuple(i for i in (ends if isinstance(ends, list) else [ends]) if type(i) is int),
+        defaults,
     )
 
 
@@ -66,6 +86,18 @@ def added_token(index: int, content: str, **flags: object) -> dict[str, Any]:
     return {"id": index, "content": content} | {flag: bool(flags.get(flag)) for flag in TOKEN_FLAGS}
 
 
+def piece_decoder(leading_space: bool) -> dict[str, Any]:
+    """The decoder of a SentencePiece vocabulary. It takes off the space that encoding put first."""
+    steps: list[dict[str, Any]] = [
+        {"type": "Replace", "pattern": {"String": SPACE}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+    ]
+    if leading_space:
+        steps.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    return {"type": "Sequence", "decoders": steps}
+
+
 def _templates(folder: Path, inline: object) -> dict[str, str]:
     files = {
         "default": folder / "chat_template.jinja",
@@ -79,32 +111,84 @@ def _templates(folder: Path, inline: object) -> dict[str, str]:
     return {name: source for name, source in found.items() if isinstance(source, str)}
 
 
+def _is_rebuilt(
+    tokenizer: Mapping[str, Any], settings: Mapping[str, Any], config: Mapping[str, Any]
+) -> bool:
+    """Whether transformers sets tokenizer.json's steps aside for those of its LlamaTokenizer."""
+    if not tokenizer["model"].get("byte_fallback"):
+        return False  # A byte-level vocabulary under the wrong name.
+    code = settings.get("auto_map")
+    names_code = code.get("AutoTokenizer") if isinstance(code, dict) else code
+    return config.get("model_type") in REBUILT_FAMILIES or bool(names_code)
+
+
 def _set_leading_space(tokenizer: dict[str, Any], settings: Mapping[str, Any]) -> None:
-    """For a SentencePiece vocabulary, transformers takes this from tokenizer_config.json."""
+    """A legacy tokenizer puts a space after every special token, and a newer one only first."""
+    leading_space = settings.get("add_prefix_space") is not False
     scheme = "always" if settings.get("legacy") else "first"
     tokenizer["normalizer"] = None
     tokenizer["pre_tokenizer"] = {
         "type": "Metaspace",
         "replacement": SPACE,
-        "prepend_scheme": "never" if settings.get("add_prefix_space") is False else scheme,
+        "prepend_scheme": scheme if leading_space else "never",
         "split": False,
     }
+    tokenizer["decoder"] = piece_decoder(leading_space)
+
+
+def _set_byte_level_space(
+    tokenizer: dict[str, Any], declared: str, settings: Mapping[str, Any]
+) -> None:
+    """These classes take it from the settings. The file's other steps stay, as in training."""
+    if declared in ("GPT2Tokenizer", "Qwen2Tokenizer"):
+        splitter = tokenizer.get("pre_tokenizer") or {}
+        for step in splitter.get("pretokenizers", [splitter]):
+            if step.get("type") == "ByteLevel":
+                step["add_prefix_space"] = bool(settings.get("add_prefix_space"))
 
 
 def _add_tokens(
-    tokenizer: dict[str, Any], settings: Mapping[str, Any], special: Mapping[str, str]
+    tokenizer: dict[str, Any],
+    settings: Mapping[str, Any],
+    older: Mapping[str, int],
+    named: list[Any],
+    rows: int,
 ) -> None:
-    """Tokens that only the settings declare must also be matched whole."""
+    """Tokens that only the settings declare must also be matched whole.
+
+    `older` is added_tokens.json, and `rows` the size of the model's embedding.
+    """
     added = {token["content"]: token for token in tokenizer.get("added_tokens") or ()}
-    for index, token in (settings.get("added_tokens_decoder") or {}).items():
-        flags = {"normalized": not token.get("special")} | token
-        added[token["content"]] = added_token(int(index), **flags)
+    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or ()
+    special = {
+        _content(token): token
+        for token in (*named, *(extra.values() if isinstance(extra, dict) else extra))
+    }
+    if "added_tokens_decoder" in settings:
+        for index, token in (settings["added_tokens_decoder"] or {}).items():
+            flags = {"normalized": not token.get("special")} | token
+            added[token["content"]] = added_token(int(index), **flags)
+    else:
+        for content, index in older.items():
+            added.setdefault(
+                content, added_token(index, content, normalized=content not in special)
+            )
+
     vocab = tokenizer["model"].get("vocab")
-    extra = settings.get("additional_special_tokens") or settings.get("extra_special_tokens") or ()
-    for token in (*special.values(), *(extra.values() if isinstance(extra, dict) else extra)):
-        content = token["content"] if isinstance(token, dict) else token
+    ids = vocab if isinstance(vocab, dict) else {piece: i for i, (piece, _) in enumerate(vocab)}
+    unused = max([len(ids) - 1, *(token["id"] for token in added.values())]) + 1
+    for content, token in special.items():
+        flags = (token if isinstance(token, dict) else {"content": content}) | {"special": True}
         if content in added:
             added[content]["special"] = True
-        elif isinstance(vocab, dict) and content in vocab:
-            added[content] = added_token(vocab[content], content, special=True)
+        elif content in ids:
+            added[content] = added_token(ids[content], **flags)
+        elif content and unused < rows:  # Beyond the embedding, it can only be read as text.
+            added[content] = added_token(unused, **flags)
+            unused += 1
     tokenizer["added_tokens"] = sorted(added.values(), key=lambda token: token["id"])
+
+
+def _content(token: Any) -> Any:
+    """A token is given as its text, or as an object with its flags."""
+    return token.get("content") if isinstance(token, dict) else token

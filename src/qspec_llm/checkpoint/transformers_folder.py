@@ -1,5 +1,6 @@
 """Reads a model folder as transformers saves it."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,33 @@ from qspec_llm.checkpoint.tokenizer_files import read_text_assets
 from qspec_llm.core.assets import ModelAssets
 from qspec_llm.core.errors import ModelError
 from qspec_llm.core.matrix import Floats, Matrix, Run
+from qspec_llm.core.program import Program
+
+log = logging.getLogger(__name__)
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+ADAPTER_TENSORS = (".lora_", ".base_layer.", ".ia3_", ".modules_to_save.")
+MERGE = "QSpec does not apply adapters; merge it into the weights, as peft's merge_and_unload does"
+SPARE_TENSORS = ("inv_freq", ".k_scale", ".v_scale", ".k_zero_point", ".v_zero_point")
+"""These follow from the config, or are for a quantized cache."""
 
 
 class FloatWeights(ForeignWeights):
     def __init__(self, tensors: TensorFiles) -> None:
         self.tensors = tensors
+
+    def check(self, program: Program) -> dict[str, str]:
+        types = super().check(program)
+        # transformers also runs such a model, and warns. Its makers' own code may read these.
+        if unused := [name for name in self._unused(program) if not self._is_zero_bias(name)]:
+            log.warning(
+                "%s: ignoring %d tensors that the config has no use for, such as %s",
+                self.tensors.paths[0].parent,
+                len(unused),
+                min(unused),
+            )
+        return types
 
     def stored_type(self, name: str, shape: tuple[int, int]) -> str:
         return self.tensors.typed(f"{name}.weight", shape, *FLOATS).dtype
@@ -31,6 +51,22 @@ class FloatWeights(ForeignWeights):
     def vector(self, name: str, length: int) -> Floats:
         self.tensors.typed(name, (length,), *FLOATS)
         return self.tensors.read(name).astype(np.float32)
+
+    def _unused(self, program: Program) -> list[str]:
+        matrices, vectors = {*program.matrices(), "lm_head"}, program.vectors()
+        return [
+            name
+            for name in self.tensors.entries
+            if name not in vectors
+            and not name.endswith(SPARE_TENSORS)
+            and (name.rpartition(".")[0] not in matrices or name.endswith(".bias"))
+        ]
+
+    def _is_zero_bias(self, name: str) -> bool:
+        """Early AutoGPTQ gave one to every layer."""
+        entry = self.tensors.entry(name)
+        is_bias = name.endswith(".bias") and entry.dtype in FLOATS and len(entry.shape) == 1
+        return is_bias and not self.tensors.read(name).any()
 
 
 class PackedWeights(FloatWeights):
@@ -65,7 +101,9 @@ def read_folder(folder: Path, name: str, rounder: Rounder | None = None) -> Mode
     """A folder that another tool quantized needs `rounder` for the tensors it left as floats."""
     config = read_folder_config(folder)
     scheme = read_scheme(config)
-    tensors = open_tensors(folder)
+    tensors = open_tensors(folder, config.get("transformers_weights"))
+    if adapted := [n for n in tensors.entries if any(word in n for word in ADAPTER_TENSORS)]:
+        raise ModelError(f"{folder} holds an adapter ({min(adapted):.120}), and {MERGE}")
     if config.get("tie_word_embeddings") and HEAD in tensors:
         if EMBEDDING not in tensors:
             tensors.entries[EMBEDDING] = tensors.entries[HEAD]
@@ -80,26 +118,39 @@ def read_folder(folder: Path, name: str, rounder: Rounder | None = None) -> Mode
     return ModelAssets(name, config, weights, text, {"method": scheme.method})
 
 
+def refuse_adapter(folder: Path) -> None:
+    """transformers would apply it, so the weights beside it are not the model that is meant."""
+    if (folder / "adapter_config.json").exists():
+        raise ModelError(f"{folder} holds an adapter (adapter_config.json), and {MERGE}")
+
+
 def read_folder_config(folder: Path) -> dict[str, Any]:
     """config.json, with the settings that early AutoGPTQ and AutoAWQ kept beside it."""
     config = read_json(folder / "config.json")
     for file, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
         if not config.get("quantization_config") and (folder / file).exists():
             config["quantization_config"] = {"quant_method": method} | read_json(folder / file)
+    if (folder / "hadamard_packing.json").exists():
+        raise ModelError(f"{folder} has weights rotated for another engine (hadamard_packing.json)")
     return config
 
 
-def open_tensors(folder: Path) -> TensorFiles:
+def open_tensors(folder: Path, named: object = None) -> TensorFiles:
+    """`named` is the file or index that the config chooses over the usual ones."""
     whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if whole.exists():
+    if named is not None:
+        index = file_in(folder, named)
+        if index.suffix != ".json" or not index.exists():
+            return TensorFiles([index])
+    elif whole.exists():
         return TensorFiles([whole])
     if index.exists():
         shards = read_json(index).get("weight_map")
         if not isinstance(shards, dict) or not shards:
             raise ModelError(f"{index} has no weight_map")
         return TensorFiles(sorted({file_in(folder, shard) for shard in shards.values()}))
-    if len(named := list(folder.glob("gptq_model*.safetensors"))) == 1:
-        return TensorFiles(named)
+    if len(older := list(folder.glob("gptq_model*.safetensors"))) == 1:
+        return TensorFiles(older)
     pickle = min((path.name for path in folder.iterdir() if path.suffix in PICKLES), default=None)
     raise ModelError(
         f"{whole} is missing, and so is {index.name}; QSpec reads weights only from safetensors"

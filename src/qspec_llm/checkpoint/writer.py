@@ -2,14 +2,16 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import lock_descriptor
 from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
@@ -21,6 +23,8 @@ from qspec_llm.core.matrix import Floats, Matrix
 
 SHARD_BYTES = 256 << 20
 """Tensors wait in memory until they fill a shard, so this bounds what writing costs."""
+OWN_FILES = ("qspec.json", "tokenizer.json", "origin.json", "weights-*.safetensors", ".tmp*")
+"""All that a staging folder can hold. The last is the safetensors library's temporary file."""
 
 
 class CheckpointWriter:
@@ -62,6 +66,7 @@ class CheckpointWriter:
                 "chat_template": text.chat_template,
                 "special_tokens": dict(text.special_tokens),
                 "eos_token_ids": list(text.eos_token_ids),
+                "sampling_defaults": dict(text.sampling_defaults),
             },
             "shards": self._shards,
             "matrices": self._matrices,
@@ -96,17 +101,37 @@ def write_checkpoint(destination: Path) -> Iterator[CheckpointWriter]:
     """Builds the checkpoint beside `destination`, and renames it once it is safely on disk."""
     check_destination(destination)
     destination = destination.resolve()
-    staging = destination.with_name(f".{destination.name}.{secrets.token_hex(4)}.partial")
-    try:
-        with failure_to_write(destination):
-            staging.mkdir(parents=True)
-            yield CheckpointWriter(staging)
-            for path in (*staging.iterdir(), staging):
-                sync(path)
-            staging.rename(destination)
+    staging = staging_folder(destination)
+    with failure_to_write(destination):
+        remove_abandoned(destination)
+        staging.mkdir(parents=True)
+        try:
+            with (staging / layout.DESCRIPTION).open("ab") as description:
+                lock_descriptor(description.fileno())  # Tells other runs that this one lives.
+                yield CheckpointWriter(staging)
+                for path in (*staging.iterdir(), staging):
+                    sync(path)
+                staging.rename(destination)
             sync(destination.parent)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def staging_folder(destination: Path) -> Path:
+    return destination.with_name(f".{destination.name}.{secrets.token_hex(4)}.partial")
+
+
+def remove_abandoned(destination: Path) -> None:
+    """Removes the staging folders of runs that were killed while they wrote `destination`."""
+    name = re.compile(re.escape(f".{destination.name}.") + r"[0-9a-f]{8}\.partial")
+    for folder in list(destination.parent.glob(".*.partial")):
+        if not name.fullmatch(folder.name) or folder.is_symlink():
+            continue
+        with suppress(OSError):  # It is another user's, or another run has just removed it.
+            if all(any(map(path.match, OWN_FILES)) for path in folder.iterdir()):
+                with (folder / layout.DESCRIPTION).open("ab") as description:
+                    if lock_descriptor(description.fileno(), blocking=False):
+                        shutil.rmtree(folder)
 
 
 @contextmanager

@@ -10,7 +10,9 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 from qspec_llm.api.engines import open_engine
-from qspec_llm.api.loading import cached_checkpoint, load_model
+from qspec_llm.api.loading import cache_entry, load_model
+from qspec_llm.backends import cpu
+from qspec_llm.backends.cuda.driver import CudaError, find_card
 from qspec_llm.cli.flags import SamplingFlags
 from qspec_llm.cluster import ClusterOptions, ray_extra
 from qspec_llm.core.errors import InputError
@@ -40,9 +42,10 @@ def answer_file(
     if output is not None and output.is_file() and output.samefile(source):
         raise InputError(f"{output} is both the input and the output")
     # Drafts, batch sizes and threads cannot change an answer, so they may differ on resuming.
-    name = cached_checkpoint(model, options.revision).name
+    entry = cache_entry(model, options.revision)
     limits = {"precision": options.precision, "max_model_len": options.max_model_len}
-    job = PromptJob(records, {"model": name, **limits, **vars(sampling)})
+    settings = {"model": entry.folder.name, **limits, **vars(sampling)}
+    job = PromptJob(records, settings, _kernels(options.device), entry.source_digest())
     to_stdout = output is None or output == Path("-")
     with job.output(output) if output and not to_stdout else nullcontext(sys.stdout.buffer) as file:
         if job.done == len(records):
@@ -58,6 +61,17 @@ def answer_file(
             with _Meter(job, answerer, bar=not (to_stdout and sys.stdout.isatty())) as meter:
                 job.run(answerer, file, meter.show)
             _say(meter.summary())
+
+
+def _kernels(device: str) -> str:
+    """Those that this machine would use."""
+    if device == "auto":
+        try:
+            find_card()
+        except CudaError:
+            return cpu.chosen_instruction_set()
+        return "cuda"
+    return cpu.chosen_instruction_set() if device == "cpu" else device
 
 
 def _answerer(

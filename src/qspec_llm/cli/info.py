@@ -8,14 +8,14 @@ from typing import Annotated, Any
 
 import typer
 
-from qspec_llm.api.loading import cache_folder, cached_checkpoint, locate, read_config
+from qspec_llm.api.loading import cache_entry, cache_folder, locate, read_config
 from qspec_llm.backends import cpu
 from qspec_llm.backends.cuda.driver import CudaError, find_card
 from qspec_llm.checkpoint import footprint
 from qspec_llm.checkpoint.gguf_file import is_gguf, open_gguf
 from qspec_llm.checkpoint.gguf_model import GgufWeights
 from qspec_llm.checkpoint.packed import read_scheme
-from qspec_llm.checkpoint.reader import is_checkpoint, read_description
+from qspec_llm.checkpoint.reader import checking, is_checkpoint, read_description
 from qspec_llm.checkpoint.tensors import FLOATS
 from qspec_llm.cli.flags import Json
 from qspec_llm.core import checks, machine
@@ -69,9 +69,13 @@ def _gpu() -> dict[str, Any]:
 
 
 def _model(model: str, revision: str | None) -> tuple[Program, dict[str, Any]]:
-    path = cached_checkpoint(model, revision)
-    if not is_checkpoint(path):
+    entry = cache_entry(model, revision)
+    if entry.is_current() is False:
         path = locate(model, revision)
+    else:
+        path = entry.folder
+        with checking(path, entry.advice):
+            read_description(path)
     config = read_config(str(path))
     program = build_program(config)
     return program, {

@@ -6,6 +6,9 @@ from typing import Any
 
 from qspec_llm.core.matrix import Weights
 
+ROPE_GAIN = "gguf_attn_factor"
+"""A RoPE setting that transformers has no name for: a factor on the scale of any rotation."""
+
 
 @dataclass(frozen=True)
 class TextAssets:
@@ -14,6 +17,8 @@ class TextAssets:
     special_tokens: Mapping[str, str] = field(default_factory=dict)
     """The variables that a template may use, such as bos_token."""
     eos_token_ids: tuple[int, ...] = ()
+    sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
+    """The model's own settings, as valid keywords of SamplingParams."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 import xxhash
 
-from qspec_llm.api.loading import cached_checkpoint
+from qspec_llm.api.loading import cache_entry
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.evaluate.adapter import QSpecLM
 from qspec_llm.evaluate.harness_task import HarnessTask
@@ -48,14 +48,15 @@ class Study:
         model = QSpecLM(self.model, **asdict(options) | {"precision": precision, "draft": draft})
         # The kernels decide the bits. The thread count, which follows their name, does not.
         kernels = model.engine.backend.name.split(",")[0]
-        checkpoint = cached_checkpoint(self.model, options.revision).name
+        entry = cache_entry(self.model, options.revision)
+        model_files = entry.source_digest()
         limits = [options.spec_tokens, options.max_model_len]
-        settings = [checkpoint, kernels, precision, draft, *limits, version("lm_eval")]
+        settings = [entry.folder.name, kernels, precision, draft, *limits, version("lm_eval")]
         found = {}
         for task in tasks:
             keys = [_key(settings, requests) for requests in task.samples]
             label = f"{task.name} at {column}"
-            with open_samples(self.folder / f"{task.name}.{column}.jsonl") as file:
+            with open_samples(self.folder / f"{task.name}.{column}.jsonl", model_files) as file:
                 missing = [index for index, key in enumerate(keys) if key not in file.samples]
                 progress(label, done := len(keys) - len(missing), len(keys))
                 compute = _answer if task.spec.generates else _score

@@ -3,11 +3,11 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TextIO
 
-from filelock import FileLock, Timeout
+from filelock import lock_descriptor
 
 from qspec_llm.core.errors import InputError
 
@@ -22,37 +22,36 @@ class Sample:
     token_ids: list[int] | None = None
     drafted: int = 0
     accepted: int = 0
+    model_files: str | None = None
+    """A hash of the contents of a local model, which the key knows only by sizes and times."""
 
 
 class SampleFile:
     """Only ever appended to: the samples of other runs stay in it."""
 
-    def __init__(self, file: TextIO) -> None:
-        self._file = file
+    def __init__(self, file: TextIO, model_files: str | None) -> None:
+        self._file, self._model_files = file, model_files
         self.samples: dict[str, Sample] = {}
         file.seek(0)
         line = "\n"
         for line in file:
             try:
                 sample = Sample(**json.loads(line))
-                self.samples[sample.key] = sample
+                if sample.model_files in (None, model_files):
+                    self.samples[sample.key] = sample
             except (ValueError, TypeError):
                 continue  # Cut short by a crash, so it is computed again.
         if not line.endswith("\n"):
             file.write("\n")
 
     def add(self, sample: Sample) -> None:
-        self.samples[sample.key] = sample
+        self.samples[sample.key] = sample = replace(sample, model_files=self._model_files)
         print(json.dumps(asdict(sample)), file=self._file, flush=True)
 
 
 @contextmanager
-def open_samples(path: Path) -> Iterator[SampleFile]:
-    try:
-        with (
-            FileLock(path.with_suffix(".lock"), timeout=0),
-            path.open("a+", encoding="utf-8", errors="replace") as file,
-        ):
-            yield SampleFile(file)
-    except Timeout:
-        raise InputError(f"another run is writing {path}") from None
+def open_samples(path: Path, model_files: str | None = None) -> Iterator[SampleFile]:
+    with path.open("a+", encoding="utf-8", errors="replace") as file:
+        if not lock_descriptor(file.fileno(), blocking=False):
+            raise InputError(f"another run is writing {path}")
+        yield SampleFile(file, model_files)

@@ -15,15 +15,14 @@ from qspec_llm.core.program import (
     Program,
     StoreKV,
 )
-from qspec_llm.models.config import Config
-from qspec_llm.models.rope import rotary
+from qspec_llm.models.config import MAX_POSITIONS, Config
+from qspec_llm.models.rope import ORIGINAL, rotary
 
 HIDDEN, QKV, ATTENDED, INNER, LOGITS = Buffer
 FOREIGN_FIELDS = (
     "attention_multiplier",
     "attn_logit_softcapping",
     "clip_qkv",
-    "dual_chunk_attention_config",
     "embedding_multiplier",
     "final_logit_softcapping",
     "logits_scaling",
@@ -31,6 +30,7 @@ FOREIGN_FIELDS = (
     "num_local_experts",
     "per_layer_config",
     "residual_multiplier",
+    "use_bidirectional_attention",
     "use_mrope",
 )
 """Derived models that keep their parent's model_type change the arithmetic with these."""
@@ -101,8 +101,22 @@ def decoder(config: Config, traits: Traits, max_model_len: int | None) -> Progra
         eps=config.number("rms_norm_eps", traits.eps),
         frequencies=tuple(rope.frequencies.tolist()),
         rotary_scale=rope.scale,
-        max_positions=rope.positions,
+        max_positions=min(rope.positions, _plain_positions(config)),
     )
+
+
+def _plain_positions(config: Config) -> int:
+    """Qwen2.5-1M's dual chunk attention is ordinary attention within its first chunk."""
+    given = config.fields.get("dual_chunk_attention_config")
+    if not given:
+        return MAX_POSITIONS
+    if not isinstance(given, dict):
+        raise ModelError(f"the model's dual_chunk_attention_config of {given!r:.80} is not valid")
+    chunks = Config(given)
+    size = chunks.size("chunk_size", limit=MAX_POSITIONS)
+    first = size - chunks.size("local_size", 0, size - 1, least=0)
+    # Beyond the original length it also sharpens attention.
+    return min(first, chunks.size(ORIGINAL, first, MAX_POSITIONS))
 
 
 def _linear(

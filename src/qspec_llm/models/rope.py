@@ -6,11 +6,22 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from qspec_llm.core.assets import ROPE_GAIN
 from qspec_llm.core.errors import ModelError
 from qspec_llm.models.config import MAX_POSITIONS, Config
 
 SCALINGS = ("default", "linear", "llama3", "yarn", "longrope")
 ORIGINAL = "original_max_position_embeddings"
+YARN_FIELDS = ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate")
+FIELDS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "yarn": ("factor", *YARN_FIELDS),
+    "longrope": ("factor", "attention_factor", "short_factor", "long_factor"),
+}
+"""What each scaling reads, beyond the fields that all share."""
+SHARED_FIELDS = ("type", "rope_type", "rope_theta", "partial_rotary_factor", ORIGINAL, ROPE_GAIN)
 Doubles = NDArray[np.float64]
 
 
@@ -53,9 +64,17 @@ def rotary(
             frequencies /= rope.numbers("long_factor" if long else "short_factor", width // 2)
             factor = max(rope.number("factor", positions / original), 1)
             scale = rope.number("attention_factor", math.sqrt(1 + math.log(factor, original)))
+    scale *= rope.number(ROPE_GAIN, 1)
     if not (np.all(frequencies < 1e6) and scale < 1e6):
         raise ModelError(f"the model's {kind} rope_scaling gives rotations that are out of range")
     return Rotary(frequencies, scale, min(positions, MAX_POSITIONS))
+
+
+def unread_fields(config: Config) -> list[str]:
+    """RoPE settings that neither QSpec nor transformers applies, though another engine may."""
+    rope, kind = _settings(config)
+    known = (*SHARED_FIELDS, *FIELDS[kind], "finetuned")
+    return [name for name, value in rope.fields.items() if name not in known and value != 1]
 
 
 def _settings(config: Config) -> tuple[Config, str]:

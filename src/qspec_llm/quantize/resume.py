@@ -4,7 +4,7 @@ import shutil
 import time
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -112,7 +112,7 @@ def resume_folder(destination: Path, identity: str) -> Iterator[ResumeFolder]:
     with failure_to_write(path):
         path.mkdir(parents=True, exist_ok=True)
         for entry in path.iterdir():
-            if entry.name not in (LOCK, TEXT, STREAMS, SCRATCH) and not entry.match("stage-*.npz"):
+            if not _is_ours(entry):
                 raise InputError(f"{path} holds {entry.name}, which QSpec did not write; move it")
         try:
             held = FileLock(path / LOCK).acquire(blocking=False)
@@ -126,5 +126,18 @@ def resume_folder(destination: Path, identity: str) -> Iterator[ResumeFolder]:
                 yield folder
                 finished = True
             finally:
-                keep = not finished and any(path.glob("*.npz"))
-                shutil.rmtree(folder.scratch if keep else path, ignore_errors=True)
+                shutil.rmtree(folder.scratch, ignore_errors=True)
+                if finished or not any(path.glob("*.npz")):
+                    _remove(path)
+
+
+def _is_ours(entry: Path) -> bool:
+    return entry.name in (LOCK, TEXT, STREAMS, SCRATCH) or entry.match("stage-*.npz")
+
+
+def _remove(path: Path) -> None:
+    """Leaves the folder if someone has put a file of their own in it meanwhile."""
+    with suppress(OSError):
+        for entry in filter(_is_ours, list(path.iterdir())):
+            entry.unlink()
+        path.rmdir()

@@ -1,0 +1,116 @@
+"""An entry of the cache: a checkpoint, and a record of the files that it was made from."""
+
+import hashlib
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from qspec_llm.checkpoint.files import read_json
+from qspec_llm.checkpoint.format import DESCRIPTION
+from qspec_llm.core.errors import ModelError
+
+ORIGIN = "origin.json"
+"""Not part of the checkpoint. Entries made by QSpec 0.1.0 have none."""
+ENTRY_OF_PARTIAL = re.compile(r"\.(.*-[0-9a-f]{16})\.[0-9a-f]{8}\.partial")
+
+
+class CacheEntry:
+    def __init__(self, folder: Path, files: list[Path]) -> None:
+        """`files` are those of a local model. A hub model has none, since they may be deleted."""
+        self.folder, self._files = folder, files
+
+    @property
+    def advice(self) -> str:
+        return f"delete {self.folder}, and the model will be quantized again"
+
+    def is_current(self) -> bool | None:
+        """Whether the files hold what they held. None if they were touched and nothing says."""
+        if not self.folder.exists():
+            return False
+        if not self._files:
+            return True
+        origin, stamps = self._origin(), self._stamps()
+        if "digest" not in origin:
+            return True if self._is_newer_than_files() else None
+        if origin.get("stamps") == stamps:
+            return True
+        if origin["digest"] != _digest(self._files):
+            return False
+        self._record(origin | {"stamps": stamps})  # Only copied or given other rights.
+        return True
+
+    def source_digest(self) -> str | None:
+        """Of the contents of the model's files, as they are now."""
+        if not self._files:
+            return None
+        origin = self._origin()
+        if origin.get("stamps") == self._stamps() and "digest" in origin:
+            return str(origin["digest"])
+        return _digest(self._files)
+
+    def commit(self) -> str | None:
+        """Of the hub model that the entry was made from."""
+        return self._origin().get("commit")
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        # Imported here to keep them out of the start-up of a model that is ready.
+        from filelock import FileLock, Timeout
+
+        from qspec_llm.checkpoint.writer import remove_abandoned
+
+        cache = self.folder.parent
+        cache.mkdir(parents=True, exist_ok=True)
+        # A killed run may have been making an entry that is never asked for again.
+        for path in list(cache.glob(".*.partial")):
+            if found := ENTRY_OF_PARTIAL.fullmatch(path.name):
+                with suppress(Timeout, OSError), FileLock(cache / f"{found[1]}.lock", timeout=0):
+                    remove_abandoned(cache / found[1])
+        with FileLock(f"{self.folder}.lock"):
+            yield
+
+    @contextmanager
+    def remake(self, commit: str | None) -> Iterator[None]:
+        """The caller holds the lock, and writes the checkpoint inside this block."""
+        from qspec_llm.checkpoint.writer import staging_folder
+
+        # Taken first, so that a file that changes meanwhile is noticed at the next load.
+        origin = {"stamps": self._stamps(), "digest": self.source_digest(), "commit": commit}
+        if self.folder.exists():
+            shutil.rmtree(self.folder.rename(staging_folder(self.folder)))
+        yield
+        self._record(origin)
+
+    def _stamps(self) -> list[list[object]]:
+        """A file's size and time can be set back after a change, but its ctime cannot."""
+        found = [(path.name, path.stat()) for path in self._files]
+        return [[name, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino] for name, s in found]
+
+    def _is_newer_than_files(self) -> bool:
+        description = self.folder / DESCRIPTION
+        touched = max(path.stat().st_ctime_ns for path in self._files)
+        return description.exists() and description.stat().st_mtime_ns > touched
+
+    def _origin(self) -> dict[str, Any]:
+        try:
+            return read_json(self.folder / ORIGIN)
+        except (ModelError, OSError):  # Missing, or cut short by a crash.
+            return {}
+
+    def _record(self, origin: dict[str, Any]) -> None:
+        with suppress(OSError):  # A cache may be read-only.
+            (self.folder / ORIGIN).write_text(json.dumps(origin) + "\n")
+
+
+def _digest(files: list[Path]) -> str:
+    whole = xxhash.xxh3_64()
+    for path in files:
+        with path.open("rb") as file:
+            whole.update(hashlib.file_digest(file, xxhash.xxh3_128).digest())
+    return whole.hexdigest()

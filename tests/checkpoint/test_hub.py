@@ -1,0 +1,149 @@
+"""Which files are fetched from a repository, and what is used of those fetched before."""
+
+import shutil
+
+import huggingface_hub
+import pytest
+from foreign_models import as_first_release, edit_json
+from huggingface_hub.utils import filter_repo_objects
+
+from qspec_llm.api.loading import cached_checkpoint, load_model, locate, open_model
+from qspec_llm.core.errors import ModelError
+from qspec_llm.quantize import pipeline
+
+NAME, COMMIT = "owner/name", "1" * 40
+
+
+class Repository:
+    """A folder that stands in for the hub, with the library's layout for what is fetched."""
+
+    def __init__(self, root):
+        self.remote, self.cache = root / "remote", root / "hub/models--owner--name"
+        self.local = self.cache / "snapshots" / COMMIT
+        self.online = True
+
+    def add(self, *names):
+        for name in names:
+            (self.remote / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.remote / name).write_text("{}")
+
+    def files(self, name, revision):
+        if not self.online:
+            raise OSError("the network is down")
+        return names_in(self.remote)
+
+    def download(self, name, revision, **patterns):
+        if not self.online and self.local.exists():
+            return self.local
+        self.local.mkdir(parents=True, exist_ok=True)
+        for file in filter_repo_objects(self.files(name, revision), **patterns):
+            (self.local / file).parent.mkdir(exist_ok=True)
+            shutil.copy(self.remote / file, self.local / file)
+        (self.cache / "refs").mkdir(exist_ok=True)
+        (self.cache / "refs/main").write_text(COMMIT)
+        return self.local
+
+
+def names_in(folder):
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+@pytest.fixture
+def repository(tmp_path, monkeypatch):
+    repository = Repository(tmp_path)
+    monkeypatch.setenv("QSPEC_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(pipeline, "PLAIN_TOKENS", 64)  # Quality is not what is tested here.
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", repository.download)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", repository.files)
+    return repository
+
+
+@pytest.fixture
+def with_model(repository, tiny_model):
+    shutil.copytree(tiny_model, repository.remote)
+    return repository
+
+
+def test_only_data_files_are_fetched(with_model):
+    needed = names_in(with_model.remote)
+    with_model.add("pytorch_model.bin", "custom.py", "consolidated.safetensors", "original/a.json")
+    with_model.add("m-Q4_K_M.gguf")
+    open_model(NAME)
+    assert names_in(with_model.local) == needed
+
+
+@pytest.mark.parametrize(
+    ("file", "fields", "named"),
+    [
+        ("config.json", {"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
+        ("config.json", {"quantization": {"bits": 4, "group_size": 64}}, "MLX"),
+        ("adapter_config.json", {"peft_type": "LORA"}, "adapter"),
+    ],
+)
+def test_unsupported_weights_are_not_fetched(with_model, file, fields, named):
+    edit_json(with_model.remote / file, **fields)
+    with pytest.raises(ModelError, match=named):
+        open_model(NAME)
+    assert not list(with_model.local.glob("*.safetensors"))
+
+
+def test_an_early_entry_uses_what_is_at_hand_without_the_network(with_model, caplog):
+    edit_json(with_model.remote / "generation_config.json", top_k=7)
+    load_model(NAME)
+    assert str(with_model.local) in huggingface_hub.try_to_load_from_cache(NAME, "config.json")
+    as_first_release(cached_checkpoint(NAME))
+    with_model.online = False
+    assert load_model(NAME).text.sampling_defaults == {"top_k": 7}
+
+    edit_json(with_model.local / "config.json", vocab_size=512)
+    assert load_model(NAME).text.sampling_defaults == {}
+    edit_json(with_model.local / "adapter_config.json", peft_type="LORA")
+    with pytest.raises(ModelError, match="adapter"):
+        load_model(NAME)
+    shutil.rmtree(with_model.cache)
+    assert load_model(NAME).text.sampling_defaults == {}
+    assert caplog.text.count("Quantizing") == 1
+
+
+def test_a_newer_commit_at_hand_is_mentioned(with_model, caplog):
+    load_model(NAME)
+    assert "Another commit" not in caplog.text
+    with_model.local.rename(with_model.local.with_name("2" * 40))
+    (with_model.cache / "refs/main").write_text("2" * 40)
+    load_model(NAME)
+    assert f"delete {cached_checkpoint(NAME)}" in caplog.text.partition("Another commit")[2]
+
+
+SPLIT = [f"m-q4_k_m-0000{n}-of-00002.gguf" for n in (1, 2)]
+NESTED = [f"Q6_K/m-Q6_K-0000{n}-of-00002.gguf" for n in (1, 2)]
+OTHERS = ["m.Q4_0.gguf", "m.Q4_0_4_4.gguf", "m-BF16.gguf", "z-F16.gguf", "m_Q2_K.gguf"]
+COMPANIONS = ["mmproj-F16.gguf", "mtp-m-Q8_0.gguf", "imatrix-Q4_0.gguf", "config.json"]
+
+
+@pytest.mark.parametrize(
+    ("wanted", "fetched"),
+    [
+        (":q4_0", ["m.Q4_0.gguf"]),
+        (":Q4_K_M", SPLIT),
+        ("", SPLIT),
+        (":Q6_K", NESTED),
+        (":F16", ["z-F16.gguf"]),
+        (":Q2_K", ["m_Q2_K.gguf"]),
+        (":m-q4_k_m.gguf", ["m-q4_k_m.gguf"]),
+        (f":{NESTED[1]}", NESTED),
+        (":m-Q6_K-00001-of-00002.gguf", NESTED),
+    ],
+)
+def test_the_gguf_file_is_the_one_that_llama_cpp_takes(repository, wanted, fetched):
+    repository.add(*SPLIT, "m-q4_k_m.gguf", *NESTED, *OTHERS, *COMPANIONS)
+    assert locate(NAME + wanted) == repository.local / fetched[0]
+    assert [name for name in names_in(repository.local) if name != "config.json"] == fetched
+    repository.online = False
+    assert locate(NAME + wanted) == repository.local / fetched[0]
+
+
+def test_a_tag_that_matches_no_model_lists_the_files(repository):
+    repository.add(*OTHERS, *COMPANIONS)
+    with pytest.raises(ModelError, match=r"matches Q8_0; it has: .*m\.Q4_0\.gguf"):
+        locate(f"{NAME}:Q8_0")
