@@ -35,6 +35,6 @@ if(SKBUILD)
   install(TARGETS _native LIBRARY DESTINATION qspec_llm/backends)
 else()
   # The kernels without Python, for the tests under emulation and sanitizers.
-  add_executable(driver tests/native/driver.cpp)
+  add_executable(driver tests/backends/native/driver.cpp)
   target_link_libraries(driver PRIVATE core)
 endif()

@@ -8,12 +8,12 @@ without KV overwrite. Nothing is timed.
 """
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import workloads
 from matplotlib.figure import Figure
-from second_cache import drafted_by
 from tables import header, row
 
 from qspec_llm import SamplingParams
@@ -29,6 +29,20 @@ CACHE_TOKENS = 16384
 
 def load(model):
     return Engine.load(model, EngineOptions(draft="off", kv_cache_tokens=CACHE_TOKENS))
+
+
+class OwnCache:
+    """A copy of the model that drafts at A4, from a cache that no verify pass corrects."""
+
+    def __init__(self, backend):
+        self._backend = backend
+
+    def __getattr__(self, name):
+        return getattr(self._backend, name)
+
+    def run(self, segments, bits):
+        is_prompt = not segments[0].outputs
+        return self._backend.run(segments, 16 if is_prompt else 4)
 
 
 def answer(engine, prompts, tokens):
@@ -103,8 +117,9 @@ def main():
         curves[method] = list(kept(twins, *work))
         if found is None:
             print_agreement(found := confidences(engine, *work[:2]))
-            drafter, sizes = load(model), {"kv_cache_tokens": CACHE_TOKENS}
-            apart = (drafted_by(engine, drafter, 4, 16, spec_tokens=k, **sizes) for k in LENGTHS)
+            named = replace(engine.options, draft_model=model.name)
+            both = Engine(engine.backend, named, engine.tokenizer, OwnCache(load(model).backend))
+            apart = (both.twin(draft="model", spec_tokens=k) for k in LENGTHS)
             curves[f"{method}, no KV overwrite"] = list(kept(apart, *work))
     header("Drafts kept (tokens a round)", *(f"k = {k}" for k in LENGTHS))
     for label, curve in curves.items():

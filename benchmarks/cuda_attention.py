@@ -17,7 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from qspec_llm.api.loading import read_config
 from qspec_llm.backends.cuda import parts, tiles
 from qspec_llm.backends.cuda.stages import Stage
-from qspec_llm.core.rows import KeptScores, Segment, pages_for
+from qspec_llm.core.rows import Segment, pages_for
 from qspec_llm.models import build_program
 
 KERNELS = ("attend", "merge", "score_pages")
@@ -32,7 +32,7 @@ def ours(backend, batch, context, rows, scored):
             generator.choices(range(backend.program.vocab), k=rows),
             context - rows,
             pages[first : first + count],
-            keep=KeptScores(count) if scored else None,
+            scores=backend.keep_scores(count) if scored else None,
         )
         for first in range(0, len(pages), count)
     ]

@@ -16,6 +16,7 @@ import argparse
 import random
 import time
 from statistics import median
+from types import SimpleNamespace
 
 from cuda_setup import header, numbers, random_backend, row
 
@@ -77,12 +78,12 @@ class Bench:
         for index in range(self.arguments.warm + self.arguments.rounds):
             start = time.perf_counter()
             engine.step()
-            wall, passes = time.perf_counter() - start, engine.drafter.last_round
-            if any(len(segments) < len(prompts) for segments, _ in passes):
+            wall, passes = time.perf_counter() - start, engine.last_passes
+            if any(len(made.segments) < len(prompts) for made in passes):
                 raise SystemExit("a pass left out a sequence, so this round is not a whole one")
             if index >= self.arguments.warm:
                 walls.append(wall)
-                shares.append(1 - sum(seconds for _, seconds in passes) / wall)
+                shares.append(1 - sum(made.seconds for made in passes) / wall)
         engine.cancel(*results)
         return 1e3 * median(walls), f"{median(shares):.0%}"
 
@@ -156,7 +157,7 @@ class Bench:
         header("Batch", "Context", *ours, "EAGLE round ms", "Breaks even", "Matches a4 at")
         for prompts, _ in self.cells():
             eagle = self.drafting("a4")
-            eagle.drafter._submit = submit
+            eagle.drafter.sources[0]._device = SimpleNamespace(submit=submit)
             engines = (self.engine, self.drafting("a4"), eagle)
             step, whole, theirs = (self.round_ms(engine, prompts)[0] for engine in engines)
             even, projected = self.verdict(whole / step)

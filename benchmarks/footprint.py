@@ -11,18 +11,21 @@ from statistics import median
 import psutil
 
 from qspec_llm import SamplingParams
+from qspec_llm.api.engines import open_engine
 from qspec_llm.api.loading import cached_checkpoint, load_model
 from qspec_llm.backends.cpu import CpuBackend
 from qspec_llm.bench.table import peak_memory
 from qspec_llm.core.options import EngineOptions
-from qspec_llm.engine.loop import Engine
 from qspec_llm.models import build_program
 from qspec_llm.quantize.pipeline import builtin_text
 
+CACHE_TOKENS = 4096
 
-def first_token_seconds(model, draft):
+
+def first_token_seconds(model, draft, draft_model=None):
     command = [Path(sys.executable).with_name("qspec"), "generate", model, "--draft", draft]
     command += ["--chat", "-p", "Why is the sky blue?", "--max-tokens", "2"]
+    command += ["--draft-model", draft_model] if draft_model else []
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         if not process.stdout.read(1):
@@ -41,9 +44,10 @@ def resident_weights(model):
     return grown
 
 
-def peak_while_decoding(model, draft):
-    """Four sequences that all but fill a cache of 4,096 tokens."""
-    engine = Engine.load(load_model(model), EngineOptions(draft=draft, kv_cache_tokens=4096))
+def peak_while_decoding(model, draft, draft_model):
+    """Four sequences that all but fill the cache."""
+    options = EngineOptions(draft=draft, draft_model=draft_model, kv_cache_tokens=CACHE_TOKENS)
+    engine = open_engine(load_model(model), options)
     ids = engine.tokenizer.encode(builtin_text())
     for first in range(0, 400, 100):
         params = SamplingParams(max_tokens=64, temperature=0, ignore_eos=True)
@@ -61,7 +65,10 @@ def in_new_process(function, *arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--drafts", default="off,a4,a8+sparse,auto")
+    parser.add_argument("--drafts", default="off,a8+sparse,auto,model")
+    parser.add_argument(
+        "--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for the draft `model`"
+    )
     parser.add_argument("--child", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
@@ -72,8 +79,15 @@ def main():
     file_bytes = sum(p.stat().st_size for p in cached_checkpoint(model).glob("*.safetensors"))
     resident = in_new_process(resident_weights, model)
     print(f"Weights: {file_bytes / 1e6:.1f} MB on disk, {resident / 1e6:.1f} MB resident\n")
-    starts = [[first_token_seconds(model, draft) for draft in drafts] for _ in range(5)]
-    peaks = [in_new_process(peak_while_decoding, model, draft) for draft in drafts]
+    small = load_model(options.draft_model)
+    backend = CpuBackend(build_program(small.config), small.weights)
+    cache = CACHE_TOKENS * backend.program.kv_bytes_per_token
+    print(
+        f"Draft model: {backend.weight_bytes / 1e6:.1f} MB of weights, {cache / 1e6:.1f} of cache\n"
+    )
+    cases = [(draft, options.draft_model if "model" in draft else None) for draft in drafts]
+    starts = [[first_token_seconds(model, *case) for case in cases] for _ in range(5)]
+    peaks = [in_new_process(peak_while_decoding, model, *case) for case in cases]
     print(
         "| Draft | Command to first token | Peak memory | Over the first |\n" + "| --- " * 4 + "|"
     )

@@ -15,36 +15,50 @@ from statistics import fmean, median
 
 import workloads
 from matplotlib.figure import Figure
-from second_cache import drafted_by
 from tables import header, row
 
 from qspec_llm import SamplingParams
+from qspec_llm.api.engines import open_engine
 from qspec_llm.api.loading import load_model
 from qspec_llm.bench.race import race
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.rows import PAGE_TOKENS, pages_for
-from qspec_llm.engine.loop import Engine
 
 K = 3
 """Drafts a round, as in the paper."""
-DRAFTS = {"off": {}, "a4": {"spec_tokens": K}, "auto": {}}
-SECOND = "second model"
 PARTS = ("Drafting", "Verifying", "Host")
 
 
+def hub_id(size):
+    return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+
+
 def load(size, **options):
-    model = load_model(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
-    return Engine.load(model, EngineOptions(**options))
+    return open_engine(load_model(hub_id(size)), EngineOptions(**options))
 
 
-def token_bytes(backend):
-    parts = (backend.verifier, backend.drafter) if hasattr(backend, "drafter") else (backend,)
-    return sum(part.program.kv_bytes_per_token for part in parts)
+def backends(engine):
+    return [backend for backend in (engine.backend, engine.draft_backend) if backend]
 
 
-def with_second_model(options, **sizes):
-    # The small model drafts with 8-bit activations, its fastest width that loses next to nothing.
-    return drafted_by(load(options.model), load(options.drafter), 8, 8, spec_tokens=K, **sizes)
+def weight_bytes(engine):
+    return sum(backend.weight_bytes for backend in backends(engine))
+
+
+def token_bytes(engine):
+    return sum(backend.program.kv_bytes_per_token for backend in backends(engine))
+
+
+def settings(options):
+    """The options of each engine that is compared."""
+    small = hub_id(options.drafter)
+    return {
+        "off": {"draft": "off", "draft_model": None},
+        "a4": {"draft": "a4", "draft_model": None, "spec_tokens": K},
+        "auto": {"draft": "auto", "draft_model": None},
+        "model": {"draft": "model", "draft_model": small, "spec_tokens": K},
+        "auto with the model": {"draft": "auto", "draft_model": small},
+    }
 
 
 def shares(laps):
@@ -55,9 +69,8 @@ def shares(laps):
 
 
 def decoding(options, prompts, params):
-    plain = load(options.model)
-    engines = {name: plain.twin(draft=name, **extra) for name, extra in DRAFTS.items()}
-    engines[SECOND] = with_second_model(options)
+    both = load(options.model, draft_model=hub_id(options.drafter))
+    engines = {name: both.twin(**chosen) for name, chosen in settings(options).items()}
     header("Batch", "Draft", "Tokens/s", "Speed-up", "Accepted", "Memory, MB", *PARTS)
     costs = {}
     for batch in map(int, options.batch.split(",")):
@@ -67,7 +80,7 @@ def decoding(options, prompts, params):
             ratio = median(lap.speed / all_[0].speed for lap, all_ in zip(laps, races, strict=True))
             drafted, accepted = sum(lap.drafted for lap in laps), sum(lap.accepted for lap in laps)
             lengths = (len(r.prompt_token_ids + r.outputs[0].token_ids) for r in laps[0].results)
-            cache = sum(map(pages_for, lengths)) * PAGE_TOKENS * token_bytes(engine.backend)
+            cache = sum(map(pages_for, lengths)) * PAGE_TOKENS * token_bytes(engine)
             costs[batch, name] = [share / ratio for share in shares(laps)]
             row(
                 batch,
@@ -75,22 +88,18 @@ def decoding(options, prompts, params):
                 f"{median(lap.speed for lap in laps):.1f}",
                 f"{ratio:.2f}x",
                 f"{accepted / drafted:.0%}" if drafted else "",
-                f"{(engine.backend.weight_bytes + cache) / 1e6:,.0f}",
+                f"{(weight_bytes(engine) + cache) / 1e6:,.0f}",
                 *(f"{share:.0%}" for share in shares(laps)),
             )
-    return costs, {name: engine.backend for name, engine in engines.items()}
+    return costs, {name: (weight_bytes(e), token_bytes(e)) for name, e in engines.items()}
 
 
-def capped(options, backends, prompts, params):
+def capped(options, sizes, prompts, params):
     engines = {}
-    for name, backend in backends.items():
-        tokens = int(options.cap * 1e6 - backend.weight_bytes) // token_bytes(backend)
-        size = {"kv_cache_tokens": tokens // PAGE_TOKENS * PAGE_TOKENS}
-        engines[name] = (
-            with_second_model(options, **size)
-            if name == SECOND
-            else load(options.model, draft=name, **DRAFTS[name], **size)
-        )
+    for name, chosen in settings(options).items():
+        weights, token = sizes[name]
+        pages = int(options.cap * 1e6 - weights) // token // PAGE_TOKENS
+        engines[name] = load(options.model, kv_cache_tokens=pages * PAGE_TOKENS, **chosen)
     queue = list(itertools.islice(prompts, options.requests))
     results = {name: [e.add(prompt, params) for prompt in queue] for name, e in engines.items()}
     seconds, running = dict.fromkeys(engines, 0.0), {name: [] for name in engines}
@@ -148,10 +157,10 @@ def main():
     params = SamplingParams(max_tokens=options.tokens, temperature=0)
     texts = workloads.short_prompts(options.data, "gsm8k", "report")
     prompts = (workloads.chat(tokenizer, text) for text in texts)
-    costs, backends = decoding(options, prompts, params)
+    costs, sizes = decoding(options, prompts, params)
     if options.plot:
         plot(options.plot, costs)
-    capped(options, backends, prompts, params)
+    capped(options, sizes, prompts, params)
 
 
 if __name__ == "__main__":

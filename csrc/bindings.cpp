@@ -57,7 +57,7 @@ std::vector<Segment> segments_of(const nb::list& objects) {
     READ(options, s, min_p), READ(options, s, stream), READ(options, s, presence_penalty);
     READ(options, s, frequency_penalty), READ(options, s, repetition_penalty);
     READ(options, s, prompt_length), READ(options, s, logit_bias), READ(options, s, banned);
-    READ(options, s, banned_until);
+    READ(options, s, banned_until), READ(options, s, id_limit);
   }
 #undef READ
   return segments;
@@ -107,6 +107,7 @@ NB_MODULE(_native, module) {
            })
       .def("add_attend", &Model::add_attend)
       .def("add_pick", &Model::add_pick)
+      .def("share_threads", &Model::share_threads)
       .def("allocate_cache", &Model::allocate_cache)
       .def("weight_bytes", &Model::weight_bytes)
       .def(

@@ -26,7 +26,9 @@ int checked_threads(int threads) {
 }  // namespace
 
 Model::Model(const std::string& isa, int threads, Shape shape)
-    : kernels_(kernels_named(isa)), shape_(std::move(shape)), pool_(checked_threads(threads)) {
+    : kernels_(kernels_named(isa)),
+      shape_(std::move(shape)),
+      pool_(std::make_shared<Pool>(checked_threads(threads))) {
   const Shape& s = shape_;
   for (const int size : {s.layers, s.heads, s.kv_heads, s.head_dim})
     require(size > 0 && size <= 4096, "layers, heads and head size must be between 1 and 4096");
@@ -64,7 +66,7 @@ const Weights& Model::weights_at(int index) const {
 
 int Model::add_weights(const std::vector<StoredRun>& runs, int outputs, bool gated) {
   const Packed& packed =
-      weights_.emplace_back(runs, outputs, gated, kernels_.lanes, arenas_, pool_).packed();
+      weights_.emplace_back(runs, outputs, gated, kernels_.lanes, arenas_, *pool_).packed();
   weight_bytes_ += packed.tiles * packed.tile_bytes;
   return int(weights_.size()) - 1;
 }
@@ -76,7 +78,7 @@ void Model::add_embed(int index, int target) {
   require_width(target, weights.packed().inputs);
   ops_.push_back([this, &weights, target](Pass& pass) {
     const Rows out = rows_of(target);
-    pool_.for_each(pass.rows, [&](int row, int) {
+    pool_->for_each(pass.rows, [&](int row, int) {
       weights.dequantize_row(tokens_[row], out.data + row * out.stride);
     });
   });
@@ -124,7 +126,7 @@ void Model::run_linear(const LinearOp& op, const Pass& pass) {
   job.epilogue = op.epilogue;
   job.source_stride = source.stride;
   job.target_stride = target.stride;
-  float* scratch = row_scratch_.reserve(size_t(packed.inputs) * pool_.size());
+  float* scratch = row_scratch_.reserve(size_t(packed.inputs) * pool_->size());
 
   const int tile_rows = kernels_.tile_rows, groups = (pass.rows + tile_rows - 1) / tile_rows;
   const int fitting = int(kPreparedBytes / (packed.row_bytes * tile_rows)) * (pass.bits < 16 ? 2 : 1);
@@ -137,10 +139,10 @@ void Model::run_linear(const LinearOp& op, const Pass& pass) {
     job.source = source.data + first * source.stride;
     job.target = target.data + first * target.stride + op.column;
     job.prepared = prepared_.reserve(job.rows * packed.row_bytes);
-    pool_.for_each(job.rows, [&](int row, int thread) {
+    pool_->for_each(job.rows, [&](int row, int thread) {
       kernels_.prepare(job, row, scratch + size_t(packed.inputs) * thread);
     });
-    pool_.for_each(packed.tiles, [&](int tile, int) { kernels_.multiply(job, tile); });
+    pool_->for_each(packed.tiles, [&](int tile, int) { kernels_.multiply(job, tile); });
   }
 }
 
@@ -188,9 +190,15 @@ void Model::add_pick(std::vector<int> buffers) {
   });
 }
 
+void Model::share_threads(const Model& other) {
+  require(!cache_ && other.pool_->size() == pool_->size(),
+          "threads are shared before the cache is made, between models that have as many");
+  pool_ = other.pool_;
+}
+
 void Model::allocate_cache(int pages) {
   require(pages > 0 && pages <= kMaxPosition / kPageTokens, "bad number of cache pages");
-  cache_ = std::make_unique<Cache>(kernels_, pool_, heads_, shape_.layers, pages);
+  cache_ = std::make_unique<Cache>(kernels_, *pool_, heads_, shape_.layers, pages);
 }
 
 std::span<uint16_t> Model::cache() const {
@@ -216,6 +224,7 @@ void Model::check(const Segment& segment) const {
   const size_t chosen = segment.outputs - segment.targets.size();
   require(segment.masks.empty() || segment.masks.size() == chosen * ((shape_.vocab + 31) / 32),
           "masks must have one row of bits for each token to choose");
+  require(segment.sampling.id_limit > 0, "the limit on ids must leave a token to choose");
   cache_->check(segment);
 }
 
@@ -271,7 +280,7 @@ std::vector<Choice> Model::sample(const std::vector<Segment>& segments) {
     }
   std::vector<Choice> choices(draws.size());
   const Rows rows = logits();
-  pool_.for_each(int(draws.size()), [&](int row, int thread) {
+  pool_->for_each(int(draws.size()), [&](int row, int thread) {
     choices[row] = samplers_[thread].choose(rows.data + row * rows.stride, draws[row]);
   });
   return choices;

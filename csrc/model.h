@@ -38,6 +38,8 @@ class Model {
                     std::vector<float> key_norm, float eps);
   void add_attend(int layer, int source, int target, int window);
   void add_pick(std::vector<int> buffers);
+  // Runs on the other model's workers. Two sets would spin against each other between passes.
+  void share_threads(const Model& other);
   void allocate_cache(int pages);
 
   // Leaves one row of logits for each of the segments' outputs, and returns how many there are.
@@ -66,7 +68,7 @@ class Model {
   const Kernels& kernels_;
   Shape shape_;
   Heads heads_;
-  Pool pool_;
+  std::shared_ptr<Pool> pool_;
   std::vector<Arena> arenas_;
   std::deque<Weights> weights_;
   std::vector<std::function<void(Pass&)>> ops_;

@@ -26,7 +26,9 @@ Sampler::Sampler(const Kernels& kernels, int vocab)
 const float* Sampler::adjust(const float* logits, const Draw& draw) {
   const Sampling& s = *draw.sampling;
   const bool banning = draw.position < s.banned_until;
-  if (draw.history.empty() && s.logit_bias.empty() && !banning && !draw.mask) return logits;
+  const bool limited = s.id_limit < vocab_;
+  if (draw.history.empty() && s.logit_bias.empty() && !banning && !limited && !draw.mask)
+    return logits;
   float* x = adjusted_.data();
   std::copy_n(logits, padded_, x);
   for (const auto& [token, bias] : s.logit_bias) x[token] += bias;
@@ -48,6 +50,7 @@ const float* Sampler::adjust(const float* logits, const Draw& draw) {
       if (!(draw.mask[token / 32] >> token % 32 & 1)) x[token] = -INFINITY;
   if (banning)
     for (const int32_t token : s.banned) x[token] = -INFINITY;
+  if (limited) std::fill(x + s.id_limit, x + vocab_, -INFINITY);
   return x;
 }
 

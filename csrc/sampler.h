@@ -9,11 +9,11 @@
 
 namespace qspec {
 
-// The fields of batch.Sampling.
+// The fields of rows.Sampling.
 struct Sampling {
   float temperature = 0, top_p = 1, min_p = 0;
   float presence_penalty = 0, frequency_penalty = 0, repetition_penalty = 1;
-  int top_k = 0, prompt_length = 0, banned_until = 0;
+  int top_k = 0, prompt_length = 0, banned_until = 0, id_limit = INT32_MAX;
   uint64_t stream = 0;
   std::vector<int32_t> banned;
   std::vector<std::pair<int32_t, float>> logit_bias;

@@ -7,6 +7,8 @@ from support import SMOL
 
 from qspec_llm import LLM
 from qspec_llm.engine import drafter
+from qspec_llm.engine.costs import VERIFIER
+from qspec_llm.engine.round import Round
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -24,15 +26,16 @@ def cache(tmp_path_factory):
 @pytest.fixture
 def scripted_clock(monkeypatch):
     """Shows the planner a machine where drafts pay, so that its choices ignore this one's load."""
-    record = drafter.Drafter._record_cost
+    record = Round.record
 
-    def scripted(self, bits, segments, result):
+    def scripted(self, kind, segments, result):
         attention = 1e-3 * sum(segment.tokens_read for segment in segments)
-        products = bits / 16 * (1 + 0.01 * sum(len(segment.tokens) for segment in segments))
-        times = {"seconds": products + attention, "attention_seconds": attention}
-        record(self, bits, segments, result._replace(**times))
+        products = kind.bits / 16 * (1 + 0.01 * sum(len(segment.tokens) for segment in segments))
+        size = 1 if kind.model == VERIFIER else 0.1
+        times = {"seconds": size * (products + attention), "attention_seconds": size * attention}
+        record(self, kind, segments, result._replace(**times))
 
-    monkeypatch.setattr(drafter.Drafter, "_record_cost", scripted)
+    monkeypatch.setattr(Round, "record", scripted)
     monkeypatch.setattr(drafter, "time", SimpleNamespace(perf_counter=lambda: 0.0))
 
 

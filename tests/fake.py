@@ -5,6 +5,8 @@ from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
+
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.program import Program
 from qspec_llm.core.rows import PAGE_TOKENS, Choice, PassResult
@@ -27,7 +29,7 @@ def continuation(prompt, count):
 class FakeBackend:
     """Each cache slot holds a hash of the text so far, so one wrong page changes the answer."""
 
-    name, weight_bytes = "fake", 0
+    name, weight_bytes = "fake", 1000
     program = Program((), (1, 1, 1, 1, VOCAB), 1, 1, 1, 16, 1e-5, (), 1.0, 1 << 16)
 
     def __init__(self, linear=lambda bits, rows: 1.0, per_cached_token=0.0, agreement=0.9):
@@ -60,7 +62,7 @@ class FakeBackend:
 
         state, drafted = self.cache[slot(segment.start - 1)] if segment.start else (0, False)
         assert drafting or not drafted, "the verifier read what a draft wrote"
-        if segment.scores is not None:
+        if isinstance(segment.scores, np.ndarray):
             segment.scores.fill(1)
         end = segment.start + len(segment.tokens)
         for position, token in enumerate(segment.tokens, segment.start):
@@ -76,6 +78,8 @@ class FakeBackend:
 class FakeDevice(FakeBackend):
     """The same behind a queue: a submitted pass's tokens cannot be seen until a `run` is over."""
 
+    model_bytes = 0
+
     def __init__(self, *costs, **named_costs):
         super().__init__(*costs, **named_costs)
         self.hidden, self.waits, self.views = [], 0, []
@@ -85,6 +89,12 @@ class FakeDevice(FakeBackend):
 
     def read_bandwidth(self):
         return 1.0
+
+    def keep_scores(self, pages):
+        return SimpleNamespace(shape=(1, 1, pages))
+
+    def best_pages(self, scores, count):
+        return SimpleNamespace(shape=(1, 1, count))
 
     def submit(self, segments, bits):
         outcome, first, waits = self._pass(segments, bits), len(self.hidden), self.waits
@@ -103,15 +113,32 @@ class FakeDevice(FakeBackend):
         return outcome
 
     def _pass(self, segments, bits):
-        assert all(segment.scores is None and segment.blocks is None for segment in segments)
-        self.views += [segment.tokens_read for segment in segments if segment.best]
+        assert not any(isinstance(t, np.ndarray) for s in segments for t in (s.scores, s.blocks))
+        self.views += [segment.tokens_read for segment in segments if segment.blocks]
         known = [[t if t < VOCAB else self.hidden[t - VOCAB] for t in s.tokens] for s in segments]
         pairs = zip(segments, known, strict=True)
         return super().run([replace(segment, tokens=tokens) for segment, tokens in pairs], bits)
 
 
-def fake_engine(backend=None, **options):
-    return Engine(backend or FakeBackend(), EngineOptions(**{"kv_cache_tokens": 1 << 16} | options))
+class FakeSmall(FakeBackend):
+    """A draft model. With an agreement of 1, it is right exactly when its own cache is."""
+
+    weight_bytes = 100
+
+    def __init__(self, linear=lambda bits, rows: 0.1 + 0.01 * rows, agreement=1.0, positions=None):
+        super().__init__(linear, agreement=agreement)
+        self.program = replace(self.program, max_positions=positions or self.program.max_positions)
+        self.rows = 0
+
+    def run(self, segments, bits):
+        assert all(s.start + len(s.tokens) <= self.program.max_positions for s in segments)
+        self.rows += sum(len(segment.tokens) for segment in segments)
+        return super().run(segments, bits)
+
+
+def fake_engine(backend=None, small=None, **options):
+    options = {"kv_cache_tokens": 1 << 16, "draft_model": small and "small"} | options
+    return Engine(backend or FakeBackend(), EngineOptions(**options), None, small)
 
 
 def finish(engine):

@@ -1,11 +1,16 @@
 """Promise 1, one copy of weights and cache, and the life of the cache's pages."""
 
+import gc
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from support import COUNT, PARIS, SMOL, answers, greedy
 
 from qspec_llm import LLM, InputError
 from qspec_llm.api.loading import cached_checkpoint
+from qspec_llm.engine.sequence import Sequence
 from qspec_llm.quantize.pipeline import builtin_text
 
 
@@ -13,15 +18,34 @@ def text_ids(llm):
     return llm._tokenizer.encode(builtin_text()[:1000])
 
 
-def test_every_width_runs_on_one_copy_of_the_weights(smol, smol_off):
-    llm = smol(draft="a4")
-    backend, widths = llm._engine.backend, set()
-    run = backend.run
-    backend.run = lambda segments, bits: widths.add(bits) or run(segments, bits)
-    llm.generate(COUNT, greedy())
-    assert widths == {4, 16}
+MEASURE_MEMORY = """
+import sys, psutil
+from qspec_llm import LLM, SamplingParams
+
+def owned():
+    memory = psutil.Process().memory_info()
+    return memory.rss - memory.shared
+
+model, draft = sys.argv[1:3]
+llm = LLM(model, draft=draft, draft_model=model if draft == "model" else None, kv_cache_tokens=256)
+llm.generate("1, 2, 3, 4,", SamplingParams(max_tokens=16, temperature=0))
+print(owned(), llm.stats().drafted, llm._engine.backend.weight_bytes)
+"""
+
+
+def test_drafts_hold_no_second_copy_of_the_weights(smol_off):
+    def measure(draft):
+        command = [sys.executable, "-c", MEASURE_MEMORY, SMOL, draft]
+        return map(int, subprocess.check_output(command).split())
+
+    plain, _, weights = measure("off")
     on_disk = sum(path.stat().st_size for path in cached_checkpoint(SMOL).glob("*.safetensors"))
-    assert backend.model.weight_bytes() == smol_off._engine.backend.weight_bytes <= on_disk
+    assert weights <= on_disk
+    # The model as its own draft model is a second copy, which shows that one would be seen.
+    for draft, copies in (("a4", 0), ("a8", 0), ("model", 1)):
+        memory, drafted, _ = measure(draft)
+        assert drafted
+        assert round((memory - plain) / weights) == copies
 
 
 def test_nothing_that_a_draft_wrote_survives(smol, smol_off):
@@ -103,10 +127,15 @@ def test_too_long_a_prompt_is_not_cut(smol):
     assert result.outputs[0].finish_reason == "length"
 
 
+def live_sequences():
+    gc.collect()
+    return sum(type(held) is Sequence for held in gc.get_objects())
+
+
 def test_no_page_is_in_use_after_every_kind_of_end(tiny_model):
     llm = LLM(tiny_model, draft="a4+lookup", kv_cache_tokens=512)
     kinds = [greedy(logit_bias={1: 100}, min_tokens=3), greedy(60, stop=list("aeiost")), greedy(9)]
-    reasons = set()
+    reasons, before = set(), live_sequences()
     for i in range(50):
         stream = llm.stream([2 + i] * 20, greedy(200, ignore_eos=True))
         next(stream)
@@ -116,4 +145,4 @@ def test_no_page_is_in_use_after_every_kind_of_end(tiny_model):
         reasons |= {(r.outputs[0].finish_reason, r.outputs[0].stop_reason is None) for r in results}
     assert reasons == {("stop", True), ("stop", False), ("length", True)}
     assert llm.stats().kv_tokens_in_use == 0
-    assert not llm._engine.drafter._lookups
+    assert live_sequences() <= before

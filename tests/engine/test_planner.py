@@ -9,6 +9,7 @@ from fake import FakeBackend, fake_engine, finish
 from support import greedy
 
 from qspec_llm.engine import drafter
+from qspec_llm.engine.planner import Planner
 
 
 def decode(engine, tokens, batch=1, context=20, prompt=None):
@@ -55,6 +56,21 @@ def test_where_nothing_pays_it_makes_almost_no_drafts(linear, batch):
     choices = engine.drafter.planner.choices
     assert choices["none"] > 0.95 * choices.total()
     assert ratio > 0.985
+
+
+def test_a_request_that_takes_no_drafts_does_not_stop_the_others_learning():
+    backend = FakeBackend(same_at_any_width, agreement=0.95)
+    engine, shares = fake_engine(backend, draft="auto"), []
+    engine.add([1, 2, 3], greedy(60_000, draft=False))
+    for backend.linear in (same_at_any_width, fast_a4, same_at_any_width):
+        for tokens in (1000, 300):
+            first = engine.stats().rounds * 100
+            added = [engine.add(range(first + i, first + 20), greedy(tokens)) for i in range(5)]
+            backend.passes.clear()
+            while not all(request.finished for request in added):
+                engine.step()
+        shares.append(backend.passes[4, False] / backend.passes.total())
+    assert shares[1] > 0.5 > 0.05 > max(shares[0], shares[2])
 
 
 def test_a_cheap_draft_that_is_always_wrong_is_given_up():
@@ -131,8 +147,8 @@ def test_a_copy_is_looked_up_in_long_runs_with_no_pass():
 def test_it_stops_looking_where_looking_costs_more_than_it_finds(monkeypatch):
     ticks, looked = itertools.count(), []
     monkeypatch.setattr(drafter, "time", SimpleNamespace(perf_counter=lambda: next(ticks) / 20))
-    propose = drafter.Drafter.propose
-    monkeypatch.setattr(drafter.Drafter, "propose", lambda *a: looked.append(1) or propose(*a))
+    plan = Planner.plan
+    monkeypatch.setattr(Planner, "plan", lambda *a: looked.append(1) or plan(*a))
     engine = fake_engine(FakeBackend(same_at_any_width), draft="auto")
     decode(engine, 1000)
     assert 20 < len(looked) < 100  # Each look costs a tenth of a round.

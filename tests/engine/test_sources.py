@@ -6,15 +6,17 @@ from hypothesis import strategies as st
 from support import SMOL, greedy
 
 from qspec_llm import LLM
-from qspec_llm.engine import drafter
-from qspec_llm.engine.drafts.lookup import Lookup, Successors
-from qspec_llm.engine.drafts.sparse import select_pages
+from qspec_llm.engine.drafts import cheaper_pass, sparse_view
+from qspec_llm.engine.drafts.ngrams import NgramIndex, Successors
+from qspec_llm.engine.drafts.sparse_view import best_pages, choose_view
 from qspec_llm.engine.odds import Odds
 from qspec_llm.quantize.pipeline import builtin_text
 
 
 def lookup(prompt, successors=None):
-    return Lookup(prompt, successors or Successors(), Odds())
+    index = NgramIndex(successors or Successors(), Odds())
+    index.extend(prompt)
+    return index
 
 
 def test_the_longest_match_beats_a_later_shorter_one():
@@ -58,7 +60,7 @@ def test_a_guess_has_followed_the_last_token_before_and_leaves_no_trace(prompt, 
 @given(st.integers(257, 3000), st.integers(0, 2**32))
 def test_a_sparse_view_holds_the_first_the_recent_and_the_best_pages(verified, seed):
     scores = np.random.default_rng(seed).random((2, 3, -(-verified // 16)), np.float32)
-    blocks, tail = select_pages(scores, verified, 256)
+    blocks, tail = choose_view(None, scores, verified, 256)
     assert verified - 80 < 16 * tail <= verified - 64
     for chosen, row in zip(blocks.reshape(6, -1), scores.reshape(6, -1), strict=True):
         assert chosen.tolist() == sorted([0, *(1 + np.argsort(-row[1:tail])[:11])])
@@ -67,13 +69,13 @@ def test_a_sparse_view_holds_the_first_the_recent_and_the_best_pages(verified, s
 def test_the_verifiers_scores_find_what_a_sparse_draft_needs(cache, monkeypatch):
     # Copying from far back only works for a draft that is shown the right pages.
     text = builtin_text()[:4000]
+    monkeypatch.setattr(cheaper_pass, "BUDGETS", {256: 0.9})
     llm = LLM(SMOL, draft="sparse", spec_tokens=3)
-    monkeypatch.setattr("qspec_llm.engine.planner.BUDGETS", {256: 0.9})
 
     def acceptance():
         (output,) = llm.generate(f"{text}\n\n{text[:900]}", greedy(60))[0].outputs
         return output.accepted / output.drafted
 
     guided = acceptance()
-    monkeypatch.setattr(drafter, "select_pages", lambda s, *rest: select_pages(-s, *rest))
+    monkeypatch.setattr(sparse_view, "best_pages", lambda scores, count: best_pages(-scores, count))
     assert guided > 0.8 > 0.6 > acceptance()

@@ -11,7 +11,7 @@ from qspec_llm.core.errors import InputError
 from qspec_llm.core.matrix import Floats, Weights
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.program import Program
-from qspec_llm.core.rows import PassResult, QueuedPass, Segment
+from qspec_llm.core.rows import PageTable, PassResult, QueuedPass, Segment
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +34,17 @@ class Backend(Protocol):
 class DeviceBackend(Protocol):
     """What a back end adds if it has memory of its own, and works on while the host does."""
 
+    model_bytes: int
+    """What it takes before it has a cache."""
+
     def submit(self, segments: list[Segment], bits: int) -> QueuedPass:
         """As `run`, without waiting."""
+
+    def keep_scores(self, pages: int) -> PageTable:
+        """A place for `Segment.scores` in its own memory."""
+
+    def best_pages(self, scores: PageTable, count: int) -> PageTable:
+        """For `Segment.blocks`: the first page, then those with the highest kept scores."""
 
     def cache_room(self) -> tuple[int, str]:
         """The bytes that the cache may take, and a clause that says why."""
@@ -65,3 +74,15 @@ def open_backend(
             level = logging.INFO if isinstance(error, NoCardError) else logging.WARNING
             log.log(level, "Running on the CPU: %s", str(error))
     return CpuBackend(program, weights, threads)
+
+
+def open_beside(
+    first: Backend, program: Program, weights: Weights, options: EngineOptions
+) -> Backend:
+    """A second model on the device of the first. The two must take turns."""
+    if isinstance(first, CpuBackend):
+        second = CpuBackend(program, weights, first.threads)
+        second.model.share_threads(first.model)
+        return second
+    device = "cuda" if isinstance(first, DeviceBackend) else "reference"
+    return open_backend(device, program, weights, options.threads, options)

@@ -118,7 +118,7 @@ class Interpreter:
             np.float32
         )
         listed = np.tile(positions // PAGE_TOKENS >= segment.tail, (p.kv_heads, 1))
-        if segment.blocks is not None:
+        if isinstance(segment.blocks, np.ndarray):
             for head, pages in enumerate(segment.blocks[op.layer]):
                 listed[head] |= np.isin(positions // PAGE_TOKENS, pages)
 
@@ -135,7 +135,7 @@ class Interpreter:
             weights /= weights.sum(axis=-1, keepdims=True)
             out[:, :, chunk] = weights @ values[:, :, :end]
             mass[:, :end] += weights[:, :, max(0, rows - SCORED_ROWS - first) :].sum(axis=(1, 2))
-        if segment.scores is not None:
+        if isinstance(segment.scores, np.ndarray):
             segment.scores[op.layer] = mass.reshape(p.kv_heads, -1, PAGE_TOKENS).sum(axis=-1)
         return out.transpose(2, 0, 1, 3).reshape(rows, -1)
 

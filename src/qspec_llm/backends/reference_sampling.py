@@ -43,6 +43,7 @@ def adjust(
         x[np.unpackbits(mask.view(np.uint8), count=len(x), bitorder="little") == 0] = -np.inf
     if position < sampling.banned_until:
         x[list(sampling.banned)] = -np.inf
+    x[sampling.id_limit :] = -np.inf
     return x
 
 

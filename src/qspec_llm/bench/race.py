@@ -6,9 +6,12 @@ A noisy machine then slows every engine alike, and the ratios of their speeds ho
 import time
 from dataclasses import dataclass, field, replace
 
+from qspec_llm.backends import Backend
 from qspec_llm.core.errors import InputError, QSpecError
 from qspec_llm.core.params import SamplingParams
+from qspec_llm.core.program import Embed, Linear
 from qspec_llm.core.results import RequestOutput
+from qspec_llm.engine.costs import VERIFIER
 from qspec_llm.engine.loop import Engine
 
 
@@ -24,7 +27,8 @@ class Lap:
     accepted: int = 0
     draft_seconds: list[float] = field(default_factory=list)
     verify_seconds: list[float] = field(default_factory=list)
-    cached_tokens_read: int = 0
+    bytes_read: int = 0
+    """Of weights and cache."""
 
     @property
     def speed(self) -> float:
@@ -70,11 +74,25 @@ def _timed_step(engine: Engine, lap: Lap) -> None:
     start = time.perf_counter()
     _step(engine)
     lap.seconds += time.perf_counter() - start
-    after, passes = engine.stats(), engine.drafter.last_round
+    after, passes = engine.stats(), engine.last_passes
     lap.tokens += after.generated_tokens - before.generated_tokens
     lap.verifications += after.verifications - before.verifications
     lap.drafted += after.drafted - before.drafted
     lap.accepted += after.accepted - before.accepted
-    lap.draft_seconds += [seconds for _, seconds in passes[:-1]]
-    lap.verify_seconds.append(passes[-1][1])
-    lap.cached_tokens_read += sum(s.tokens_read for segments, _ in passes for s in segments)
+    lap.draft_seconds += [made.seconds for made in passes[:-1]]
+    lap.verify_seconds.append(passes[-1].seconds)
+    for made in passes:
+        backend = engine.backend if made.kind.model == VERIFIER else engine.draft_backend
+        assert backend is not None
+        cached = sum(segment.tokens_read for segment in made.segments)
+        lap.bytes_read += (
+            _weight_bytes_a_pass(backend) + cached * backend.program.kv_bytes_per_token
+        )
+
+
+def _weight_bytes_a_pass(backend: Backend) -> int:
+    """All of them, less an embedding that is not also the head, which is taken to be 8-bit."""
+    program = backend.program
+    multiplied = {name for op in program.ops if isinstance(op, Linear) for name in op.weights}
+    tables = [op for op in program.ops if isinstance(op, Embed) and op.weights not in multiplied]
+    return backend.weight_bytes - sum(program.vocab * program.widths[t.target] for t in tables)

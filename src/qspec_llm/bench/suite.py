@@ -34,12 +34,13 @@ class Plan:
 
 
 def run(model: str, options: EngineOptions, plan: Plan, random_weights: bool) -> Report:
-    assets = (random_model if random_weights else load_model)(model, options.revision)
+    load = random_model if random_weights else load_model
+    assets = load(model, options.revision)
+    small = load(options.draft_model) if options.draft_model else None
     # Every draft decodes from the same cached prompts.
     batch_limit = max(options.max_num_seqs, *plan.batches)
-    engine = Engine.load(
-        assets, replace(options, enable_prefix_caching=True, max_num_seqs=batch_limit)
-    )
+    shared = replace(options, enable_prefix_caching=True, max_num_seqs=batch_limit)
+    engine = Engine.load(assets, shared, small)
     if isinstance(engine.backend, DeviceBackend):
         bandwidth = engine.backend.read_bandwidth()
     else:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from statistics import median
 
 from qspec_llm.bench.race import Lap
-from qspec_llm.core.program import Embed, Linear
 from qspec_llm.engine.loop import Engine
 
 
@@ -48,16 +47,11 @@ def summarize(
     requests = races[0][0].results
     for engine, laps in zip(engines, zip(*races, strict=True), strict=True):
         drafter, seconds = engine.drafter, sum(lap.seconds for lap in laps)
-        passes = sum(len(lap.draft_seconds) + len(lap.verify_seconds) for lap in laps)
-        read = passes * _weight_bytes_a_pass(engine)
-        read += (
-            sum(lap.cached_tokens_read for lap in laps) * engine.backend.program.kv_bytes_per_token
-        )
         pairs = zip(laps, races, strict=True)
         row = Row(
             batch=len(requests),
             context=sum(len(request.prompt_token_ids) for request in requests) // len(requests),
-            draft=drafter.spec.name,
+            draft=engine.options.draft,
             prompt_tokens_per_s=median(prompt_speeds),
             decode_tokens_per_s=median(lap.speed for lap in laps),
             speedup=_median(lap.speed / first.speed for lap, (first, *_) in pairs if first.speed),
@@ -67,7 +61,7 @@ def summarize(
             ),
             draft_pass_ms=_median(1e3 * s for lap in laps for s in lap.draft_seconds),
             verify_pass_ms=_median(1e3 * s for lap in laps for s in lap.verify_seconds),
-            bandwidth_share=_ratio(read, seconds * bandwidth),
+            bandwidth_share=_ratio(sum(lap.bytes_read for lap in laps), seconds * bandwidth),
             planner_choices=dict(drafter.planner.choices.most_common()),
             planner_reason=drafter.planner.reason,
         )
@@ -115,16 +109,6 @@ def as_text(report: Report) -> str:
             lines.append(f"\n{row.draft} at batch {row.batch}, context {row.context}: {shares}")
             lines += [f"  {row.planner_reason}"] if row.planner_reason else []
     return "\n".join(lines)
-
-
-def _weight_bytes_a_pass(engine: Engine) -> float:
-    """All of them, less an embedding that is not also the head, which is taken to be 8-bit."""
-    program = engine.backend.program
-    multiplied = {name for op in program.ops if isinstance(op, Linear) for name in op.weights}
-    tables = [op for op in program.ops if isinstance(op, Embed) and op.weights not in multiplied]
-    return engine.backend.weight_bytes - sum(
-        program.vocab * program.widths[t.target] for t in tables
-    )
 
 
 def _median(values: Iterable[float]) -> float | None:

@@ -13,6 +13,8 @@ from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.params import SamplingParams
 
 DEFAULT_CONTEXT = "128"
+DEFAULT_DRAFTS = "off,a4,auto"
+MODEL_DRAFTS = "off,lookup,model,auto"
 
 
 @with_flags
@@ -25,7 +27,13 @@ def bench(
     context: Annotated[
         str | None, typer.Option(help=f"Prompt lengths in tokens. By default {DEFAULT_CONTEXT}.")
     ] = None,
-    draft: Annotated[str, typer.Option(help="Drafts to compare with the first.")] = "off,a4,auto",
+    draft: Annotated[
+        str | None,
+        typer.Option(
+            help=f"Drafts to compare with the first. By default {DEFAULT_DRAFTS}, "
+            f"or with --draft-model {MODEL_DRAFTS}."
+        ),
+    ] = None,
     tokens: Annotated[int, typer.Option(help="Tokens to decode for each prompt.")] = 64,
     repeats: Annotated[int, typer.Option(help="Batches for each size and length.")] = 3,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
@@ -73,6 +81,8 @@ def bench(
         return
     if model is None:
         raise InputError("name a model, or a running server with --url")
+    if draft is None:
+        draft = MODEL_DRAFTS if options.draft_model else DEFAULT_DRAFTS
     drafts = [replace(options, draft=name.strip()).draft for name in draft.split(",")]
     plan = suite.Plan(drafts, batches, contexts, repeats, params, given)
     report = suite.run(model, options, plan, random_weights)

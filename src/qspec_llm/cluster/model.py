@@ -17,7 +17,8 @@ from qspec_llm.core import machine
 from qspec_llm.core.assets import ModelAssets
 from qspec_llm.core.matrix import Floats, Matrix, Weights
 from qspec_llm.core.options import EngineOptions
-from qspec_llm.engine.loop import CACHE_SHARE, Engine
+from qspec_llm.engine.cache_size import CACHE_SHARE
+from qspec_llm.engine.loop import Engine
 from qspec_llm.models import build_program
 
 

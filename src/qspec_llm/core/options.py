@@ -1,5 +1,6 @@
 """The options of an engine. Each is a keyword of `LLM` and a flag of the commands."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
@@ -10,39 +11,34 @@ from qspec_llm.core.errors import InputError
 DEVICES = ("auto", "cpu", "cuda", "reference")
 PRECISIONS = {"w4a16": 16, "w4a8": 8, "w4a4": 4}
 MAX_SPEC_TOKENS = 32
+DRAFTS = ("a4", "a8", "sparse", "lookup", "model")
 
 
 @dataclass(frozen=True)
 class DraftSpec:
     """Which drafts may be made."""
 
-    name: str
-    auto: bool = False
-    bits: int | None = None
-    sparse: bool = False
-    lookup: bool = False
+    parts: frozenset[str]
 
     @property
-    def has_pass(self) -> bool:
-        return self.bits is not None or self.sparse
+    def auto(self) -> bool:
+        return "auto" in self.parts
+
+    def allows(self, *names: str) -> bool:
+        """Whether any of these may be used."""
+        return self.auto or not self.parts.isdisjoint(names)
 
     @classmethod
     def parse(cls, name: object) -> Self:
-        parts = name.split("+") if isinstance(name, str) else [""]
-        if parts in (["auto"], ["off"]):
-            return cls(parts[0], auto=parts == ["auto"])
-        chosen = set(parts)
-        if (
-            len(chosen) < len(parts)
-            or not chosen <= {"a4", "a8", "sparse", "lookup"}
-            or chosen >= {"a4", "a8"}
-        ):
+        listed = name.split("+") if isinstance(name, str) else [""]
+        parts = frozenset(listed)
+        joinable = len(parts) == len(listed) and parts <= set(DRAFTS) and not parts >= {"a4", "a8"}
+        if not joinable and name not in ("auto", "off"):
             raise InputError(
-                f"draft {name!r:.80} is not valid: use auto, off, a4, a8, sparse or lookup, or "
-                "join sparse, lookup and one of a4 and a8 with +, as in a8+sparse"
+                f"draft {name!r:.80} is not valid: use auto, off or one of {', '.join(DRAFTS)}, or "
+                "join several with +, as in a8+sparse, but not a4 with a8"
             )
-        bits = 4 if "a4" in chosen else 8 if "a8" in chosen else None
-        return cls("+".join(parts), False, bits, "sparse" in chosen, "lookup" in chosen)
+        return cls(parts)
 
 
 def option(default: object, description: str) -> Any:
@@ -53,7 +49,10 @@ def option(default: object, description: str) -> Any:
 class EngineOptions:
     device: str = option("auto", "auto, cpu, cuda or reference.")
     precision: str = option("w4a16", "The pass whose output you get: w4a16, w4a8 or w4a4.")
-    draft: str = option("auto", "auto, off, a4, a8, sparse, lookup, or several joined by +.")
+    draft: str = option("auto", f"auto, off, {', '.join(DRAFTS)}, or several joined by +.")
+    draft_model: str | None = option(
+        None, "A smaller model with the same tokenizer, to draft with."
+    )
     spec_tokens: int | None = option(None, "Drafts a round. By default the engine chooses.")
     max_model_len: int | None = option(None, "The most tokens in a prompt and its answer.")
     max_num_seqs: int = option(64, "The most sequences that run at once.")
@@ -71,10 +70,19 @@ class EngineOptions:
             raise InputError(f"unknown option {unknown[0]}; the options are {', '.join(known)}")
         return cls(**keywords)
 
+    @property
+    def draft_spec(self) -> DraftSpec:
+        return DraftSpec.parse(self.draft)
+
+    @property
+    def fixes_draft_length(self) -> bool:
+        """With `auto`, `spec_tokens` is only the most."""
+        return self.spec_tokens is not None and not self.draft_spec.auto
+
     def __post_init__(self) -> None:
         checks.one_of("device", self.device, DEVICES)
         checks.one_of("precision", self.precision, PRECISIONS)
-        DraftSpec.parse(self.draft)
+        self._check_draft_model()
         checks.integer("max_num_seqs", self.max_num_seqs, 1, 2**16)
         checks.integer("max_num_batched_tokens", self.max_num_batched_tokens, 1, 2**16)
         checks.flag("enable_prefix_caching", self.enable_prefix_caching)
@@ -89,3 +97,16 @@ class EngineOptions:
                 checks.integer(name, getattr(self, name), low, high)
         if not isinstance(self.revision, str | None):
             raise InputError(f"revision must be a string, got {self.revision!r:.80}")
+
+    def _check_draft_model(self) -> None:
+        if isinstance(self.draft_model, os.PathLike):
+            object.__setattr__(self, "draft_model", os.fspath(self.draft_model))
+        if self.draft_model == "" or not isinstance(self.draft_model, str | None):
+            raise InputError(
+                f"draft_model must be a hub id or a path, got {self.draft_model!r:.80}"
+            )
+        if "model" in self.draft_spec.parts and self.draft_model is None:
+            raise InputError(
+                f"draft {self.draft} needs a smaller model to draft with; "
+                "name one with --draft-model (draft_model in Python)"
+            )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 PAGE_TOKENS = 16
 SCORED_ROWS = 8
 """How many of a segment's last rows count towards its page scores."""
+MASK_BITS = 32
+"""Tokens to a word of a mask."""
+NO_ID_LIMIT = 2**31 - 1
 
 
 def pages_for(tokens: int) -> int:
@@ -34,6 +37,8 @@ class Sampling:
     banned: tuple[int, ...] = ()
     banned_until: int = 0
     """The first position at which the banned tokens may be chosen."""
+    id_limit: int = NO_ID_LIMIT
+    """No id from this one on is chosen. Embeddings are often padded past the last token."""
 
     @property
     def has_penalties(self) -> bool:
@@ -43,14 +48,11 @@ class Sampling:
 GREEDY = Sampling()
 
 
-@dataclass(eq=False, slots=True)
-class KeptScores:
-    """Page scores that stay on a `DeviceBackend`, where they are too many to read back."""
+class PageTable(Protocol):
+    """[layers, KV heads, n]: an array, or what a back end hands out in its place."""
 
-    pages: int
-    place: Any = None
-    offset: int = 0
-    """These two are the back end's own."""
+    @property
+    def shape(self) -> tuple[int, ...]: ...
 
 
 @dataclass(slots=True)
@@ -73,21 +75,17 @@ class Segment:
     """As `logprobs`, for the rows that have targets."""
     masks: NDArray[np.int32] | None = None
     """[choosing rows, ceil(vocab / 32)]. A set bit allows a token."""
-    blocks: NDArray[np.int32] | None = None
-    """[layers, KV heads, count], ascending: the pages before `tail` that attention reads."""
+    blocks: PageTable | None = None
+    """Ascending: the pages before `tail` that attention reads."""
     tail: int = 0
     """Attention reads every page from this one on. Pages count from the sequence's start."""
-    scores: NDArray[np.float32] | None = None
-    """[layers, KV heads, pages], filled with the attention that each page got."""
-    keep: KeptScores | None = None
-    """As `scores`, on a `DeviceBackend`."""
-    best: tuple[KeptScores, int] | None = None
-    """In place of `blocks`: this many pages, the first and then those with the highest scores."""
+    scores: PageTable | None = None
+    """Filled with the attention that each page got."""
 
     @property
     def listed(self) -> int:
         """Pages before `tail` that attention reads."""
-        return self.best[1] if self.best else 0 if self.blocks is None else self.blocks.shape[-1]
+        return 0 if self.blocks is None else self.blocks.shape[-1]
 
     @property
     def tokens_read(self) -> int:
@@ -109,6 +107,14 @@ class PassResult(NamedTuple):
     """One for each output row, in order."""
     seconds: float
     attention_seconds: float
+
+    def split(self, segments: list[Segment]) -> list[list[Choice]]:
+        """The choices of each of the pass's segments."""
+        parts, first = [], 0
+        for segment in segments:
+            parts.append(self.choices[first : first + segment.outputs])
+            first += segment.outputs
+        return parts
 
 
 class QueuedPass(Protocol):

@@ -7,11 +7,32 @@ from typing import NamedTuple
 
 MEMORY = 600
 """Passes after which a measurement is forgotten, so that what it ruled out is tried again."""
+FORGET_EVERY = 50
 EXACT_ROWS = 64
-UNTRIED_SHARE = 0.5
-"""Until it has run, a narrower pass is assumed to cost this share of the verifier's."""
+"""Larger passes are prompts, whose cost is proportional to their rows. They are binned."""
+TRUSTED_SAMPLES = 4
+"""With fewer, a point may be a fluke: it gives way to a quicker pass, and is forgotten sooner."""
+SETTLED_PASSES = 16
+"""Of one kind, after which its cost is relied on."""
+MOST_SURPRISE = 0.3
+"""A pass counts as at most this much off its estimate, since others share the machine."""
+LEAST_WEIGHT = 0.08
+"""Of a new pass in an estimate, which so follows the last dozen."""
+LOAD_WEIGHT = 0.25
+"""Of a surprise in the load, which moves faster than any one estimate."""
+TINY = 1e-12
 ATTENTION_OVERHEAD = 32
 """The fixed cost of one sequence's attention, in cached tokens."""
+VERIFIER = "verifier"
+
+
+class PassKind(NamedTuple):
+    """Passes of one kind cost the same for the same work."""
+
+    model: str
+    bits: int
+    assumed_cost: float = 1.0
+    """As a share of the verifier's pass, until it has run."""
 
 
 class Work(NamedTuple):
@@ -81,70 +102,80 @@ class _Curve:
             return 1.0
         point.samples += 1
         point.last_seen = now
-        ratio = cost / point.cost
-        if point.samples <= 3 and ratio < 0.7:  # A cold or interrupted pass is only ever too slow.
+        ratio, trusted = cost / point.cost, point.samples >= TRUSTED_SAMPLES
+        if not trusted and ratio < 1 - MOST_SURPRISE:
+            # A cold or interrupted pass is only ever too slow.
             point.cost = cost
             return 1.0
-        ratio = min(max(ratio, 0.7), 1.3)
-        point.cost *= ratio ** max(1 / point.samples, 0.08)
-        return ratio if point.samples > 3 else 1.0
+        ratio = min(max(ratio, 1 - MOST_SURPRISE), 1 + MOST_SURPRISE)
+        point.cost *= ratio ** max(1 / point.samples, LEAST_WEIGHT)
+        return ratio if trusted else 1.0
 
     def forget(self, now: int, keep_largest: bool) -> None:
-        # A single measurement may be a fluke, so it is kept for less time.
         self.points = {
             rows: point
             for rows, point in self.points.items()
-            if now - point.last_seen < MEMORY * min(point.samples + 1, 4) // 4
+            if now - point.last_seen
+            < MEMORY * min(point.samples + 1, TRUSTED_SAMPLES) // TRUSTED_SAMPLES
             or (keep_largest and rows == self._rows[-1])
         }
         self._rows = sorted(self.points)
 
 
 class PassCosts:
-    """Seconds, as linear layers by width and rows plus attention by rows and cached tokens.
+    """Seconds, as linear layers by kind and rows plus attention by model, rows and cached tokens.
 
     What has not been measured is guessed low, so that it gets tried and then is measured.
     """
 
-    def __init__(self, verifier_bits: int) -> None:
-        self._verifier_bits = verifier_bits
-        self._linear: defaultdict[int, _Curve] = defaultdict(_Curve)
-        self._attention = _Curve()
+    def __init__(self, verifier: PassKind) -> None:
+        self._verifier = verifier
+        self._linear: defaultdict[PassKind, _Curve] = defaultdict(_Curve)
+        self._attention: defaultdict[str, _Curve] = defaultdict(_Curve)
         self._load = 1.0
         """Scales every cost, so that a busier machine does not make idle options look cheap."""
         self._passes = 0
 
     @property
     def known(self) -> bool:
-        return bool(self._linear[self._verifier_bits].points)
+        return bool(self._linear[self._verifier].points)
 
-    def settled(self, bits: int) -> bool:
-        """Whether this width has run often enough for its cost to be relied on."""
-        return sum(point.samples for point in self._linear[bits].points.values()) >= 16
+    def settled(self, kind: PassKind) -> bool:
+        return sum(point.samples for point in self._linear[kind].points.values()) >= SETTLED_PASSES
 
-    def predict(self, bits: int, work: Work) -> float:
-        curve, verifier = self._linear[bits], self._linear[self._verifier_bits]
-        if curve is verifier or work.rows in curve.points:
-            linear = curve.at(work.rows)
-        elif near := min(curve.points, key=lambda r: max(r / work.rows, work.rows / r), default=0):
-            share = min(curve.at(near) / max(verifier.at(near), 1e-12), 1.0)
-            linear = max(verifier.at(work.rows) * share, curve.at(work.rows))
-        else:
-            linear = verifier.at(work.rows) * UNTRIED_SHARE
-        rows, remainder = divmod(work.row_reads, work.reads)
-        attention = self._attention.at(rows) * (work.reads - remainder)
-        if remainder:
-            attention += self._attention.at(rows + 1) * remainder
-        return (linear + attention) * self._load
+    def predict(self, kind: PassKind, work: Work) -> float:
+        return (self._linear_cost(kind, work.rows) + self._attention_cost(kind, work)) * self._load
 
-    def record(self, bits: int, work: Work, seconds: float, attention_seconds: float) -> None:
+    def record(self, kind: PassKind, work: Work, seconds: float, attention_seconds: float) -> None:
         self._passes += 1
-        linear = max(seconds - attention_seconds, 1e-9) / self._load
-        attention = max(attention_seconds, 1e-12) / self._load / work.reads
-        self._attention.record(round(work.row_reads / work.reads), attention, self._passes)
-        self._load *= self._linear[bits].record(work.rows, linear, self._passes) ** 0.25
-        if self._passes % 50 == 0:
+        linear = max(seconds - attention_seconds, TINY) / self._load
+        attention = max(attention_seconds, TINY) / self._load / work.reads
+        rows = round(work.row_reads / work.reads)
+        self._attention[kind.model].record(rows, attention, self._passes)
+        self._load *= self._linear[kind].record(work.rows, linear, self._passes) ** LOAD_WEIGHT
+        if self._passes % FORGET_EVERY == 0:
             # The largest pass, usually a prompt's, shows the least that a row can cost.
-            self._attention.forget(self._passes, keep_largest=True)
-            for width, curve in self._linear.items():
-                curve.forget(self._passes, keep_largest=width == self._verifier_bits)
+            for model, curve in self._attention.items():
+                curve.forget(self._passes, keep_largest=model == VERIFIER)
+            for each, curve in self._linear.items():
+                curve.forget(self._passes, keep_largest=each == self._verifier)
+
+    def _linear_cost(self, kind: PassKind, rows: int) -> float:
+        curve, verifier = self._linear[kind], self._linear[self._verifier]
+        if curve is verifier or rows in curve.points:
+            return curve.at(rows)
+        if not curve.points:
+            return verifier.at(rows) * kind.assumed_cost
+        nearest = min(curve.points, key=lambda seen: max(seen / rows, rows / seen))
+        share = min(curve.at(nearest) / max(verifier.at(nearest), TINY), 1.0)
+        return max(verifier.at(rows) * share, curve.at(rows))
+
+    def _attention_cost(self, kind: PassKind, work: Work) -> float:
+        curve, share = self._attention[kind.model], 1.0
+        if not curve.points:
+            curve, share = self._attention[VERIFIER], kind.assumed_cost
+        rows, remainder = divmod(work.row_reads, work.reads)
+        cost = curve.at(rows) * (work.reads - remainder)
+        if remainder:
+            cost += curve.at(rows + 1) * remainder
+        return cost * share

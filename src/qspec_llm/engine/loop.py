@@ -1,30 +1,33 @@
-"""The loop: schedule, draft, verify, commit. Plain decoding is a round with no drafts."""
+"""The loop: schedule, propose, verify, commit, learn. Plain decoding is a round with no drafts."""
 
 import itertools
+import math
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
-from qspec_llm.backends import Backend, DeviceBackend, open_backend
-from qspec_llm.core import checks, machine
+from qspec_llm.backends import Backend, open_backend, open_beside
+from qspec_llm.core import checks
 from qspec_llm.core.assets import ModelAssets
-from qspec_llm.core.errors import InputError, ModelError
-from qspec_llm.core.options import PRECISIONS, DraftSpec, EngineOptions
+from qspec_llm.core.errors import InputError
+from qspec_llm.core.options import PRECISIONS, EngineOptions
 from qspec_llm.core.params import SamplingParams
 from qspec_llm.core.results import Piece, RequestOutput, Source, Stats
-from qspec_llm.core.rows import PAGE_TOKENS, Choice, Constraint, Segment, pages_for
-from qspec_llm.engine.drafter import Draft, Drafter
+from qspec_llm.core.rows import PAGE_TOKENS, Choice, Constraint
+from qspec_llm.engine.cache_size import size_cache
+from qspec_llm.engine.drafter import Drafter
+from qspec_llm.engine.drafts import open_sources
 from qspec_llm.engine.generation import Generation
 from qspec_llm.engine.pages import PagePool
+from qspec_llm.engine.round import Draft, Pass, Round, Verdict
 from qspec_llm.engine.scheduler import Scheduler
 from qspec_llm.engine.sequence import Sequence
 from qspec_llm.models import build_program
 from qspec_llm.text.tokenizer import Tokenizer
+from qspec_llm.text.vocabulary import check_same_tokens
 
-CACHE_SHARE = 0.5
-"""Of the memory that is free once the weights are loaded."""
 TOTALS = (
     "rounds",
     "drafted",
@@ -44,14 +47,18 @@ class Engine:
         backend: Backend,
         options: EngineOptions,
         tokenizer: Tokenizer | None = None,
+        draft_backend: Backend | None = None,
         pool: PagePool | None = None,
     ) -> None:
         self.backend, self.options, self.tokenizer = backend, options, tokenizer
+        self.draft_backend = draft_backend
         self.bits = PRECISIONS[options.precision]
         self.max_model_len = options.max_model_len or backend.program.max_positions
         if pool is None:
-            self.max_model_len, pages = _size_cache(backend, options)
+            self.max_model_len, pages = size_cache(backend, draft_backend, options)
             backend.allocate_cache(pages)
+            if draft_backend is not None:
+                draft_backend.allocate_cache(pages)
             pool = PagePool(pages)
         self.kv_cache_tokens = pool.size * PAGE_TOKENS
         self.scheduler = Scheduler(
@@ -60,20 +67,29 @@ class Engine:
             options.max_num_batched_tokens,
             options.enable_prefix_caching,
         )
-        spec = DraftSpec.parse(options.draft)
-        submit = backend.submit if isinstance(backend, DeviceBackend) else None
-        self.drafter = Drafter(spec, options.spec_tokens, backend.program, self.bits, submit)
+        self.drafter = Drafter(options, open_sources(options, backend, draft_backend))
+        self.last_passes: list[Pass] = []
+        """Of the latest round, for benchmarks."""
         self._generations: dict[Sequence, Generation] = {}
         self._request_ids = itertools.count()
         self._totals = Counter(dict.fromkeys(TOTALS, 0))
 
     @classmethod
-    def load(cls, model: ModelAssets, options: EngineOptions) -> Self:
+    def load(
+        cls, model: ModelAssets, options: EngineOptions, draft_model: ModelAssets | None = None
+    ) -> Self:
         program = build_program(model.config, options.max_model_len)
         longest = options.max_model_len or program.max_positions
         tokenizer = Tokenizer(model.text, longest) if model.text else None
+        if draft_model is not None:
+            check_same_tokens(model, draft_model)
         backend = open_backend(options.device, program, model.weights, options.threads, options)
-        return cls(backend, options, tokenizer)
+        small = None
+        if draft_model is not None:
+            small = open_beside(
+                backend, build_program(draft_model.config), draft_model.weights, options
+            )
+        return cls(backend, options, tokenizer, small)
 
     def twin(self, **changes: Any) -> Self:
         """An engine with other drafting options, over the same weights and cache pages.
@@ -83,7 +99,8 @@ class Engine:
         options = replace(self.options, max_model_len=self.max_model_len, **changes)
         if options.precision != self.options.precision:
             raise InputError("engines that share a cache must have the same precision")
-        return type(self)(self.backend, options, self.tokenizer, self.scheduler.pool)
+        small = self.draft_backend if options.draft_model else None
+        return type(self)(self.backend, options, self.tokenizer, small, self.scheduler.pool)
 
     @property
     def busy(self) -> bool:
@@ -156,25 +173,18 @@ class Engine:
 
     def step(self) -> list[Piece]:
         """One round. Returns a piece for each sequence that gained tokens or ended."""
-        counts = self.scheduler.schedule()
-        if not counts:
+        round = self._schedule()
+        if not round.counts:
             return []
-        drafts = self._draft(counts)
-        segments = [self._segment(s, count, drafts.get(s)) for s, count in counts.items()]
-        result = self.backend.run(segments, self.bits)
-        if drafts:
-            self.drafter.settle()
-
-        pieces, first, gained = [], 0, 0
-        for (sequence, count), segment in zip(counts.items(), segments, strict=True):
-            choices = result.choices[first : (first := first + segment.outputs)]
-            if piece := self._commit(sequence, count, segment, choices, drafts.get(sequence)):
-                pieces.append(piece)
-                gained += len(piece.token_ids)
-        self._totals["rounds"] += 1
-        self._totals["generated_tokens"] += gained
-        self.drafter.finish_round(segments, result, list(drafts.values()), gained)
-        return pieces
+        self.drafter.propose(round)
+        self._verify(round)
+        pieces = self._commit(round)
+        self.drafter.learn(round)
+        for sequence, piece in pieces.items():
+            if piece.finish_reason:
+                self._remove(sequence)
+        self.last_passes = round.passes
+        return list(pieces.values())
 
     def stats(self) -> Stats:
         scheduler = self.scheduler
@@ -187,45 +197,64 @@ class Engine:
             waiting=len(scheduler.waiting),
         )
 
-    def _draft(self, counts: dict[Sequence, int]) -> dict[Sequence, Draft]:
+    def _schedule(self) -> Round:
+        """Chooses who runs, and shares the pass's spare rows among those that may draft."""
+        round = Round(self.scheduler.schedule(), self.drafter.planner.costs)
         if not self.drafter.most:
-            return {}
-        decoding = [s for s in counts if s.pending == 1 and s.may_draft and s.unscored is None]
-        spare = self.scheduler.max_rows - sum(counts.values())
-        if not decoding or not spare or self.drafter.rests():
-            return {}
-        rooms = {}
-        for index, sequence in enumerate(decoding):
-            share = min(self.drafter.most, -(-spare // (len(decoding) - index)))
-            rooms[sequence] = max(self.scheduler.room_for_drafts(sequence, share), 0)
-            spare -= rooms[sequence]
-        return self.drafter.propose(rooms, self.backend.run)
+            return round
+        decoding = [s for s in round.counts if s.pending == 1 and s.unscored is None]
+        waiting = sum(sequence.may_draft for sequence in decoding)
+        spare = self.scheduler.max_rows - sum(round.counts.values())
+        if not waiting or not spare or self.drafter.planner.rests():
+            return round
+        for sequence in decoding:
+            room = 0
+            if sequence.may_draft:
+                share = min(self.drafter.most, math.ceil(spare / waiting))
+                room = max(self.scheduler.room_for_drafts(sequence, share), 0)
+                spare, waiting = spare - room, waiting - 1
+            round.drafts[sequence] = Draft(sequence, len(sequence.tokens), room)
+        if not any(draft.room for draft in round.drafts.values()):
+            round.drafts.clear()
+        return round
 
-    def _segment(self, sequence: Sequence, count: int, draft: Draft | None) -> Segment:
-        """The verifier's rows. They start at the watermark, so they overwrite every draft's KV."""
-        segment = sequence.segment(count, draft.tokens if draft else [])
-        params = self._generations[sequence].params
-        if params.logprobs is not None:
-            segment.logprobs = params.logprobs
-        if params.prompt_logprobs is not None:
-            segment.prompt_logprobs = params.prompt_logprobs
-        self.drafter.ask_for_scores(sequence, segment)
-        return segment
+    def _verify(self, round: Round) -> None:
+        """One pass. Its rows start at each watermark, so they overwrite every draft's KV."""
+        segments = []
+        for sequence, count in round.counts.items():
+            draft, params = round.drafts.get(sequence), self._generations[sequence].params
+            segments.append(segment := sequence.segment(count, draft.tokens if draft else []))
+            if params.logprobs is not None:
+                segment.logprobs = params.logprobs
+            if params.prompt_logprobs is not None:
+                segment.prompt_logprobs = params.prompt_logprobs
+            self.drafter.prepare(round, sequence, segment)
+        result = self.backend.run(segments, self.bits)
+        for read in round.unread:
+            read()
+        round.record(self.drafter.planner.verifier, segments, result)
+        for segment, sequence, choices in zip(
+            segments, round.counts, result.split(segments), strict=True
+        ):
+            scored = len(segment.targets)
+            round.verdicts[sequence] = Verdict(choices[:scored], choices[scored:])
 
-    def _commit(
-        self,
-        sequence: Sequence,
-        count: int,
-        segment: Segment,
-        choices: list[Choice],
-        draft: Draft | None,
-    ) -> Piece | None:
+    def _commit(self, round: Round) -> dict[Sequence, Piece]:
+        pieces = {}
+        for sequence, count in round.counts.items():
+            scores, choices = round.verdicts[sequence]
+            if scores:
+                self._generations[sequence].score_prompt(scores)
+            if count < sequence.pending:
+                self.scheduler.advance(sequence, sequence.verified + count)
+            else:
+                pieces[sequence] = self._extend(sequence, choices, round.drafts.get(sequence))
+        self._totals["rounds"] += 1
+        return pieces
+
+    def _extend(self, sequence: Sequence, choices: list[Choice], draft: Draft | None) -> Piece:
+        """Adds the drafts that the verifier agreed with, and then its own token."""
         generation, totals = self._generations[sequence], self._totals
-        if scored := len(segment.targets):
-            generation.score_prompt(choices[:scored])
-        if count < sequence.pending:
-            self.scheduler.advance(sequence, sequence.verified + count)
-            return None
         known, output = len(sequence.tokens), generation.output
         if known > sequence.prompt_length:
             totals["verifications"] += 1
@@ -235,40 +264,19 @@ class Engine:
 
         sources: list[Source] = ["verifier"]
         if draft:
-            sources[:0] = draft.sources[: self.drafter.observe(draft, choices)]
-        piece = generation.extend(zip(choices[scored:], sources, strict=False))
-        accepted = min(len(sources) - 1, len(piece.token_ids))
+            draft.compare(choices)
+            sources = [*draft.sources[: draft.kept], "verifier"]
+        piece = generation.extend(zip(choices, sources, strict=False))
+        totals["generated_tokens"] += len(piece.token_ids)
+        accepted = min(len(sources) - 1, len(piece.token_ids))  # An end may come among the drafts.
         if draft and draft.tokens:
             output.drafted += len(draft.tokens)
             output.accepted += accepted
             totals.update(drafted=len(draft.tokens), accepted=accepted, drafted_verifications=1)
         self.scheduler.advance(sequence, known + accepted)
-        if piece.finish_reason:
-            self._remove(sequence)
         return piece
 
     def _remove(self, sequence: Sequence) -> None:
         del self._generations[sequence]
         self.scheduler.remove(sequence)
         self.drafter.forget(sequence)
-
-
-def _size_cache(backend: Backend, options: EngineOptions) -> tuple[int, int]:
-    """The longest sequence, and the pages in the pool."""
-    length = options.max_model_len or backend.program.max_positions
-    if options.kv_cache_tokens is not None:
-        return length, pages_for(options.kv_cache_tokens)
-    if isinstance(backend, DeviceBackend):
-        (room, why), remedy = backend.cache_room(), "raise gpu_memory_utilization"
-    else:
-        room, remedy = int(CACHE_SHARE * machine.free_memory()), "set kv_cache_tokens"
-        why = f"half of the free memory is {room >> 20} MiB"
-    page_bytes = PAGE_TOKENS * backend.program.kv_bytes_per_token
-    pages = min(room // page_bytes, options.max_num_seqs * pages_for(length))
-    needed = pages_for(options.max_model_len or 1)
-    if pages < needed:
-        raise ModelError(
-            f"a KV cache of {needed * PAGE_TOKENS} tokens needs {needed * page_bytes >> 20} MiB, "
-            f"and {why}; lower max_model_len or {remedy}"
-        )
-    return min(length, pages * PAGE_TOKENS), pages

@@ -3,7 +3,9 @@
 from collections.abc import Hashable
 
 PRIOR_WEIGHT = 6.0
+"""A prior counts as this many verdicts: enough that the first few cannot rule a draft out."""
 WINDOW = 200.0
+"""About how many verdicts are remembered, so that the odds follow the kind of text."""
 
 
 class Odds:

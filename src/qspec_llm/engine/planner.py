@@ -1,276 +1,293 @@
-"""Decides which drafts to make. It holds no tensors: only costs, odds and counts.
+"""Decides which drafts to make. It holds no tensors and knows no source: only costs and odds.
 
 One rule covers every choice: do something when the tokens that it is expected to add exceed
 what its time would yield at the current rate of decoding.
 """
 
-import itertools
 import logging
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import NamedTuple
 
-from qspec_llm.core.options import DraftSpec
-from qspec_llm.engine.costs import PassCosts, Work
-from qspec_llm.engine.odds import Odds
+from qspec_llm.core.options import PRECISIONS, EngineOptions
+from qspec_llm.engine.account import Account
+from qspec_llm.engine.costs import TINY, VERIFIER, PassCosts, PassKind, Work
+from qspec_llm.engine.round import Draft, Offer, Round
 
 log = logging.getLogger(__name__)
 
 MAX_PASSES = 12
-BUDGETS = {256: 0.90, 512: 0.93, 1024: 0.955, 2048: 0.975}
-"""Cached tokens that a sparse draft may read, with the agreement assumed until it is measured."""
-WIDTH_PRIORS = {4: 0.94, 8: 0.99, 16: 1.0}
-MARGINS = (0.1, 0.25, 0.5, 1.0, 2.0, 4.0)
-MARGIN_DOUBT = (5.0, 4.0, 2.5, 1.2, 0.5, 0.2, 0.05)
-"""How much likelier than average a rejection is assumed to be, in each class of margin."""
+"""Draft passes in a round. At 95% agreement, half of the runs have ended by then."""
 PASS_HURDLE = 1.08
 """A draft pass must win clearly, since its cost is known only roughly."""
 ROW_HURDLE = 0.04
 """Tokens that an extra row must be expected to add even where it measures as free."""
+CLEAR_WIN = 1.2
+"""A plan that promises this speed-up is followed through a run of bad rounds."""
 REPLAN_ROUNDS = 8
+"""Comparing every offer takes about as long as the rest of a round's planning."""
 FADE_ROUNDS = 400
-ALLOWANCE = 0.007
-"""The share of its time that `auto` may lose on looking for drafts."""
-MOST_DEBT, FIRST_CREDIT, MOST_CREDIT = 0.4, 0.15, 2.0
-"""In plain rounds. One stall must not stop drafts for long, nor old wins pay for long losses."""
+"""After which verdicts count half, so that an offer that lost is tried again now and then."""
+RATE_MEMORY = 0.9
+"""What is left of a round's weight in the rate of decoding after each later one."""
+FIRST_ROUNDS = 4.0
+"""The rate starts as if this many plain rounds had run, so that one round cannot set it."""
+STALL = 8
+"""Plain rounds by which one round may count as late. More is another program's doing."""
+GUESS_WEIGHT = 1 / 32
+"""Of one round in the average of what guesses give."""
+FIRST_ANSWER_LENGTH = 128.0
+ANSWER_WEIGHT = 1 / 8
+"""Of one answer in the usual length, which says whether a prompt is worth reading twice."""
 
 
-class Variant(NamedTuple):
-    """A kind of draft pass."""
-
-    bits: int
-    budget: int | None = None
-
-    def __str__(self) -> str:
-        return f"a{self.bits}" + (f"+sparse({self.budget})" if self.budget else "")
-
-    def reads(self, context: int) -> int:
-        return min(context, self.budget or context)
+class Candidate(NamedTuple):
+    offer: Offer
+    backlogs: dict[Draft, int]
+    """The drafts that it could extend, with the tokens that it must first read for each."""
 
 
-@dataclass(slots=True)
-class Prospect:
-    """One sequence's drafts so far in a round."""
-
-    context: int
-    sampled: bool
-    drafts: int = 0
-    survival: float = 1.0
-    """The chance that all of them will be kept."""
-    expected: float = 1.0
-    """Tokens that the round should give."""
-
-    def add_draft(self, chance: float) -> None:
-        self.drafts += 1
-        self.survival *= chance
-        self.expected += self.survival
+class Plan(NamedTuple):
+    offer: Offer
+    speedup: float
+    """Over a round with no draft pass."""
+    cost: float
+    """Of one pass, as a share of such a round."""
+    passes: float
+    """In a round, on average."""
 
 
 class Planner:
-    def __init__(self, spec: DraftSpec, verifier_bits: int) -> None:
-        self.spec = spec
-        self.costs = PassCosts(verifier_bits)
+    def __init__(self, options: EngineOptions) -> None:
+        self.verifier = PassKind(VERIFIER, PRECISIONS[options.precision])
+        self.costs = PassCosts(self.verifier)
         self.reason: str | None = None
         self.choices: Counter[str] = Counter()
         """Rounds, by what they drafted with."""
-        self._bits = verifier_bits
-        self._odds = Odds()
+        self._auto = options.draft_spec.auto
+        self._account = Account()
+        self._plan: Plan | None = None
+        self._plan_age, self._plan_batch = 0, 0
         self._rounds = 0
-        self._variant: Variant | None = None
-        self._planned = (-REPLAN_ROUNDS, 0)
-        self._on_trial = False
-        self._gained = self._spent = 4.0
-        self._lookup_yield = 0.0
+        self._offers: set[Offer] = set()
+        self._gained = self._spent = FIRST_ROUNDS
+        """Recent tokens, and their time in the tokens that plain decoding would have given."""
         self._plain_rate = self._rate = 0.0
-        self._credit = FIRST_CREDIT
+        """Tokens a second, over the batch."""
+        self._guessed = 0.0
+        """Tokens that guesses usually add to a run of drafts."""
+        self._answer_length = FIRST_ANSWER_LENGTH
 
     def rests(self) -> bool:
         """Whether this round is to look for no drafts at all, since looking has not paid."""
-        if self._credit >= 0 or not self.spec.auto:
+        if not self._auto or not self._account.overdrawn:
             return False
-        self._credit += ALLOWANCE
+        if self._plan is not None and self._plan.speedup >= CLEAR_WIN:
+            return False
+        self._account.book(0.0)
         self._count_round()
         self.choices["none"] += 1
         return True
 
-    def charge(self, prospects: list[Prospect], passes: list[Work], host_seconds: float) -> None:
-        """Sets what a round should give against what it should cost: outcomes are too noisy."""
-        *drafting, verifying = passes
-        bits, predict = self._variant.bits if self._variant else self._bits, self.costs.predict
-        seconds = plain = predict(self._bits, Work.of([(1, p.context) for p in prospects]))
-        if drafting or verifying.rows > len(prospects):
-            seconds = predict(self._bits, verifying) + sum(predict(bits, w) for w in drafting)
-        gain = sum(prospect.expected for prospect in prospects) / len(prospects)
-        credit = self._credit + ALLOWANCE + gain - (seconds + host_seconds) / max(plain, 1e-9)
-        self._credit = min(max(credit, -MOST_DEBT), MOST_CREDIT)
-
-    def begin(self, prospects: list[Prospect]) -> Variant | None:
+    def plan(self, round: Round, candidates: Callable[[], list[Candidate]]) -> Offer | None:
         """Starts a round, and says which draft pass to use in it, if any."""
-        self._count_round()
-        plain = self.costs.predict(self._bits, _verify_work(prospects))
-        self._plain_rate = len(prospects) / max(plain, 1e-9)
+        drafts = list(round.drafts.values())
+        self._plain_rate = len(drafts) / max(self._verify_cost(_plain_work(drafts)), TINY)
+        pace = self._gained / self._spent
         # Plain decoding is the rate to beat, unless a draft pass was asked for by name.
-        floor = 0.0 if self.spec.has_pass else 1.0
-        self._rate = self._plain_rate * max(floor, self._gained / self._spent)
-        when, size = self._planned
-        if self._on_trial or self._rounds - when >= REPLAN_ROUNDS or size != len(prospects):
-            self._planned = (self._rounds, len(prospects))
-            self._variant = variant = self._best_variant(prospects)
-            self._on_trial = variant is not None and not self.costs.settled(variant.bits)
-        return self._variant
+        self._rate = self._plain_rate * (pace if self._plan and not self._auto else max(pace, 1))
+        # Capped, because a long match goes on whether or not a pass is made.
+        guessed = sum(min(sum(draft.guesses.chances), 1) for draft in drafts) / len(drafts)
+        self._guessed += (guessed - self._guessed) * GUESS_WEIGHT
 
-    def worth_a_pass(
-        self, variant: Variant, everyone: list[Prospect], able: list[Prospect], guessed: list[float]
-    ) -> list[bool]:
-        """Which of `able` should draft again, given the tokens that lookup expects to give each."""
-        verify = _verify_work(everyone)
-        row, stride = self._row_cost(verify, len(able)), 1 + self._lookup_yield
-        gains = []
-        for prospect, free in zip(able, guessed, strict=True):
-            agreement = self.agreement(variant, prospect) ** (1 + free)
-            gain = prospect.survival * (agreement * (free + stride) - free)
-            gains.append(gain - self._rate * row * stride)
+        self._count_round()
+        on_trial = self._plan is not None and not self.costs.settled(self._plan.offer.kind)
+        if on_trial or self._plan_age >= REPLAN_ROUNDS or self._plan_batch != len(drafts):
+            self._plan_age, self._plan_batch = 0, len(drafts)
+            self._choose(drafts, candidates())
+        return self._plan.offer if self._plan else None
+
+    def worth_a_pass(self, round: Round, candidate: Candidate) -> list[Draft]:
+        """Which drafts the offer's next pass should extend."""
+        assert self._plan is not None
+        offer, stride = candidate.offer, 1 + self._guessed
+        able = self._worth_catching_up(candidate, self._plan.speedup)
+        price = self._row_price(list(round.drafts.values()), len(able))
+        gains = {}
+        for draft in able:
+            # The pass adds a token only where it has agreed with the guesses before it.
+            past_guesses = offer.agreement.usual(draft.sampled) ** (sum(draft.guesses.chances))
+            outlook = offer.agreement.outlook(draft.sampled, draft.survival * past_guesses, price)
+            gains[draft] = stride * (outlook.tokens - price * outlook.rows)
         # The likeliest sequences share a pass; an unsure one stays only where its row is cheap.
-        order = sorted(range(len(able)), key=gains.__getitem__, reverse=True)
+        able.sort(key=gains.__getitem__, reverse=True)
         best, best_count, total, sizes = 0.0, 0, 0.0, []
-        for count, index in enumerate(order, 1):
-            total += gains[index]
-            sizes.append((1, variant.reads(able[index].context)))
-            cost = PASS_HURDLE * self._cost(variant.bits, Work.of(sizes), stride)
+        for count, draft in enumerate(able, 1):
+            total += gains[draft]
+            sizes.append((1, offer.reads(draft.context)))
+            cost = PASS_HURDLE * self._stretched_cost(offer.kind, Work.of(sizes), stride)
             if total - self._rate * cost > best:
                 best, best_count = total - self._rate * cost, count
-        chosen = set(order[:best_count])
-        return [index in chosen for index in range(len(able))]
+        return able[:best_count]
 
-    def rows_worth_adding(
-        self, bits: int, work: Work, contexts: list[int], chances: list[list[float]]
+    def worth_carrying(self, offer: Offer, drafts: list[Draft]) -> list[int]:
+        """How many of each one's guesses a draft pass should take as rows."""
+        contexts = [offer.reads(draft.context) for draft in drafts]
+        # The last row's choice needs room too.
+        chances = [d.guesses.chances[: d.room - len(d.tokens) - 1] for d in drafts]
+        return self._worth_rows(offer.kind, Work.of([(1, c) for c in contexts]), contexts, chances)
+
+    def worth_verifying(self, round: Round, drafts: list[Draft]) -> list[int]:
+        """How many of each one's tokens the verify pass should take as rows."""
+        work = _plain_work(list(round.drafts.values()))
+        contexts, chances = [d.context for d in drafts], [d.chances for d in drafts]
+        return self._worth_rows(self.verifier, work, contexts, chances)
+
+    def learn(self, round: Round) -> None:
+        drafts = list(round.drafts.values())
+        used = {source for draft in drafts for source in draft.sources}
+        names = [round.offer.name] if round.offer and "draft" in used else []
+        self.choices["+".join([*names, *sorted(used - {"draft"})]) or "none"] += 1
+        if len(drafts) < len(round.counts):
+            return  # A pass that also held a prompt says nothing about the speed of decoding.
+        passes = [made for made in round.passes if made.segments[0].outputs]
+        tokens = sum(1 + draft.kept for draft in drafts)
+        spent = sum(made.seconds for made in passes) * self._plain_rate
+        self._gained = RATE_MEMORY * self._gained + tokens
+        self._spent = RATE_MEMORY * self._spent + min(spent, tokens + STALL * len(drafts))
+
+        # What the round should give against what it should cost: outcomes are too noisy.
+        expected = 1 + sum(sum(draft.chances) for draft in drafts) / len(drafts)
+        seconds = round.host_seconds + sum(self.costs.predict(p.kind, p.work) for p in passes)
+        self._account.book(expected - seconds / max(self._verify_cost(_plain_work(drafts)), TINY))
+
+    def record_answer(self, length: int) -> None:
+        self._answer_length += (length - self._answer_length) * ANSWER_WEIGHT
+
+    def _count_round(self) -> None:
+        self._plan_age += 1
+        self._rounds += 1
+        if self._rounds % FADE_ROUNDS == 0:
+            for offer in self._offers:
+                offer.agreement.fade()
+
+    def _choose(self, drafts: list[Draft], candidates: list[Candidate]) -> None:
+        self._offers.update(candidate.offer for candidate in candidates)
+        if not candidates or not self.costs.known:
+            first = candidates[0].offer if candidates and not self._auto else None
+            self._plan = first and Plan(first, 1.0, 1.0, 1.0)
+            return
+        plans = [self._foresee(drafts, candidate) for candidate in candidates]
+        best = max(plans, key=lambda plan: plan.speedup)
+        chosen = best if best.speedup > PASS_HURDLE or not self._auto else None
+        changed = self.reason is None or (chosen and chosen.offer) != (
+            self._plan and self._plan.offer
+        )
+        self._plan = chosen
+        self.reason = (
+            f"at batch {len(drafts)}, the best draft pass is {best.offer.name}: it costs "
+            f"{best.cost:.2f} of a round without one and agrees "
+            f"{best.offer.agreement.usual(drafts[0].sampled):.0%} of the time, so "
+            f"{best.passes:.1f} a round should give {best.speedup:.2f}x"
+        ) + ("" if chosen else ", and none is made")
+        if changed:
+            log.info("planner: %s", self.reason)
+
+    def _foresee(self, drafts: list[Draft], candidate: Candidate) -> Plan:
+        plan = self._best_run(drafts, candidate.offer, list(candidate.backlogs))
+        able = (
+            self._worth_catching_up(candidate, plan.speedup) if self._auto else candidate.backlogs
+        )
+        if len(able) < len(candidate.backlogs):
+            return self._best_run(drafts, candidate.offer, list(able))
+        return plan
+
+    def _best_run(self, everyone: list[Draft], offer: Offer, able: list[Draft]) -> Plan:
+        """What rounds would give in which `able` draft with the offer for as long as it pays."""
+        if not able:
+            return Plan(offer, 0.0, 0.0, 0.0)
+        # With guesses, every pass, the verifier's too, carries more rows and gives more tokens.
+        stride, share = 1 + self._guessed, len(able) / len(everyone)
+        plain, sampled = _plain_work(everyone), able[0].sampled
+        alone = checking = max(self._stretched_cost(self.verifier, plain, stride), TINY)
+        work = Work.of([(1, offer.reads(draft.context)) for draft in able])
+        cost, price = (
+            self._stretched_cost(offer.kind, work, stride),
+            self._row_price(everyone, len(able)),
+        )
+        plans, tokens, rows, passes, going, survival = [], 0.0, 0.0, 0.0, 1.0, 1.0
+        for _ in range(MAX_PASSES):
+            outlook = offer.agreement.outlook(sampled, survival, price)
+            # A sequence that has dropped out saves a pass only if all the others have too.
+            passes += min(going * len(able), 1)
+            tokens += going * outlook.tokens * share
+            rows += going * outlook.rows * share
+            checking = max(
+                checking, self._stretched_cost(self.verifier, plain, stride * (1 + rows))
+            )
+            speedup = (1 + tokens) * alone / (passes * cost + checking)
+            plans.append(Plan(offer, speedup, cost / alone, passes))
+            if not outlook.rows:
+                break
+            going, survival = going * outlook.rows, outlook.tokens / outlook.rows
+        return max(plans, key=lambda plan: plan.speedup)
+
+    def _worth_catching_up(self, candidate: Candidate, speedup: float) -> list[Draft]:
+        """Those whose answers should save more time than it takes to read their backlogs."""
+        able, saved = [], max(1 - 1 / max(speedup, TINY), 0.0)
+        for draft, rows in candidate.backlogs.items():
+            if rows and self._auto:
+                made = draft.context - draft.sequence.prompt_length
+                # An answer that has outrun the usual length is taken to be half done.
+                left = min(
+                    max(self._answer_length - made, made), draft.sequence.max_length - draft.context
+                )
+                reading = self.costs.predict(candidate.offer.kind, Work.of([(rows, draft.context)]))
+                if left * saved < self._rate * reading:
+                    continue
+            able.append(draft)
+        return able
+
+    def _worth_rows(
+        self, kind: PassKind, work: Work, contexts: list[int], chances: list[list[float]]
     ) -> list[int]:
-        """How many of each sequence's guesses to add to a pass, given their falling chances."""
+        """How many rows to add to a pass for each sequence, given their falling chances."""
         ranked = sorted(((c, i) for i, row in enumerate(chances) for c in row), reverse=True)
         counts = [0] * len(chances)
         if not ranked or not self.costs.known:
             return counts
-        base = cost = self.costs.predict(bits, work)
+        base = self.costs.predict(kind, work)
         best, best_count, total = 0.0, 0, 0.0
         for count, (chance, index) in enumerate(ranked, 1):
             work = work.plus_row(contexts[index])
             total += chance - ROW_HURDLE
-            cost = max(base, self.costs.predict(bits, work))
-            surplus = total - self._rate * (cost - base)
+            surplus = total - self._rate * max(self.costs.predict(kind, work) - base, 0.0)
             if surplus > best:
                 best, best_count = surplus, count
-            elif surplus < best - 1:
+            elif surplus < best - 1:  # No step in the cost of rows is worth a whole token.
                 break
         for _, index in ranked[:best_count]:
             counts[index] += 1
         return counts
 
-    def agreement(self, variant: Variant, prospect: Prospect, margin: float | None = None) -> float:
-        """The chance that the verifier keeps a token of this draft pass."""
-        kind = _kind(variant, prospect)
-        overall = self._overall(*kind)
-        if margin is None:
-            return overall
-        sureness = _sureness(margin)
-        prior = max(0.3 * overall, 1 - (1 - overall) * MARGIN_DOUBT[sureness])
-        return self._odds.chance((kind, sureness), prior)
+    def _row_price(self, drafts: list[Draft], rows: int) -> float:
+        """In tokens, of one more row in the verify pass, taken over a few to smooth the noise."""
+        work, rows = Work.of([(1 + len(d.tokens), d.context) for d in drafts]), max(rows, 2)
+        more = self._stretched_cost(self.verifier, work, 1 + rows / work.rows)
+        return self._rate * max(more - self._verify_cost(work), 0.0) / rows
 
-    def record_draft(self, variant: Variant, prospect: Prospect, margin: float, kept: bool) -> None:
-        kind = _kind(variant, prospect)
-        self._odds.record(kind, kept)
-        self._odds.record((kind, _sureness(margin)), kept)
+    def _verify_cost(self, work: Work) -> float:
+        return self.costs.predict(self.verifier, work)
 
-    def record_lookup(self, expected: float) -> None:
-        # Capped, because a long match goes on whether or not a pass is made.
-        self._lookup_yield += (min(expected, 1.0) - self._lookup_yield) / 32
-
-    def end(self, choice: str, tokens: int, seconds: float) -> None:
-        """Closes a round that gave `tokens` tokens."""
-        self.choices[choice] += 1
-        self._gained = 0.9 * self._gained + tokens
-        self._spent = 0.9 * self._spent + min(seconds * self._plain_rate, 2.0 * tokens + 8)
-
-    def _count_round(self) -> None:
-        self._rounds += 1
-        if self._rounds % FADE_ROUNDS == 0:
-            self._odds.fade()
-
-    def _overall(self, bits: int, budget: int | None, sampled: bool) -> float:
-        prior = WIDTH_PRIORS[bits] * BUDGETS.get(budget or 0, 1.0)
-        if budget and budget // 2 in BUDGETS:
-            # Reading more cannot do worse, so a budget that works makes the next one worth a try.
-            prior = max(prior, 1 - 0.75 * (1 - self._overall(bits, budget // 2, sampled)))
-        return self._odds.chance((bits, budget, sampled), prior)
-
-    def _row_cost(self, work: Work, rows: int) -> float:
-        """Seconds that a row adds to the verify pass, taken over a few to smooth the noise."""
-        rows = max(rows, 2)
-        more = self._cost(self._bits, work, 1 + rows / work.rows)
-        return max(more - self.costs.predict(self._bits, work), 0.0) / rows
-
-    def _cost(self, bits: int, work: Work, factor: float) -> float:
+    def _stretched_cost(self, kind: PassKind, work: Work, factor: float) -> float:
         """Of a pass with `factor` times the rows."""
         whole, part = divmod(work.rows * factor, 1)
         low, high = (
-            self.costs.predict(bits, Work(rows, work.reads, work.row_reads * rows // work.rows))
+            self.costs.predict(kind, Work(rows, work.reads, work.row_reads * rows // work.rows))
             for rows in (int(whole), int(whole) + 1)
         )
         return low + (high - low) * part
 
-    def _variants(self, longest: int) -> list[Variant]:
-        spec = self.spec
-        # Below a sixteenth of the context, a smaller budget saves next to nothing.
-        least = min(longest / 16, max(BUDGETS))
-        budgets = [budget for budget in BUDGETS if least <= budget <= longest / 1.5]
-        if not spec.auto:
-            allowed: list[int | None] = [*budgets] if spec.sparse and budgets else [None]
-            return [Variant(spec.bits or self._bits, b) for b in allowed] if spec.has_pass else []
-        widths = [bits for bits in (8, 4, 16) if bits <= self._bits]
-        variants = [Variant(bits, budget) for bits in widths for budget in (None, *budgets)]
-        return [variant for variant in variants if variant != Variant(self._bits)]
 
-    def _best_variant(self, prospects: list[Prospect]) -> Variant | None:
-        variants = self._variants(max(prospect.context for prospect in prospects))
-        if not variants or not self.costs.known:
-            return None if self.spec.auto or not variants else variants[0]
-        size, typical = len(prospects), max(prospects, key=lambda prospect: prospect.context)
-        # With lookup, every pass, the verifier's too, carries more rows and gives more tokens.
-        stride = 1 + self._lookup_yield
-        verify = _verify_work(prospects)
-        alone, *verifying = (self._cost(self._bits, verify, stride * n) for n in range(1, 10))
-        options = []
-        for variant in variants:
-            work = Work.of([(1, variant.reads(prospect.context)) for prospect in prospects])
-            cost, agreement = (
-                self._cost(variant.bits, work, stride),
-                self.agreement(variant, typical),
-            )
-            tokens = 1.0
-            for passes, checking in enumerate(itertools.accumulate(verifying, max), 1):
-                tokens += agreement ** (passes * stride)
-                speed = tokens * alone / (passes * cost + max(checking, alone))
-                options.append((speed, passes, cost, agreement, variant))
-        speed, passes, cost, agreement, variant = max(options, key=lambda option: option[0])
-        pays = speed > PASS_HURDLE or not self.spec.auto
-        first = self.reason is None
-        self.reason = (
-            f"at batch {size}, the best draft pass is {variant}: it costs {cost / alone:.2f} of a "
-            f"round without one and agrees {agreement:.0%} of the time, so {passes} a round should "
-            f"give {speed:.2f}x" + ("" if pays else ", and none is made")
-        )
-        if first or (variant if pays else None) != self._variant:
-            log.info("planner: %s", self.reason)
-        return variant if pays else None
-
-
-def _verify_work(prospects: list[Prospect]) -> Work:
-    return Work.of([(1 + prospect.drafts, prospect.context) for prospect in prospects])
-
-
-def _kind(variant: Variant, prospect: Prospect) -> tuple[int, int | None, bool]:
-    sparse = variant.reads(prospect.context) < prospect.context
-    return variant.bits, variant.budget if sparse else None, prospect.sampled
-
-
-def _sureness(margin: float) -> int:
-    return sum(margin >= edge for edge in MARGINS)
+def _plain_work(drafts: list[Draft]) -> Work:
+    return Work.of([(1, draft.context) for draft in drafts])

@@ -8,8 +8,7 @@ from backends.native.test_attention import PAGES, attention, part, sequences
 from support import relative_error
 
 from qspec_llm.backends.cuda.scratch import Limits
-from qspec_llm.core.rows import KeptScores
-from qspec_llm.engine.drafts.sparse import select_pages
+from qspec_llm.engine.drafts.sparse_view import choose_view
 
 pytestmark = pytest.mark.emulated
 
@@ -54,13 +53,15 @@ def test_a_pass_that_is_cut_into_parts_gives_the_same_rows_and_page_scores(fille
 
 def test_the_device_picks_the_pages_that_the_host_would_and_reads_only_those(filled):
     backend, expected, sequence, whole = filled
-    scores, kept = scores_for(backend), KeptScores(17)
-    backend.logits([part(sequence, 262, 269, scores=scores, keep=kept)], 16)
-    blocks, tail = select_pages(scores, 269, 96)
+    scores, kept = scores_for(backend), backend.keep_scores(17)
+    for place in (scores, kept):
+        backend.logits([part(sequence, 262, 269, scores=place)], 16)
+    blocks, tail = choose_view(None, scores, 269, 96)
     if not scores[1].all():  # Past the window all pages tie, and the device takes the earliest.
         blocks[:] = [0, 1]
     listed = part(sequence, 269, LENGTH, blocks=blocks, tail=tail)
-    chosen = backend.logits([part(sequence, 269, LENGTH, best=(kept, 2), tail=tail)], 16)
+    best = backend.best_pages(kept, 2)
+    chosen = backend.logits([part(sequence, 269, LENGTH, blocks=best, tail=tail)], 16)
     assert np.array_equal(chosen, backend.logits([listed], 16))
     assert relative_error(chosen, expected.logits([listed], 16)) < 1e-3
     assert (relative_error(chosen, whole[-1:]) > 0.01) == bool(scores[1].all())

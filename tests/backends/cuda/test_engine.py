@@ -74,7 +74,7 @@ def test_sparse_drafts_and_the_prefix_cache_change_no_bit():
     result = sparse.add(request[0][0], request[1][0])
     sparse.step()
     sparse.step()
-    assert [segments[0].tokens_read < 300 for segments, _ in sparse.drafter.last_round] == [1, 1, 0]
+    assert [made.segments[0].tokens_read < 300 for made in sparse.last_passes] == [1, 1, 0]
     finish(sparse)
     assert answers([result]) == expected
     assert result.num_cached_tokens == 384

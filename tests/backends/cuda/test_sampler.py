@@ -8,7 +8,7 @@ from backends.native import test_sampler as shared
 from backends.native.programs import identity_model, reference
 
 from qspec_llm.backends.cuda import tiles
-from qspec_llm.core.rows import KeptScores, Sampling, Segment
+from qspec_llm.core.rows import Sampling, Segment
 
 pytestmark = pytest.mark.emulated
 
@@ -63,7 +63,10 @@ def test_tables_that_outgrow_their_buffer_get_new_graphs():
 
 def test_bad_segments_are_refused_as_on_the_cpu():
     backend = cuda.open_cuda(*identity_model(np.eye(32)), 4)
-    unscored = ({"tail": 1, "best": (KeptScores(2), 1)}, "a pass has scored")
+    unscored = (
+        {"tail": 1, "blocks": backend.best_pages(backend.keep_scores(2), 1)},
+        "a pass has scored",
+    )
     for changes, message in (*boundary.BAD_SEGMENTS, unscored):
         with pytest.raises(ValueError, match=message):
             backend.run([Segment(**boundary.GOOD_SEGMENT | changes)], 16)

@@ -53,7 +53,7 @@ void run_pass(Model& model) {
     s.scores = scores.emplace_back(integer());
     Sampling& o = s.sampling;
     for (int* field : {&s.start, &s.outputs, &s.logprobs, &s.prompt_logprobs, &s.tail, &o.top_k,
-                       &o.prompt_length, &o.banned_until})
+                       &o.prompt_length, &o.banned_until, &o.id_limit})
       *field = integer();
     for (float* field : {&o.temperature, &o.top_p, &o.min_p, &o.presence_penalty,
                          &o.frequency_penalty, &o.repetition_penalty})

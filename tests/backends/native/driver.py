@@ -74,6 +74,7 @@ class DrivenModel:
             self.send(s.tokens, s.pages, s.targets, s.history, o.banned, s.masks, s.blocks)
             self.send(0 if s.scores is None else s.scores.size, s.start, s.outputs, s.logprobs)
             self.send(s.prompt_logprobs, s.tail, o.top_k, o.prompt_length, o.banned_until)
+            self.send(o.id_limit)
             self.send(*map(float, (o.temperature, o.top_p, o.min_p, o.presence_penalty)))
             self.send(float(o.frequency_penalty), float(o.repetition_penalty))
             self.send(np.array([o.stream], np.uint64), len(o.logit_bias))

@@ -3,7 +3,7 @@ import pytest
 from backends.native.programs import identity_model, reference
 
 from qspec_llm.backends.cpu import CpuBackend
-from qspec_llm.core.rows import Sampling, Segment
+from qspec_llm.core.rows import NO_ID_LIMIT, Sampling, Segment
 
 VOCAB = 203
 
@@ -26,6 +26,7 @@ def random_segment(random):
         logit_bias=maybe(((3, 4.0), (VOCAB - 1, -100.0)), ()),
         banned=tuple(range(0, VOCAB, 2)),
         banned_until=maybe(38, 0),
+        id_limit=maybe(VOCAB - 70, NO_ID_LIMIT),
     )
     targets = maybe([7, VOCAB - 1], [])
     masks = random.integers(-(2**31), 2**31, (5 - len(targets), 7), dtype=np.int32)

@@ -11,6 +11,7 @@ from torch import Tensor
 from qspec_llm.backends.cuda import parts, tiles
 from qspec_llm.backends.cuda.device import Device
 from qspec_llm.backends.cuda.driver import size_text
+from qspec_llm.backends.cuda.kept import BestPages, KeptScores
 from qspec_llm.backends.cuda.kernels import layout
 from qspec_llm.backends.cuda.memory import Budget
 from qspec_llm.backends.cuda.scratch import MOST_CHOSEN, Limits, Scratch
@@ -21,7 +22,7 @@ from qspec_llm.core.errors import InputError
 from qspec_llm.core.matrix import Floats, Weights
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.program import Buffer, Program
-from qspec_llm.core.rows import PAGE_TOKENS, Choice, PassResult, Segment
+from qspec_llm.core.rows import PAGE_TOKENS, Choice, PageTable, PassResult, Segment
 
 CHOICE_WORDS: int = layout.CHOICE_WORDS.value
 BANDWIDTH_PASSES = 5
@@ -40,7 +41,7 @@ class _Copies:
 
     def fill_scores(self) -> None:
         for segment, offset in self.tables.scored:
-            if segment.scores is not None and self.scores is not None:
+            if isinstance(segment.scores, np.ndarray) and self.scores is not None:
                 found = self.scores.numpy()[offset : offset + segment.scores.size]
                 segment.scores[:] = found.view(np.float32).reshape(segment.scores.shape)
 
@@ -89,7 +90,8 @@ class CudaBackend:
             program, device.card.memory, options.max_num_batched_tokens, longest
         )
         self.scratch = Scratch(device, program, self.weights, self.limits)
-        self._budget.check_model(self.weight_bytes + self.scratch.bytes)
+        self.model_bytes = self.weight_bytes + self.scratch.bytes
+        self._budget.check_model(self.model_bytes)
         self.cache = torch.empty(0)
         self._graphs: dict[Stage, Callable[[], None]] = {}
         self._chosen = 0
@@ -118,6 +120,13 @@ class CudaBackend:
         except torch.OutOfMemoryError:  # Another process has taken memory since the weights loaded.
             free = size_text(self.device.free_memory())
             raise InputError(f"{need}, and only {free} of GPU memory is still free") from None
+
+    def keep_scores(self, pages: int) -> KeptScores:
+        return KeptScores((self.program.layers, self.program.kv_heads, pages))
+
+    def best_pages(self, scores: PageTable, count: int) -> BestPages:
+        assert isinstance(scores, KeptScores)
+        return BestPages(scores, count)
 
     def submit(self, segments: list[Segment], bits: int) -> _Queued:
         return self._queue(segments, bits, draw=True)
@@ -178,9 +187,9 @@ class CudaBackend:
     def _send_back(self, part: Tables, draw: bool) -> _Copies:
         scratch, download = self.scratch, self.device.download
         copies = _Copies(part, download(scratch.tables[:HEADER_WORDS]))
-        if any(segment.scores is not None for segment, _ in part.scored):
+        if any(isinstance(segment.scores, np.ndarray) for segment, _ in part.scored):
             copies.scores = download(scratch.tables[part.scores])
-        if kept := [(segment.keep, offset) for segment, offset in part.scored if segment.keep]:
+        if kept := [(s.scores, at) for s, at in part.scored if isinstance(s.scores, KeptScores)]:
             place = scratch.tables[part.scores].clone()
             for scores, offset in kept:
                 scores.place, scores.offset = place, offset

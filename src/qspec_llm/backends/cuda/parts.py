@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qspec_llm.backends.cuda.kept import BestPages
 from qspec_llm.backends.cuda.kernels import layout
 from qspec_llm.backends.cuda.scratch import SPAN, Limits
 from qspec_llm.core.params import MAX_LOGPROBS
@@ -75,30 +76,31 @@ def check(segment: Segment, program: Program, stand_ins: int) -> None:
             segment.masks.size == (segment.outputs - len(segment.targets)) * -(-vocab // 32),
             "masks must have one row of bits for each token to choose",
         )
+    _require(sampling.id_limit > 0, "the limit on ids must leave a token to choose")
     _require(pages_for(end) <= len(segment.pages), "a segment has too few pages")
     _require(
         0 <= segment.tail <= segment.start // PAGE_TOKENS,
         "a sparse view must include the segment's own pages",
     )
     heads = (program.layers, program.kv_heads)
-    if (blocks := segment.blocks) is not None:
-        _require(blocks.shape[:-1] == heads, "blocks must be [layers, KV heads, count]")
+    blocks = segment.blocks
+    _require(
+        blocks is None or blocks.shape[:-1] == heads, "blocks must be [layers, KV heads, count]"
+    )
+    if isinstance(blocks, np.ndarray):
         _require(
             bool((np.diff(blocks, prepend=-1, append=segment.tail) > 0).all()),
             "blocks must ascend and lie before the tail",
         )
-    if segment.best:
-        kept, count = segment.best
+    elif isinstance(blocks, BestPages):
+        kept = blocks.scores
         _require(
-            blocks is None and kept.place is not None and 0 < count <= segment.tail <= kept.pages,
+            kept.place is not None and 0 < blocks.count <= segment.tail <= kept.shape[-1],
             "the best pages must be among those that a pass has scored, and before the tail",
         )
-    if segment.scores is not None or segment.keep:
-        shape = (*heads, pages_for(end))
+    if segment.scores is not None:
         _require(
-            segment.tail == 0
-            and (segment.scores is None or segment.scores.shape == shape)
-            and (segment.keep is None or segment.keep.pages == shape[-1]),
+            segment.tail == 0 and segment.scores.shape == (*heads, pages_for(end)),
             "scores must be [layers, KV heads, pages], of a view of every page",
         )
 

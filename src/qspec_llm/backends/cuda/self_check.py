@@ -18,7 +18,7 @@ from qspec_llm.checkpoint.random_weights import RandomWeights
 from qspec_llm.core.matrix import Floats, Matrix, Weights
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.program import Attend, Embed, Linear, Program, StoreKV
-from qspec_llm.core.rows import KeptScores, Sampling, Segment, pages_for
+from qspec_llm.core.rows import Sampling, Segment, pages_for
 
 VOCAB = 272
 LENGTH, COMPARED = 264, 16
@@ -103,8 +103,9 @@ def self_check(device: Device, program: Program, weights: Weights, threads: int 
     shape = (1, program.kv_heads, len(pages))
     verify = replace(rows(LENGTH - 8), sampling=SAMPLING, history=tokens, logprobs=2)
     scores, their_scores = np.empty((2, *shape), np.float32)
-    kept = KeptScores(len(pages))
-    choices = ours.run([replace(verify, scores=scores, keep=kept)], 16).choices
+    kept = ours.keep_scores(len(pages))
+    ours.run([replace(verify, scores=kept)], 16)
+    choices = ours.run([replace(verify, scores=scores)], 16).choices
     theirs.logits([replace(verify, scores=their_scores)], 16)
     compare("page scores", scores, their_scores)
     for choice, expected in zip(choices, choose_rows(verify, whole[-8:]), strict=True):
@@ -114,5 +115,5 @@ def self_check(device: Device, program: Program, weights: Weights, threads: int 
     draft = replace(rows(LENGTH - 1), tail=12)
     ranks = np.concatenate([np.full((*shape[:2], 1), np.inf), scores[..., 1:12]], axis=-1)
     blocks = np.sort(np.argsort(-ranks, kind="stable")[..., :4]).astype(np.int32)
-    sparse = ours.logits([replace(draft, best=(kept, 4))], 16)
+    sparse = ours.logits([replace(draft, blocks=ours.best_pages(kept, 4))], 16)
     compare("a sparse draft's logits", sparse, theirs.logits([replace(draft, blocks=blocks)], 16))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qspec_llm.backends.cuda import tiles
+from qspec_llm.backends.cuda.kept import BestPages
 from qspec_llm.backends.cuda.kernels import layout
 from qspec_llm.backends.cuda.parts import Piece
 from qspec_llm.core.program import Program
@@ -16,7 +17,7 @@ from qspec_llm.core.rows import PAGE_TOKENS, SCORED_ROWS, Segment, pages_for
 HEADER_WORDS: int = layout.HEADER_WORDS.value
 ITEM_WORDS: int = layout.ITEM_WORDS.value
 DRAW = struct.Struct("=5iQi3f2i")
-RULES = struct.Struct("=3f7i")
+RULES = struct.Struct("=3f8i")
 
 
 class Selection(NamedTuple):
@@ -130,7 +131,8 @@ class Tables:
         """Returns 0 where the logits stay as they are."""
         sampling, biases = segment.sampling, segment.sampling.logit_bias
         banning = sampling.banned and segment.start + 1 < sampling.banned_until
-        if not (segment.history or biases or banning or segment.masks is not None):
+        limited = sampling.id_limit < self._program.vocab
+        if not (segment.history or biases or banning or limited or segment.masks is not None):
             return 0
         self.has_rules = True
         biases_at = self._add([token for token, _ in biases])
@@ -146,6 +148,7 @@ class Tables:
             self._add(sampling.banned),
             len(sampling.banned),
             sampling.banned_until,
+            sampling.id_limit,
         )
         return self._add(rules)
 
@@ -153,17 +156,17 @@ class Tables:
         """Adds the listed pages, or the orders to select them. Returns the words now in use."""
         by_source: dict[int, list[tuple[Segment, list[int]]]] = {}
         for (segment, _, _), item in zip(self._pieces, items, strict=True):
-            if segment.best:
-                by_source.setdefault(id(segment.best[0].place), []).append((segment, item))
-            elif segment.blocks is not None:
+            if isinstance(segment.blocks, BestPages):
+                by_source.setdefault(id(segment.blocks.scores.place), []).append((segment, item))
+            elif isinstance(segment.blocks, np.ndarray):
                 item[layout.ITEM_BLOCKS_AT] = self._add(segment.blocks.astype(np.int32).tobytes())
         size = len(self.words) + 5 * sum(map(len, by_source.values()))
         for views in by_source.values():
             orders_at = len(self.words)
             for segment, item in views:
-                assert segment.best is not None
-                kept, count = segment.best
-                self._add((kept.offset, kept.pages, segment.tail, count, size))
+                assert isinstance(segment.blocks, BestPages)
+                kept, count = segment.blocks.scores, segment.blocks.count
+                self._add((kept.offset, kept.shape[-1], segment.tail, count, size))
                 item[layout.ITEM_BLOCKS_AT] = size
                 size += self._program.layers * self._program.kv_heads * count
             longest = max(segment.tail for segment, _ in views)
@@ -173,7 +176,7 @@ class Tables:
     def _add_scores(self, items: list[list[int]]) -> None:
         first_at = self.size
         for (segment, first, end), item in zip(self._pieces, items, strict=True):
-            if end == len(segment.tokens) and (segment.scores is not None or segment.keep):
+            if end == len(segment.tokens) and segment.scores is not None:
                 item[layout.ITEM_SCORED] = max(end - first - SCORED_ROWS, 0)
                 item[layout.ITEM_SCORES_AT] = self.size
                 self.scored.append((segment, self.size - first_at))

@@ -1,1 +1,20 @@
 """Where drafts come from, with one file for each source."""
+
+from qspec_llm.backends import Backend
+from qspec_llm.core.options import EngineOptions
+from qspec_llm.engine.drafts.cheaper_pass import CheaperPass
+from qspec_llm.engine.drafts.lookup import Lookup
+from qspec_llm.engine.drafts.small_model import SmallModel
+from qspec_llm.engine.drafts.source import DraftSource
+
+
+def open_sources(options: EngineOptions, main: Backend, small: Backend | None) -> list[DraftSource]:
+    """Those that `options.draft` allows."""
+    spec, sources = options.draft_spec, list[DraftSource]()
+    if spec.allows("lookup"):
+        sources.append(Lookup(options))
+    if spec.allows("a4", "a8", "sparse"):
+        sources.append(CheaperPass(options, main))
+    if spec.allows("model") and small is not None:
+        sources.append(SmallModel(options, small, main))
+    return sources

@@ -1,145 +1,58 @@
 """Drafts that need no pass: what followed the same tokens before."""
 
-from array import array
-from collections.abc import Sequence
-from typing import NamedTuple
-
+from qspec_llm.core.options import EngineOptions
+from qspec_llm.engine.drafts.ngrams import NgramIndex, Successors
+from qspec_llm.engine.drafts.source import DraftSource
 from qspec_llm.engine.odds import Odds
+from qspec_llm.engine.round import Draft, Round
+from qspec_llm.engine.sequence import Sequence
 
-GRAMS = (4, 2, 1)
-CANDIDATES = 6
-"""Earlier places compared in one search. With LONG_MATCH, it bounds the cost of a token."""
-LONG_MATCH = 24
-LENGTH_CLASS = (0, 1, 2, 3, 4, 5, 5, 6, 6, 6, *[7] * 6, *[8] * 8, 9)
-MATCH_PRIORS = (0.0, 0.2, 0.35, 0.45, 0.55, 0.6, 0.7, 0.8, 0.85, 0.95)
-SLOTS = 1 << 16
+LEAST_CHANCE = 0.08
+"""No guess that is less likely than this has ever paid for its row."""
 
 
-class Guesses(NamedTuple):
-    tokens: list[int]
-    chances: list[float]
-    """That each is right, and all before it too."""
+class Lookup(DraftSource):
+    free = True
 
+    def __init__(self, options: EngineOptions) -> None:
+        self._floor = 0.0 if options.fixes_draft_length else LEAST_CHANCE
+        self._successors = Successors()
+        self._odds = {False: Odds(), True: Odds()}  # Greedy text repeats more than sampled text.
+        self._indexes: dict[Sequence, NgramIndex] = {}
 
-class Successors:
-    """The verifier's recent choice after each token and each pair, in tables of fixed size."""
+    def propose(self, round: Round, drafts: list[Draft]) -> None:
+        for draft in drafts:
+            room, grammar = draft.room - len(draft.tokens), draft.sequence.constraint
+            guesses = self._index(draft).guess(draft.tokens, room, self._floor)
+            tokens = guesses.tokens
+            count = next((i for i, token in enumerate(tokens) if draft.ends_at(token)), len(tokens))
+            if count and grammar is not None:
+                count = grammar.allowed(draft.tokens + tokens[:count]) - len(draft.tokens)
+            del tokens[count:], guesses.chances[count:]
+            draft.guesses = guesses
 
-    def __init__(self) -> None:
-        self._keys = array("q", [-1]) * SLOTS
-        self._tokens = array("i", [0]) * SLOTS
-        self._repeats = bytearray(SLOTS)
-
-    def record(self, before: int, last: int, chosen: int) -> None:
-        for key in ((before + 1) << 24 | last, last):
-            slot = key % (SLOTS - 15)
-            if self._keys[slot] != key:
-                self._keys[slot], self._tokens[slot], self._repeats[slot] = key, chosen, 0
-            elif self._tokens[slot] == chosen:
-                self._repeats[slot] = min(self._repeats[slot] + 1, 3)
-            elif self._repeats[slot]:
-                self._repeats[slot] -= 1
-            else:
-                self._tokens[slot] = chosen
-
-    def find(self, before: int, last: int) -> tuple[int, int] | None:
-        """The token, and a grade from 0 to 7 of the evidence for it."""
-        for grade, key in ((4, (before + 1) << 24 | last), (0, last)):
-            slot = key % (SLOTS - 15)
-            if self._keys[slot] == key:
-                return self._tokens[slot], grade + self._repeats[slot]
-        return None
-
-
-class Lookup:
-    """An index of one sequence. It learns its odds from each token appended, drafted or not."""
-
-    def __init__(self, prompt: Sequence[int], successors: Successors, odds: Odds) -> None:
-        self._successors, self._odds = successors, odds
-        self._tokens: list[int] = []
-        # For each n, the last end of every n-gram, and from each end the one before it.
-        self._latest: list[dict[int, int]] = [{} for _ in GRAMS]
-        self._earlier = [array("i") for _ in GRAMS]
-        self.extend(prompt)
-
-    def __len__(self) -> int:
-        return len(self._tokens)
-
-    def extend(self, tokens: Sequence[int]) -> None:
-        """As `append` for each, but quicker, since it learns nothing from them."""
-        for token in tokens:
-            self._index(token)
-        self._match = self._search(0, 0)
-
-    def append(self, token: int) -> None:
-        for guess, kind, _ in self._options(*self._match):
-            self._odds.record(kind, guess == token)
-        self._index(token)
-        self._match = self._follow(*self._match)
-
-    def guess(self, drafts: Sequence[int], limit: int, floor: float) -> Guesses:
-        """Up to `limit` tokens to follow `drafts`, while their chance stays above `floor`."""
-        tokens, known, match = self._tokens, len(self._tokens), self._match
-        guesses, chance = Guesses([], []), 1.0
-        for token in drafts:
-            tokens.append(token)
-            match = self._follow(*match)
-        while len(guesses.tokens) < limit:
-            best, token = 0.0, 0
-            for option, kind, prior in self._options(*match):
-                if (odds := self._odds.chance(kind, prior)) > best:
-                    best, token = odds, option
-            if (chance := chance * best) <= floor:
+    def hear(self, draft: Draft) -> None:
+        index, tokens = self._index(draft), draft.sequence.tokens
+        for token in tokens[draft.context :]:
+            index.append(token)
+        before = tokens[draft.context - 2] if draft.context > 1 else -1
+        last = tokens[draft.context - 1]
+        # Rows after a rejection still show what the verifier would say there.
+        for choice, following in zip(draft.verdict, [*draft.tokens, -1], strict=False):
+            if choice.token < 0:
                 break
-            guesses.tokens.append(token)
-            guesses.chances.append(chance)
-            tokens.append(token)
-            match = self._follow(*match)
-        del tokens[known:]
-        return guesses
+            self._successors.record(before, last, choice.token)
+            before, last = last, following
 
-    def _options(self, end: int, length: int) -> list[tuple[int, tuple[int, ...], float]]:
-        """Each candidate for the next token, with its kind and that kind's prior chance."""
-        tokens, size = self._tokens, LENGTH_CLASS[length]
-        recalled = self._successors.find(tokens[-2] if len(tokens) > 1 else -1, tokens[-1])
-        agreed = bool(length and recalled and recalled[0] == tokens[end])
-        options: list[tuple[int, tuple[int, ...], float]] = []
-        if length:
-            options.append((tokens[end], (size, agreed), MATCH_PRIORS[size]))
-        if recalled and not agreed and length < 4:
-            options.append((recalled[0], (-1, recalled[1]), 0.1 + 0.05 * recalled[1]))
-        return options
+    def forget(self, sequence: Sequence) -> None:
+        self._indexes.pop(sequence, None)
 
-    def _index(self, token: int) -> None:
-        # An n-gram is entered once a token follows it, so that every match has something to offer.
-        tokens = self._tokens
-        for n, latest, earlier in zip(GRAMS, self._latest, self._earlier, strict=True):
-            key = hash(tuple(tokens[-n:]))
-            earlier.append(latest.get(key, 0))
-            latest[key] = len(tokens)
-        tokens.append(token)
-
-    def _follow(self, end: int, length: int) -> tuple[int, int]:
-        """The best match after one more token."""
-        if not length or self._tokens[end] != self._tokens[-1]:
-            return self._search(0, 0)
-        if length >= 8:
-            return end + 1, min(length + 1, LONG_MATCH)
-        return self._search(end + 1, length + 1)
-
-    def _search(self, best_end: int, best_length: int) -> tuple[int, int]:
-        """Where the longest earlier copy of the suffix ends, and its length."""
-        tokens = self._tokens
-        for n, latest, earlier in zip(GRAMS, self._latest, self._earlier, strict=True):
-            end = latest.get(hash(tuple(tokens[-n:])), 0)
-            for _ in range(CANDIDATES if n > 1 else 1):
-                if not end:
-                    break
-                length, most = 0, min(end, LONG_MATCH)
-                while length < most and tokens[end - 1 - length] == tokens[-1 - length]:
-                    length += 1
-                if (length, end) > (best_length, best_end):
-                    best_end, best_length = end, length
-                end = earlier[end]
-            if best_length >= n:
-                break
-        return best_end, best_length
+    def _index(self, draft: Draft) -> NgramIndex:
+        """Of the sequence as it was when the round began."""
+        index = self._indexes.get(draft.sequence)
+        if index is None:
+            odds = self._odds[draft.sampled]
+            index = self._indexes[draft.sequence] = NgramIndex(self._successors, odds)
+        if len(index) < draft.context:  # The prompt, and rounds that looked for no drafts.
+            index.extend(draft.sequence.tokens[len(index) : draft.context])
+        return index

@@ -18,6 +18,7 @@ from qspec_llm.backends.cuda.kernels.layout import (
     RULE_BIASES_AT,
     RULE_FREQUENCY,
     RULE_HISTORY_AT,
+    RULE_ID_LIMIT,
     RULE_PRESENCE,
     RULE_PROMPT_LENGTH,
     RULE_REPETITION,
@@ -78,9 +79,8 @@ def adjust(
             word = tl.load(
                 tables + mask_at + (ids >> 5), ids < tl.where(mask_at != 0, vocab, 0), -1
             )
-            tl.store(
-                x + ids, tl.where((word >> (ids & 31)) & 1 == 1, y, float("-inf")), ids < vocab
-            )
+            allowed = ((word >> (ids & 31)) & 1 == 1) & (ids < tl.load(rules + RULE_ID_LIMIT))
+            tl.store(x + ids, tl.where(allowed, y, float("-inf")), ids < vocab)
         tl.debug_barrier()
 
         banning = position < tl.load(rules + RULE_BANNED_UNTIL)

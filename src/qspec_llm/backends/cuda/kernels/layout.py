@@ -74,7 +74,8 @@ ROW_TOKEN, ROW_POSITION, ROW_VIEW, ROW_SLOT, ROW_UNIT, ROW_WORDS = map(tl.conste
     RULE_BANNED_AT,
     RULE_BANNED,
     RULE_BANNED_UNTIL,
-) = map(tl.constexpr, range(10))
+    RULE_ID_LIMIT,
+) = map(tl.constexpr, range(11))
 
 CHOICE_TOKEN, CHOICE_MARGIN, CHOICE_LOGPROB, CHOICE_WORDS = map(tl.constexpr, range(4))
 

@@ -1,0 +1,35 @@
+"""Whether two models mean the same by each token id."""
+
+import re
+
+from qspec_llm.core.assets import ModelAssets, TextAssets
+from qspec_llm.core.errors import ModelError
+from qspec_llm.text.tokenizer import Tokenizer
+
+PADDING = re.compile(r"[\[<|]+(pad|unused|dummy|reserved)[\w|]*[\]>]", re.IGNORECASE)
+"""Names that converters give to the embedding's spare rows, such as GGUF's [PAD151665]."""
+
+
+def check_same_tokens(model: ModelAssets, draft_model: ModelAssets) -> None:
+    """One may have padding where the other has nothing."""
+    if model.text is None or draft_model.text is None:
+        return  # Random weights, for timing.
+    if model.text.tokenizer_json == draft_model.text.tokenizer_json:
+        return
+    ours, theirs = _tokens(model.text), _tokens(draft_model.text)
+    for index in sorted(ours.keys() | theirs.keys()):
+        pair = ours.get(index), theirs.get(index)
+        if pair[0] != pair[1] and not all(map(_is_padding, pair)):
+            first, second = ("missing" if token is None else f"{token!r:.80}" for token in pair)
+            raise ModelError(
+                f"the draft model {draft_model.name} has another tokenizer than {model.name}: "
+                f"token {index} is {first} in the model and {second} in the draft model"
+            )
+
+
+def _tokens(text: TextAssets) -> dict[int, str]:
+    return {index: token for token, index in Tokenizer(text)._inner.get_vocab().items()}
+
+
+def _is_padding(token: str | None) -> bool:
+    return token is None or PADDING.fullmatch(token) is not None
