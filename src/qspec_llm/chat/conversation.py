@@ -89,8 +89,7 @@ def with_function(item: Mapping[str, Any], function: Json) -> Json:
 
 
 def _message(message: object, index: int) -> Json:
-    if callable(dump := getattr(message, "model_dump", None)):  # As the openai package returns.
-        message = dump()
+    message = _data(message)
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InputError(f"message {index} must be an object with a role and content")
     plain = {key: value for key, value in message.items() if value is not None}
@@ -99,7 +98,8 @@ def _message(message: object, index: int) -> Json:
         plain |= dict.fromkeys(REASONING_FIELDS, reasoning)
     # Templates test for the key, so an empty list must go.
     if calls := plain.pop("tool_calls", None):
-        if not _is_list(calls) or not all(map(_is_named, calls)):
+        calls = list(map(_data, calls)) if _is_list(calls) else None
+        if not calls or not all(map(_is_named, calls)):
             raise InputError(f"the tool_calls of message {index} must be functions with names")
         plain["tool_calls"] = list(map(_call, calls))
     return plain
@@ -131,6 +131,11 @@ def _call(call: Mapping[str, Any]) -> Json:
             message = f"the arguments of the call to {function['name']!r:.80} are not JSON"
             raise ConversationError(message, "messages") from None
     return with_function(call, {**function, "arguments": arguments})
+
+
+def _data(value: Any) -> Any:
+    """The openai package returns messages and calls as pydantic objects."""
+    return value.model_dump() if hasattr(value, "model_dump") else value
 
 
 def _is_list(value: object) -> bool:

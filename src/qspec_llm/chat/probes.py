@@ -8,7 +8,7 @@ from typing import Any
 from qspec_llm.chat.conversation import REASONING_FIELDS, Json
 from qspec_llm.chat.layout import Layout, Material
 from qspec_llm.chat.reasoning import TAGS
-from qspec_llm.chat.template import ChatTemplate, TemplateRefusal
+from qspec_llm.chat.template import ChatTemplate, TemplateRefusal, TemplateRunaway
 from qspec_llm.chat.tools import LLAMA, ToolFormat, detect_format
 from qspec_llm.chat.tracing import Traced
 
@@ -148,5 +148,5 @@ class Abilities:
     def _try(self, material: Material) -> str:
         try:
             return self.render(material)
-        except TemplateRefusal:
+        except (TemplateRefusal, TemplateRunaway):
             return ""

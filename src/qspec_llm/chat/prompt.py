@@ -1,5 +1,6 @@
 """Turns a conversation into a prompt that holds all of it, with the caller's text kept as text."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, partial
@@ -21,6 +22,9 @@ class PromptWriter:
     def write(self, material: Material, continued: bool) -> tuple[str, list[int]]:
         """If `continued`, the prompt ends inside the final message."""
         self._tokenizer.check_length(sum(len(m["content"]) for m in material.messages))
+        # A template that never ends is found here, before each probe has waited for it in turn.
+        with contextlib.suppress(TemplateRefusal):
+            self._abilities.render(material)
         control, marked = self._control, self._marked(material)
         layout = self._layout(marked)
         text = self._render(marked, layout, continued)

@@ -38,6 +38,10 @@ class TemplateRefusal(InputError):
     """The template raised an error. It may take the same conversation in another form."""
 
 
+class TemplateRunaway(InputError):
+    """The template went past its time or its memory."""
+
+
 class ChatTemplate:
     """Safe to use from several threads."""
 
@@ -77,7 +81,7 @@ class ChatTemplate:
         if outcome == "refused":
             raise TemplateRefusal(f"the chat template refused the conversation: {text}")
         if outcome == "memory":
-            raise InputError(f"the chat template needs more than its {MAX_MEMORY >> 20} MiB")
+            raise TemplateRunaway(f"the chat template needs more than its {MAX_MEMORY >> 20} MiB")
         return text
 
 
@@ -112,7 +116,8 @@ class _Sandbox:
             return answer
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
             if process.wait() == -signal.SIGPROF:
-                raise InputError(f"the chat template did not end within {MAX_SECONDS} s") from None
+                message = f"the chat template did not end within {MAX_SECONDS} s"
+                raise TemplateRunaway(message) from None
             raise InputError(
                 f"the chat template's process ended with status {process.returncode}; "
                 f"it may use {MAX_MEMORY >> 20} MiB"

@@ -111,6 +111,8 @@ class Generation:
             except QSpecError as error:
                 self.request.error, reason = str(error), "error"
         rest = self._close() if reason else ""
+        if self._stops.matched is not None:
+            output.stop_reason, reason = self._stops.matched, "stop"
         piece.text = "".join(piece.token_texts) + rest
         if piece.token_texts:
             piece.token_texts[-1] += rest
@@ -142,7 +144,6 @@ class Generation:
         if self._text:
             piece.token_texts[-1] = self._let_out(self._text.push(token))
             if self._stops.matched is not None:
-                self.output.stop_reason = self._stops.matched
                 return "stop"
         return "length" if len(sequence.tokens) >= sequence.max_length else None
 

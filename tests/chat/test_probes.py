@@ -1,0 +1,90 @@
+"""What a template can do is learned from what it renders."""
+
+import pytest
+from chat.templates import (
+    COMPLETE,
+    LACKING,
+    PLAIN,
+    assistant,
+    chat_and_tokenizer,
+    prompt_text,
+    tool,
+    turns,
+    user,
+)
+
+from qspec_llm import InputError
+from qspec_llm.chat.conversation import Conversation
+from qspec_llm.chat.probes import Abilities
+from qspec_llm.chat.reasoning import Thinking
+from qspec_llm.chat.template import ChatTemplate
+from qspec_llm.chat.tools import HERMES, LLAMA, MISTRAL, MISTRAL_NAMED
+
+UNREACHED = "{% if false %}<tool_call> <think> developer reasoning_effort{% endif %}" + PLAIN
+SWITCHED = PLAIN + "{% if enable_thinking is false %}<think></think>{% endif %}"
+THINK = Thinking("<think>", "</think>", False)
+OPENED = Thinking("<think>", "</think>", True)
+
+
+@pytest.mark.parametrize(
+    ("template", "form"),
+    [
+        (COMPLETE["tagged"], HERMES),
+        ("{# not [TOOL_CALLS] #}" + LACKING["calls beside content"], HERMES),
+        ("{% if tools %}{{ '<tool_' ~ 'call>' }}{% endif %}" + PLAIN, HERMES),
+        ("{# <tool_call> #}" + PLAIN, HERMES),
+        (COMPLETE["listed"], MISTRAL),
+        (turns("{% for c in m.tool_calls %}[TOOL_CALLS]f[ARGS]{% endfor %}"), MISTRAL_NAMED),
+        (turns("<|start_header_id|>{{ m.role | replace('tool', 'ipython') }}"), LLAMA),
+        (turns("{% for c in m.tool_calls %}<tool_call><function=f>{% endfor %}"), None),
+        (UNREACHED, None),
+    ],
+)
+def test_the_format_of_calls(template, form):
+    assert Abilities(ChatTemplate(template, {})).tool_format == form
+
+
+@pytest.mark.parametrize(
+    ("template", "options", "thinking"),
+    [
+        (SWITCHED, {}, THINK),
+        (SWITCHED, {"reasoning_effort": "none"}, None),
+        (PLAIN + "{{ '<th' ~ 'ink>' }}\n", {}, OPENED),
+        (turns("{{ m.content.split('</think>')[-1] }}"), {}, THINK),
+        (COMPLETE["listed"], {}, Thinking("[THINK]", "[/THINK]", False)),
+        (UNREACHED, {}, None),
+    ],
+)
+def test_reasoning(template, options, thinking):
+    chat, _ = chat_and_tokenizer(template)
+    assert chat.turn(Conversation([user("a")], **options)).thinking == thinking
+
+
+def test_a_continued_reply_reasons_only_if_it_was_reasoning():
+    chat, _ = chat_and_tokenizer(SWITCHED)
+    for said, thinking in [("<think>So", OPENED), ("<think>So</think>It", None), ("It", None)]:
+        conversation = Conversation([user("a"), assistant(said)], continue_final_message=True)
+        assert chat.turn(conversation).thinking == thinking
+
+
+def test_a_runaway_in_a_probe_fails_no_other_conversation():
+    template = "{% if tools %}{{ 'x' * 10**10 }}{% endif %}" + PLAIN
+    assert prompt_text(template, [user("a"), assistant("b")]).startswith("<s>user\na")
+    with pytest.raises(InputError, match="MiB"):
+        prompt_text(template, [user("a")], tools=[tool("weather")])
+
+
+def test_the_developer_role_and_the_effort():
+    messages = [{"role": "developer", "content": "a"}, user("b")]
+    knowing = turns("{{ 'D' if m.role == 'developer' }}{{ m.content }}") + "{{ reasoning_effort }}"
+    text = prompt_text(knowing, messages, reasoning_effort="low")
+    assert text.startswith("<s>developer\nDa") and text.endswith("low")
+    assert prompt_text(UNREACHED, messages).startswith("<s>system\na")
+    with pytest.raises(InputError, match="no reasoning_effort"):
+        prompt_text(UNREACHED, messages, reasoning_effort="low")
+
+
+def test_calls_in_no_known_format_are_refused_only_to_one_who_insists():
+    assert "weather" in prompt_text(PLAIN, [user("a")], tools=[tool("weather")])
+    with pytest.raises(InputError, match="no tool format"):
+        prompt_text(PLAIN, [user("a")], tools=[tool("weather")], tool_choice="auto")
