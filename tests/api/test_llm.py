@@ -32,6 +32,7 @@ def test_the_two_known_answers(smol_off):
     assert exact.outputs[0].finish_reason == "stop"
 
 
+@pytest.mark.slow
 def test_precisions_differ_and_the_narrowest_differs_most(smol):
     values = []
     for precision in ("w4a16", "w4a8", "w4a4"):

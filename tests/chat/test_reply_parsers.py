@@ -2,12 +2,14 @@
 
 import itertools
 import json
+import sys
+import tracemalloc
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qspec_llm.chat.reasoning import ReasoningParser, Thinking
+from qspec_llm.chat.reasoning import AnswerFinder, ReasoningParser, Thinking
 from qspec_llm.chat.tool_parser import ToolParser
 from qspec_llm.chat.tools import HERMES, LLAMA, MISTRAL, MISTRAL_NAMED
 
@@ -117,3 +119,85 @@ def test_arguments_survive_whatever_they_hold(arguments):
     for form in (HERMES, LLAMA, MISTRAL):
         content, (found,) = feed(ToolParser(form, {"add"}), form.opening + call + form.closing)
         assert (content, json.loads(found.arguments)) == ("", arguments)
+
+
+NOISE = [
+    *FRAGMENTS,
+    '{"name": ',
+    '"arguments": ',
+    "null",
+    "1e999",
+    "9" * 5000,
+    "[" * 5000,
+    "\\ud800",
+]
+
+
+@given(st.lists(st.sampled_from(NOISE) | st.text(max_size=3), max_size=10))
+def test_noise_gives_text_or_sound_calls_and_never_an_exception(pieces):
+    text = "".join(pieces)
+    for form in (HERMES, LLAMA, MISTRAL, MISTRAL_NAMED):
+        content, calls = feed(ToolParser(form, {"add"}), [form.opening, *pieces])
+        assert calls or content == form.opening + text
+        assert all(isinstance(json.loads(call.arguments), dict) for call in calls)
+    for thinking in (THINK, OPENED):
+        finder = AnswerFinder(thinking)
+        cuts = [*map(finder.push, pieces), finder.push("", last=True)]
+        before, answer = map("".join, zip(*cuts, strict=True))
+        assert before + answer == text
+        assert answer == ReasoningParser(thinking).push(text, last=True)[1]
+
+
+def test_written_calls_are_read_back():
+    calls = [ADD, ("add", {"a": "</tool_call> [TOOL_CALLS] é"})]
+    for form in (HERMES, LLAMA, MISTRAL, MISTRAL_NAMED):
+        content, found = read(lambda form=form: ToolParser(form, {"add"}), form.write(calls))
+        assert (content, [(name, json.loads(text)) for name, text in found]) == ("", calls)
+
+
+def work(parser, pieces):
+    """The lines that it runs, and the bytes that they allocate, which shows copying inside C."""
+    lines = allocated = level = 0
+
+    def count(*_):
+        nonlocal lines, allocated, level
+        now, peak = tracemalloc.get_traced_memory()
+        lines, allocated, level = lines + 1, allocated + peak - level, now
+        tracemalloc.reset_peak()
+        return count
+
+    before = sys.gettrace()
+    tracemalloc.start()
+    sys.settrace(count)
+    try:
+        feed(parser, pieces)
+    finally:
+        sys.settrace(before)
+        tracemalloc.stop()
+    return lines, allocated
+
+
+@pytest.mark.parametrize(
+    ("reading", "start", "piece"),
+    [
+        (HERMES, '<tool_call>{"name": "add", "arguments": {"a": "', "word "),
+        (HERMES, '<tool_call>{"a": "', "</tool_call>"),
+        (HERMES, "", "<tool_call>"),
+        (HERMES, "", "<tool_call></tool_call>"),
+        (HERMES, "Hello", "    "),
+        (LLAMA, '{"a": "', "word "),
+        (LLAMA, "", "    "),
+        (MISTRAL, "[TOOL_CALLS]", "word "),
+        (THINK, "", "    "),
+        (THINK, "<think>a", "    "),
+        (OPENED, "", "</thi"),
+    ],
+)
+def test_ten_times_the_text_is_ten_times_the_work(reading, start, piece):
+    def cost(pieces):
+        thinking = isinstance(reading, Thinking)
+        return work(AnswerFinder(reading) if thinking else ToolParser(reading, {"add"}), pieces)
+
+    for cut in (list, lambda pieces: ["".join(pieces)]):
+        short, long = (cost(cut([start, *[piece] * count])) for count in (60, 600))
+        assert all(more <= 12 * less for less, more in zip(short, long, strict=True))

@@ -54,6 +54,7 @@ def test_a_request_can_turn_drafts_off(smol):
     assert plain.choices == smol.chat().choices
 
 
+@pytest.mark.slow
 def test_a_run_of_drafts_stops_at_each_end(smol, smol_off):
     cases = [{"max_tokens": count} for count in range(1, 13)]
     cases += [{"stop": stop, "max_tokens": 16} for stop in ("8, 9", "7", ", 8", ["x", "9,"])]
@@ -231,6 +232,7 @@ def test_the_other_structured_outputs(smol):
     assert isinstance(json.loads(free.message.content), dict)
 
 
+@pytest.mark.slow
 def test_tokenize_and_detokenize(smol):
     reference, text = transformers.AutoTokenizer.from_pretrained(SMOL), "Où est 🙂?"
     _, answer = smol.send("/tokenize", {"prompt": text})

@@ -7,6 +7,8 @@ from playwright.sync_api import expect, sync_playwright
 from server.harness import serve
 from support import program
 
+pytestmark = pytest.mark.networked
+
 MARKUP = "<img src=x onerror=\"document.title='run'\"><b>bold</b>"
 
 

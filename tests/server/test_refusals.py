@@ -130,12 +130,14 @@ def test_models_and_routes(tiny):
     assert (tiny.send("/v1/embeddings", {})[0], tiny.send(CHAT)[0]) == (404, 405)
 
 
+@pytest.mark.slow
 def test_the_command_refuses_bad_flags(tiny, tiny_model, tmp_path):
     assert_refused(qspec("serve", tiny_model, "--port", tiny.port), "cannot listen", tiny.port)
     assert_refused(qspec("serve", tiny_model, "--api-key", ""), "API key")
     assert_refused(qspec("serve", tiny_model, "--chat-template", tmp_path / "no"), "chat template")
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(tiny, tmp_path):
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{tiny.url}/openapi.json"]
     command += ["--checks=not_a_server_error", "--seed=1", "--max-examples=40", "--phases=fuzzing"]

@@ -151,6 +151,7 @@ def test_a_request_that_fails_in_the_batch_fails_alone(tiny):
     tiny.wait_until_idle()
 
 
+@pytest.mark.slow
 def test_health_fails_once_the_engine_has_died(cache):
     with serve(SMOL, launcher=("-c", FAULTY)) as server, server.start_stream() as stream:
         with pytest.raises(openai.InternalServerError):

@@ -66,7 +66,7 @@ def servers(tagged_model):
     @functools.cache
     def start(name):
         path = tagged_model.parent / f"{name}.jinja"
-        path.write_text(TEMPLATES[name])
+        path.write_text(TEMPLATES[name], "utf-8-sig")  # As some editors save it.
         return stack.enter_context(serve(tagged_model, "--chat-template", path, "--draft", "a4"))
 
     with contextlib.ExitStack() as stack:
@@ -106,7 +106,9 @@ def assert_calls(message):
         assert len(call.id) == 9 and call.id.isalnum()
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize(
+    "name", ["hermes", "llama", "mistral", pytest.param("mistral_named", marks=pytest.mark.slow)]
+)
 def test_required_and_named_calls(servers, name):
     server, options = servers(name), {"tools": TOOLS, **no_thinking()}
     messages = (ask(server, tool_choice="required", seed=seed, **options) for seed in range(50))
@@ -196,6 +198,15 @@ def test_reasoning_without_a_grammar(servers):
     assert (message.reasoning_content, message.content) == ("aaa", None)
     message = ask(server, {"<think>": 50}, max_tokens=1, reasoning_effort="none")
     assert message.content == "<think>"
+
+
+def test_a_stop_string_passes_over_the_reasoning(servers):
+    extra = {"chat_template_kwargs": {"enable_thinking": True}}
+    options = {"frequency_penalty": 2, "stop": ["a", "b"], "extra_body": extra}
+    options["extra_body"]["structured_outputs"] = {"choice": ["one, but two"]}
+    message = ask(servers("hermes"), {"a": 45, "</think>": 30}, **options)
+    assert message.reasoning.startswith("aa")
+    assert (message.content, message.finish_reason) == ("one, ", "stop")
 
 
 @pytest.mark.parametrize("folder", ["tiny_model", "tagged_model"])
