@@ -1,5 +1,6 @@
 """A Ray that is already running: config files, files of prompts, and what can go wrong."""
 
+import os
 import re
 import shutil
 import socket
@@ -74,6 +75,7 @@ def test_a_replica_that_cannot_start_says_why_and_leaves_nothing(address, tiny_m
     shard.write_bytes(shard.read_bytes()[:-64] + bytes(range(64)))
     result = qspec("serve", damaged, "--port", 0, "--replicas", 1, "--ray-address", address)
     assert_refused(result, "a replica failed to start", shard.name, "checksum")
+    assert "ModelError" not in result.stderr
     wait_until(lambda: "SERVE" not in str(ray.util.list_named_actors(all_namespaces=True)))
 
 
@@ -126,6 +128,17 @@ def test_other_weights_have_another_identity(address, tiny_model, tmp_path):
     assert first[0] != second[0] and first[1:] == second[1:]
 
 
+def test_threads_and_drafts_are_no_part_of_an_identity(address, tiny_model):
+    from qspec_llm.cluster.model import SharedModel
+
+    name = str(tiny_model)
+    first, second = (
+        SharedModel.of(name, load_model(name), options).load()[1]
+        for options in (EngineOptions(threads=1, draft="off"), EngineOptions(threads=2, draft="a4"))
+    )
+    assert first == second
+
+
 @pytest.mark.parametrize(
     ("args", "words"),
     [
@@ -160,7 +173,8 @@ def test_the_config_file_scales_up_and_moves_no_stream_to_other_kernels(
     args["autoscaling"] |= {"metrics_interval_s": 0.2, "look_back_period_s": 0.5}
     (tmp_path / "sitecustomize.py").write_text(CHOOSE_KERNELS)
     (tmp_path / "kernels").write_text("")
-    variables = {"PYTHONPATH": str(tmp_path), "QSPEC_API_KEY": "sesame"}
+    path = os.pathsep.join(filter(None, (str(tmp_path), os.environ.get("PYTHONPATH"))))
+    variables = {"PYTHONPATH": path, "QSPEC_API_KEY": "sesame"}
     application["runtime_env"] = {"env_vars": variables}
 
     def running():
@@ -185,14 +199,15 @@ def test_the_config_file_scales_up_and_moves_no_stream_to_other_kernels(
 
         (tmp_path / "kernels").write_text("portable")
         (first,) = replicas()
-        streams = [front.start_stream(n=64) for _ in range(2)]
-        next(streams[0])
-        first.suspend()  # So the queue stays long, at no cost.
-        wait_until(lambda: running() == 2, 120)
+        held = list(range(10, 74))  # A prompt that the router will keep sending to `first`.
+        with front.start_stream(n=64, prompt=held), front.start_stream(n=64):
+            wait_until(lambda: running() == 2, 120)
+        front.wait_until_idle()
+        stream = front.start_stream(n=64, prompt=held)
+        next(stream)
         first.kill()
         with pytest.raises(openai.APIError, match=r"would go on differently with .*portable"):
-            list(streams[0])
-        streams[1].close()
+            list(stream)
         assert front.complete().choices[0].finish_reason
     finally:
         front.client.close()
@@ -213,8 +228,8 @@ def test_a_cluster_that_cannot_be_joined_is_an_error(tiny_model, monkeypatch):
             ("127.0.0.1", "HOST:PORT"),
             ("127.0.0.1:port", "HOST:PORT"),
         ):
-            with pytest.raises(InputError, match=words):
-                runtime._join(address, {})
+            with pytest.raises(InputError, match=words), runtime.connected(address):
+                pass
 
 
 def test_only_replicas_need_ray(tiny_model, tmp_path):

@@ -14,7 +14,7 @@ from qspec_llm.cluster import MAX_REPLICAS, resources
 from qspec_llm.cluster.host import ClusterHost
 from qspec_llm.cluster.model import SharedModel
 from qspec_llm.cluster.replica import Replica
-from qspec_llm.cluster.runtime import keep_replica_on_loopback
+from qspec_llm.cluster.runtime import listen_on_node_address
 from qspec_llm.core import checks
 from qspec_llm.core.assets import TextAssets
 from qspec_llm.core.errors import InputError
@@ -75,7 +75,7 @@ class Front:
     """The routes, behind Serve's proxies."""
 
     def __init__(self, service: Service, replicas: DeploymentHandle[Any]) -> None:
-        keep_replica_on_loopback()
+        listen_on_node_address()
         self._service, self._replicas = service, replicas
 
     def __serve_build_asgi_app__(self) -> FastAPI:

@@ -27,7 +27,7 @@ class ClusterHost:
     def __init__(self, replicas: DeploymentHandle[Any], model: str, patience: float) -> None:
         """A request waits `patience` seconds for a replica, at first and after each death."""
         self._replicas, self._patience = replicas, patience
-        self._calls = Calls(replicas, patience)
+        self._calls = Calls(replicas)
         self._totals = Totals(model)
         self._waits: set[asyncio.Timeout] = set()
         self._refusing = False

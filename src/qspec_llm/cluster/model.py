@@ -11,6 +11,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from qspec_llm.api.loading import cached_checkpoint, load_model
+from qspec_llm.backends import Backend, cpu
 from qspec_llm.checkpoint.reader import is_checkpoint
 from qspec_llm.cluster.shipping import Shipment
 from qspec_llm.core import machine
@@ -55,7 +56,7 @@ class SharedModel:
         longest = min(engine.max_model_len, engine.kv_cache_tokens + 1)
         return engine, (
             f"checkpoint {weights.digest.hexdigest()}, {self.options.precision}, {longest} tokens, "
-            f"on {engine.backend.name} with QSpec {metadata.version('qspec-llm')}"
+            f"on {_kernels(engine.backend)} with QSpec {metadata.version('qspec-llm')}"
         )
 
     def _sized(self, assets: ModelAssets) -> EngineOptions:
@@ -68,6 +69,13 @@ class SharedModel:
         if fitting < longest:
             return options  # The engine tries its own larger share, or says what is missing.
         return replace(options, kv_cache_tokens=int(min(fitting, options.max_num_seqs * longest)))
+
+
+def _kernels(backend: Backend) -> str:
+    """The CPU back end's own name holds its thread count, which changes no result."""
+    if isinstance(backend, cpu.CpuBackend):
+        return f"cpu ({cpu.chosen_instruction_set()})"
+    return backend.name
 
 
 class _Hashed:

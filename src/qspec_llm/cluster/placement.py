@@ -13,6 +13,17 @@ MAX_PAGES = 1 << 16
 """Remembered for one replica, however large its cache."""
 
 
+@dataclass
+class Route:
+    """Goes with a job to the router, which writes its choice into it."""
+
+    identity: str | None
+    """That the replica must have, if the job has begun."""
+    avoid: frozenset[str] = frozenset()
+    """The names of replicas that get the job only if no other can."""
+    chosen: str | None = None
+
+
 @dataclass(eq=False)
 class Seat:
     """What the front knows of one replica."""

@@ -7,17 +7,20 @@ import secrets
 import sys
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from qspec_llm.cluster.model import SharedModel
-from qspec_llm.cluster.runtime import keep_replica_on_loopback
+from qspec_llm.cluster.placement import Route
+from qspec_llm.cluster.runtime import listen_on_node_address
 from qspec_llm.server.engine_host import SWITCH_SECONDS, EngineHost
 from qspec_llm.server.errors import ApiError
 from qspec_llm.server.host import Job, Update
 from qspec_llm.server.served import ServedModel
 
+HEARTBEAT_SECONDS = 1
+"""The most between two messages of a feed, so that a long prompt is not taken for a death."""
 UNREAD_SECONDS = 600
 """Until what was kept for a front is dropped, since that front must have died."""
 
@@ -47,7 +50,7 @@ class Replica:
     """
 
     async def __init__(self, model: SharedModel, name: str, max_queue: int) -> None:  # type: ignore[misc]
-        keep_replica_on_loopback()
+        listen_on_node_address()
         self._engine, self._identity = await asyncio.to_thread(model.load)
         grammars = ServedModel.of(name, self._engine).grammars
         self._host = EngineHost(self._engine, grammars, name, max_queue)
@@ -55,12 +58,10 @@ class Replica:
         self._outboxes = defaultdict[str, _Outbox](_Outbox)
         sys.setswitchinterval(SWITCH_SECONDS)
 
-    async def run(
-        self, job: Job, identity: str | None, front: str, key: int
-    ) -> AsyncIterator[bytes]:
+    async def run(self, job: Job, route: Route, front: str, key: int) -> AsyncIterator[bytes]:
         """Yields an ApiError, or its name and identity. It takes no job for another identity."""
         greeting = pickle.dumps((self._name, self._identity))
-        if identity not in (None, self._identity):
+        if route.identity not in (None, self._identity):
             yield greeting
             return
         async with aclosing(self._host.generate(job)) as updates:
@@ -88,7 +89,9 @@ class Replica:
             yield pickle.dumps(news)
             if not outbox.jobs and not outbox.news:
                 return
-            await outbox.changed.wait()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(HEARTBEAT_SECONDS):
+                    await outbox.changed.wait()
 
     async def metrics(self) -> tuple[str, bytes]:
         return self._name, await self._host.metrics()

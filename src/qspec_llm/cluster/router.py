@@ -5,7 +5,7 @@ from weakref import WeakValueDictionary
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from qspec_llm.cluster.placement import Seat, place
+from qspec_llm.cluster.placement import Route, Seat, place
 from qspec_llm.server.host import Job
 
 
@@ -37,16 +37,17 @@ class PrefixRouter(RequestRouter):
         pending_request.routing_context.should_backoff = True
         if pending_request.metadata.call_method == "feed":
             return [_suiting(candidate_replicas, "name", pending_request.args[0])]
-        job, identity, *_ = pending_request.args
+        job, route, *_ = pending_request.args
         self._take(call := pending_request.metadata.internal_request_id)
         replicas = {}
-        for replica in _suiting(candidate_replicas, "identity", identity):
+        for replica in _allowed(candidate_replicas, route):
             seat = self._seats[replica.replica_id]
             seat.load = sum(other.sequences for other in self._jobs[replica.replica_id].values())
             replicas[seat] = replica
         ranked = [replicas[seat] for seat in place(job.prompts[0], list(replicas))]
         # Counted now, since requests that come together are all placed before the first is sent.
         self._jobs[ranked[0].replica_id][call] = job
+        route.chosen = ranked[0].replica_metadata["name"]
         return [[replica] for replica in ranked]
 
     def on_request_routed(
@@ -61,6 +62,11 @@ class PrefixRouter(RequestRouter):
 
     def _take(self, call: str) -> Job | None:
         return next(filter(None, (jobs.pop(call, None) for jobs in self._jobs.values())), None)
+
+
+def _allowed(replicas: list[RunningReplica], route: Route) -> list[RunningReplica]:
+    heard = [replica for replica in replicas if replica.replica_metadata["name"] not in route.avoid]
+    return _suiting(heard or replicas, "identity", route.identity)
 
 
 def _suiting(replicas: list[RunningReplica], key: str, wanted: object) -> list[RunningReplica]:

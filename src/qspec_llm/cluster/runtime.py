@@ -1,111 +1,125 @@
 """Joins a Ray cluster, or runs one that reaches nothing but this machine."""
 
-import ipaddress
 import logging
 import os
 import re
 import signal
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import DEFAULT, patch
 from urllib.parse import urlsplit
 
 import grpc
 import ray
-from ray._private import ray_constants
+from ray._common.network_utils import build_address, is_localhost
+from ray._private import ray_constants, services
 from ray._private.grpc_utils import init_grpc_channel
-from ray._private.node import Node
 
+from qspec_llm.cluster.local_head import FRUGAL, local_head
 from qspec_llm.core import machine
 from qspec_llm.core.errors import InputError
 
 CONNECT_SECONDS = 4
-OBJECT_STORE_BYTES = 256 << 20
-"""Only text passes through it. Ray's default is 30% of the memory."""
-LEFT_OUT = ("start_api_server", "start_monitor", "start_log_monitor")
-"""Processes that no option turns off. The first asks three cloud metadata services where it is,
-even with the dashboard and usage reports off. The others would only take time from the engines."""
-FRUGAL = {
-    "RAY_enable_metrics_collection": "0",
-    "RAY_task_events_report_interval_ms": "0",
-    "REPORTER_UPDATE_INTERVAL_MS": "60000",
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
-}
-"""With no dashboard, no one reads what Ray records of itself, and the engines need the cores."""
+NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
+ONE_TRY = {"RAY_gcs_server_port_wait_time_s": "1"}
+"""The head has already answered when Ray connects, so a second try would fail as the first did."""
 
 
 @contextmanager
 def connected(address: str | None, cores: int | None = None) -> Iterator[None]:
     """With no address, starts a Ray that has `cores`, by default all, and stops it afterwards."""
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    # Ray then calls this machine 127.0.0.1, and does not look for its route to the internet.
-    os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
-    ray_constants.ENABLE_RAY_CLUSTER = False
-    on_sigterm = signal.getsignal(signal.SIGTERM)
-    quiet = {"logging_level": logging.CRITICAL, "log_to_driver": False}
-    try:
+    with ExitStack() as stack:
+        stack.enter_context(_environment(NO_REPORTS))
         if address is None:
-            _start(cores or machine.usable_cores(), quiet)
+            stack.enter_context(_environment(_unless_set(FRUGAL)))
+            stack.enter_context(_cluster_mode_off())
+            address = stack.enter_context(local_head(cores or machine.usable_cores()))
         else:
-            _join(address, quiet)
-        signal.signal(signal.SIGTERM, on_sigterm)
+            address = _answering_head(address)
+            stack.enter_context(_environment(_unless_set(ONE_TRY)))
+            if is_localhost(_host_and_port(address)[0]):
+                stack.enter_context(_cluster_mode_off())
+        stack.callback(ray.shutdown)
+        _join(address)
         yield
-    finally:
-        ray.shutdown()
 
 
-def keep_replica_on_loopback() -> None:
-    """Serve gives each replica a port on all interfaces, even in a Ray that is on loopback."""
+def listen_on_node_address() -> None:
+    """Serve would give each replica a port on all interfaces, and has no setting for it."""
     from ray.serve._private import replica
 
-    address = ray.util.get_node_ip_address()
-    if ipaddress.ip_address(address).is_loopback:
-        module: Any = replica
-        listen = module.add_port_to_grpc_server
-        local = f"[{address}]:0" if ":" in address else f"{address}:0"
-        module.add_port_to_grpc_server = lambda server, _: listen(server, local)
+    module: Any = replica
+    listen = module.add_port_to_grpc_server
+    address = build_address(ray.util.get_node_ip_address(), 0)
+    module.add_port_to_grpc_server = lambda server, _: listen(server, address)
 
 
 def last_cause(error: BaseException | str) -> str:
     """Ray's messages hold whole tracebacks."""
-    ours = re.findall(r"^qspec_llm\.errors\.\w+: (.*)", str(error), re.MULTILINE)
+    ours = re.findall(r"^qspec_llm\.[\w.]+Error: (.*)", str(error), re.MULTILINE)
     return str((ours or str(error).strip().splitlines() or [repr(error)])[-1])
 
 
-def _start(cores: int, options: dict[str, Any]) -> None:
-    os.environ.update(FRUGAL | dict(os.environ))
-    with patch.multiple(Node, **dict.fromkeys(LEFT_OUT, DEFAULT)):
-        ray.init(
-            "local",
-            num_cpus=cores,
-            resources={"TPU": 0},  # Or it may ask a metadata service for their name.
-            object_store_memory=OBJECT_STORE_BYTES,
-            include_dashboard=False,
-            **options,
-        )
+def _unless_set(variables: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in variables.items() if name not in os.environ}
 
 
-def _join(address: str, options: dict[str, Any]) -> None:
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
     try:
-        if address != "auto":
-            _knock(address)
-        with patch.object(ray_constants, "NUM_REDIS_GET_RETRIES", 1):
-            ray.init(address, **options)
-    except (OSError, RuntimeError, UnicodeError, ray.exceptions.RayError) as error:
-        cause = last_cause(error.__cause__ or error)
-        raise InputError(f"cannot join the Ray cluster at {address}: {cause}") from None
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
 
-def _knock(address: str) -> None:
-    """Left to itself, Ray would keep trying for minutes."""
-    socket.create_connection(_host_and_port(address), CONNECT_SECONDS).close()
-    with init_grpc_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
-        try:
+@contextmanager
+def _cluster_mode_off() -> Iterator[None]:
+    """In cluster mode, Ray replaces a loopback address with the one that faces the internet."""
+    before = ray_constants.ENABLE_RAY_CLUSTER
+    ray_constants.ENABLE_RAY_CLUSTER = False  # This process read the variable as it imported Ray.
+    try:
+        with _environment({ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}):
+            yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = before
+
+
+def _join(address: str) -> None:
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False)
+    except (OSError, RuntimeError, ray.exceptions.RayError) as error:
+        raise _cannot_join(address, error) from None
+    signal.signal(signal.SIGTERM, on_sigterm)
+
+
+def _answering_head(address: str) -> str:
+    """Its HOST:PORT. Left to itself, Ray would keep trying a wrong one for minutes."""
+    try:
+        if address == "auto":
+            address = services.get_ray_address_from_environment(address, None)
+        socket.create_connection(_host_and_port(address), CONNECT_SECONDS).close()
+        with init_grpc_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
             grpc.channel_ready_future(channel).result(CONNECT_SECONDS)
-        except grpc.FutureTimeoutError:
-            raise ConnectionError("what listens there does not answer as Ray's head does") from None
+    except grpc.FutureTimeoutError:
+        raise _cannot_join(
+            address, "what listens there does not answer as Ray's head does"
+        ) from None
+    except (OSError, UnicodeError) as error:
+        raise _cannot_join(address, error) from None
+    return address
+
+
+def _cannot_join(address: str, error: BaseException | str) -> InputError:
+    cause = last_cause(getattr(error, "__cause__", None) or error)
+    return InputError(f"cannot join the Ray cluster at {address}: {cause}")
 
 
 def _host_and_port(address: str) -> tuple[str, int]:
