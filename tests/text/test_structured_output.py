@@ -83,7 +83,7 @@ def test_a_grammar_that_breaks_down_fails_alone(off):
         ({"regex": "a", "choice": ["a"]}, "regex and choice"),
         ({"regex": 1}, "string"),
         ({"regex": "(a"}, "unclosed group"),
-        ({"regex": "a" * (1 << 20)}, "limit"),
+        ({"regex": "a" * (2 << 20)}, "limit"),
         ({"regex": "\ud83d"}, "Unicode"),
         ({"choice": "ab"}, "list"),
         ({"choice": []}, "one or more"),
@@ -98,3 +98,17 @@ def test_a_grammar_that_breaks_down_fails_alone(off):
 def test_a_bad_form_is_refused(off, form, words):
     with pytest.raises(InputError, match=words):
         off.stream("a", sampled(0, **form))
+
+
+@pytest.mark.slow
+def test_a_real_model_keeps_to_its_own_path(smol_off):
+    def answer(question, **form):
+        params = greedy(80, structured_outputs=StructuredOutputsParams(**form))
+        return smol_off.chat([{"role": "user", "content": question}], params)[0].outputs[0].text
+
+    question = "Give a JSON object with the keys name and age"
+    assert list(json.loads(answer(question, json_object=True))) == ["name", "age"]
+    properties = {"age": {"type": "integer"}, "name": {"type": "string"}}
+    schema = {"type": "object", "properties": properties, "additionalProperties": False}
+    assert list(json.loads(answer(question, json=schema))) == ["name", "age"]
+    assert answer(question, choice=["<|im_end|>", "<|im_start|>"]) in ("<|im_end|>", "<|im_start|>")

@@ -9,36 +9,55 @@ import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
-from qspec_llm.core.errors import InputError, ModelError, QSpecError
+from qspec_llm.core.errors import InputError, QSpecError
 from qspec_llm.core.params import StructuredOutputsParams
 from qspec_llm.core.rows import Constraint
+from qspec_llm.text.json_grammar import json_grammar
+from qspec_llm.text.lark import ANY_TEXT, MAX_UNORDERED, Rules, brief, literal, regex
+from qspec_llm.text.token_views import tagged_view, text_view
 from qspec_llm.text.tokenizer import Tokenizer
 
-MAX_GRAMMAR_LENGTH = 1 << 20
+__all__ = ["ANY_TEXT", "GrammarState", "Grammars", "answer_rule", "json_rule", "literal"]
+
+MAX_FIELD_LENGTH = 1 << 20
+"""Characters in a schema, a regular expression or all the choices."""
+MAX_GRAMMAR_LENGTH = 4 * MAX_FIELD_LENGTH
+"""A grammar may have been written from those, which makes it longer."""
 CACHED_GRAMMARS = 32
-ANY_TEXT = r"/(?s:.*)/"
-# Given free whitespace, a model that would rather not go on writes blanks until max_tokens.
-JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-
-
-def literal(text: str) -> str:
-    """Lark for exactly this text."""
-    return json.dumps(text)
+# llguidance's defaults give out at some hundreds of properties or a few thousand choices.
+PARSER_LIMITS = llguidance.LLParserLimits(
+    max_items_in_row=3 * MAX_UNORDERED,
+    step_max_items=63 * MAX_UNORDERED,
+    initial_lexer_fuel=8 * MAX_FIELD_LENGTH,
+    step_lexer_fuel=MAX_FIELD_LENGTH,
+    verbose_errors=False,
+)
 
 
 def json_rule(schema: Mapping[str, Any], *, strict: bool = True) -> str:
     """Lark for a value of this schema. Unless `strict`, what cannot be enforced is let through."""
-    options = {**JSON_LAYOUT, "lenient": not strict, "coerce_one_of": not strict}
-    return "%json " + json.dumps({**schema, "x-guidance": options})
+    _check_length("the JSON schema", len(json.dumps(schema)), MAX_FIELD_LENGTH)
+    return json_grammar(schema, strict)
 
 
-def answer_rule(form: StructuredOutputsParams) -> str:
+def answer_rule(form: StructuredOutputsParams, *, strict: bool = True) -> str:
     """Lark for any form but a whole grammar."""
     if form.regex is not None:
-        return f"/{llguidance.regex_to_lark(form.regex)}/" if form.regex else '""'
+        _check_length("regex", len(form.regex), MAX_FIELD_LENGTH)
+        if (len(form.regex) - len(form.regex.rstrip("\\"))) % 2:  # llguidance would drop it.
+            raise InputError("regex ends in a backslash that escapes nothing")
+        return regex(form.regex)
     if form.choice is not None:
-        return " | ".join(map(literal, form.choice))
-    return json_rule(form.json if isinstance(form.json, Mapping) else {"type": "object"})
+        _check_length("choice", len(json.dumps(form.choice)), MAX_FIELD_LENGTH)
+        rules = Rules()
+        return rules.nested(rules.one_of(form.choice))
+    schema = form.json if isinstance(form.json, Mapping) else {"type": "object"}
+    return json_rule(schema, strict=strict)
+
+
+def _check_length(field: str, length: int, limit: int) -> None:
+    if length > limit:
+        raise InputError(f"{field} has {length} characters; the limit is {limit}")
 
 
 class Grammars:
@@ -51,26 +70,17 @@ class Grammars:
     @functools.cached_property
     def tokens(self) -> llguidance.LLTokenizer:
         """llguidance's view of the vocabulary, which takes a good part of a second to build."""
-        ends = sorted(t for t in self._tokenizer.eos_token_ids if 0 <= t < self._vocab)
-        try:
-            if not ends:
-                raise ValueError("it has no end-of-text token")
-            source = self._tokenizer.assets.tokenizer_json
-            tokens = llguidance.LLTokenizer(source, eos_token=ends)
-            if tokens.vocab_size < self._vocab:  # Models pad their vocabulary.
-                tokens = llguidance.LLTokenizer(source, n_vocab=self._vocab, eos_token=ends)
-        except ValueError as error:
-            raise ModelError(f"structured output cannot use this tokenizer: {error}") from None
-        return tokens
+        return text_view(self._tokenizer, self._tagged)
+
+    @functools.cached_property
+    def _tagged(self) -> llguidance.LLTokenizer:
+        return tagged_view(self._tokenizer, self._vocab)
 
     def constraint(self, form: StructuredOutputsParams) -> Callable[[], Constraint]:
         """What `Engine.add` takes."""
         try:
             lark = f"start: {answer_rule(form)}" if form.grammar is None else form.grammar
-            if len(lark) > MAX_GRAMMAR_LENGTH:
-                raise InputError(
-                    f"the grammar has {len(lark)} characters; the limit is {MAX_GRAMMAR_LENGTH}"
-                )
+            _check_length("grammar", len(lark), MAX_GRAMMAR_LENGTH)
             return functools.partial(GrammarState, self._start(lark))
         except UnicodeEncodeError:
             raise InputError("the grammar is not valid Unicode") from None
@@ -88,12 +98,12 @@ class Grammars:
         return f"{name}{lazy}: {ANY_TEXT} {marker}"
 
     def _compile(self, lark: str) -> "_Position":
-        matcher = llguidance.LLMatcher(
-            self.tokens,
-            llguidance.LLMatcher.grammar_from_lark(lark),
-            log_level=0,
-            limits=llguidance.LLParserLimits(verbose_errors=False),
-        )
+        grammar = llguidance.LLMatcher.grammar_from_lark(lark)
+        matcher = llguidance.LLMatcher(self.tokens, grammar, log_level=0, limits=PARSER_LIMITS)
+        if "unknown special token" in matcher.get_error():
+            # Lark names a token as <think>, which works only where that token is no text.
+            tokens = self._tagged.with_slices(llguidance.LLTokenizer.general_slices())
+            matcher = llguidance.LLMatcher(tokens, grammar, log_level=0, limits=PARSER_LIMITS)
         start = _Position.of(matcher, -(-self._vocab // 32))
         if start.error:
             raise InputError(f"the structured output cannot be enforced: {start.error}")
@@ -110,12 +120,10 @@ class _Position(NamedTuple):
     @classmethod
     def of(cls, matcher: llguidance.LLMatcher, words: int) -> "_Position":
         mask = np.frombuffer(matcher.compute_bitmask(), np.int32, words)
-        error = matcher.get_error().replace("<non-verbose/>", "")
+        error = brief(matcher.get_error())
         if error.startswith("NoExtension"):
             error = "no text fits it"
-        # Past its first lines, llguidance's message quotes the grammar.
-        error = " ".join(line for line in error.splitlines()[:4] if " | " not in line)[:400]
-        return cls(matcher, np.zeros_like(mask) if error else mask, " ".join(error.split()))
+        return cls(matcher, np.zeros_like(mask) if error else mask, error)
 
     def after(self, token: int) -> "_Position":
         matcher = self.matcher.deep_copy()
