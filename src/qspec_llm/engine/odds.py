@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-PRIOR_WEIGHT = 6.0
+PRIOR_WEIGHT = 12.0
 """A prior counts as this many verdicts: enough that the first few cannot rule a draft out."""
 WINDOW = 200.0
 """About how many verdicts are remembered, so that the odds follow the kind of text."""

@@ -28,7 +28,7 @@ REPLAN_ROUNDS = 8
 """Comparing every offer takes about as long as the rest of a round's planning."""
 FADE_ROUNDS = 400
 """After which verdicts count half, so that an offer that lost is tried again now and then."""
-RATE_MEMORY = 0.9
+RATE_MEMORY = 0.97
 """What is left of a round's weight in the rate of decoding after each later one."""
 FIRST_ROUNDS = 4.0
 """The rate starts as if this many plain rounds had run, so that one round cannot set it."""
@@ -101,7 +101,8 @@ class Planner:
         self._guessed += (guessed - self._guessed) * GUESS_WEIGHT
 
         self._count_round()
-        on_trial = self._plan is not None and not self.costs.settled(self._plan.offer.kind)
+        # Until its passes have been measured, a plan rests on guesses that each round improves.
+        on_trial = not self.costs.settled(self._plan.offer.kind if self._plan else self.verifier)
         if on_trial or self._plan_age >= REPLAN_ROUNDS or self._plan_batch != len(drafts):
             self._plan_age, self._plan_batch = 0, len(drafts)
             self._choose(drafts, candidates())
