@@ -14,12 +14,14 @@ TRUSTED_SAMPLES = 4
 """With fewer, a point may be a fluke: it gives way to a quicker pass, and is forgotten sooner."""
 SETTLED_PASSES = 16
 """Of one kind, after which its cost is relied on."""
-MOST_SURPRISE = 0.3
+MOST_SURPRISE = 0.15
 """A pass counts as at most this much off its estimate, since others share the machine."""
-LEAST_WEIGHT = 0.08
-"""Of a new pass in an estimate, which so follows the last dozen."""
+LEAST_WEIGHT = 0.05
+"""Of a new pass in an estimate, which so follows the last twenty."""
 LOAD_WEIGHT = 0.25
 """Of a surprise in the load, which moves faster than any one estimate."""
+HOPED_ROWS = 0.5
+"""An untried size is guessed at most this many rows under the line between its neighbours."""
 TINY = 1e-12
 ATTENTION_OVERHEAD = 32
 """The fixed cost of one sequence's attention, in cached tokens."""
@@ -66,32 +68,49 @@ class _Point:
 
 
 class _Curve:
-    """Cost against rows. Between its points it errs towards the least that the cost could be."""
+    """Cost against rows. Between its points it errs low, so that untried sizes get tried."""
 
     def __init__(self) -> None:
         self.points: dict[int, _Point] = {}
         self._rows: list[int] = []
+        self._estimates: dict[int, float] = {}
 
     def at(self, rows: int) -> float:
-        if point := self.points.get(rows):
+        if rows not in self._estimates:
+            self._estimates[rows] = self._estimate(rows)
+        return self._estimates[rows]
+
+    def _estimate(self, rows: int) -> float:
+        point = self.points.get(rows)
+        if point is None:
+            return self._between_neighbours(rows)
+        if rows in (self._rows[0], self._rows[-1]):
             return point.cost
+        # A size that ran slowly once would never be tried again, so its neighbours get a vote.
+        excess = max(point.cost - self._between_neighbours(rows), 0.0)
+        return point.cost - excess / (point.samples + 1)
+
+    def _between_neighbours(self, rows: int) -> float:
         # More rows never cost less in all, nor more apiece.
         index, below, cost = bisect_left(self._rows, rows), 0, 0.0
+        next_index = index + (rows in self.points)
         if index:
             # Hoping for free rows is held to twice as many as have been seen, to keep tries cheap.
             below = self._rows[index - 1]
             cost = self.points[below].cost * (
-                max(1, rows / (2 * below)) if index == len(self._rows) else 1
+                max(1, rows / (2 * below)) if next_index == len(self._rows) else 1
             )
-        if index < len(self._rows):
-            above = self._rows[index]
-            straight = cost + (self.points[above].cost - cost) * (rows - below) / (above - below)
+        if next_index < len(self._rows):
+            above = self._rows[next_index]
+            slope = (self.points[above].cost - cost) / (above - below)
+            straight = cost + slope * (rows - below)
             cost = max(cost, self.points[above].cost * rows / above)
-            cost = max(cost, (cost + straight) / 2)
+            cost = max(cost, (cost + straight) / 2, straight - slope * HOPED_ROWS)
         return cost
 
     def record(self, rows: int, cost: float, now: int) -> float:
         """Returns the ratio of this cost to a settled estimate, or 1."""
+        self._estimates.clear()
         if rows > EXACT_ROWS:
             rounded = 1 << rows.bit_length() - 1
             rows, cost = max(rounded, EXACT_ROWS + 1), cost * rounded / rows
@@ -112,6 +131,7 @@ class _Curve:
         return ratio if trusted else 1.0
 
     def forget(self, now: int, keep_largest: bool) -> None:
+        self._estimates.clear()
         self.points = {
             rows: point
             for rows, point in self.points.items()
