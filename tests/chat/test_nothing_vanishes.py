@@ -2,6 +2,7 @@
 
 import pytest
 from chat.templates import (
+    ALTERNATING,
     LACKING,
     PLAIN,
     assistant,
@@ -52,6 +53,14 @@ def test_a_call_in_a_turn_of_its_own_is_followed_by_its_own_result():
     messages = [user("Q"), assistant("", tool_calls=CALLS), result("b", "SUN"), result("a", "RAIN")]
     text = prompt_text(LACKING["room for two calls"], messages)
     assert text.index("OSLO") < text.index("RAIN") < text.index("LIMA") < text.index("SUN")
+
+
+def test_tools_keep_their_own_place_when_the_history_must_become_text():
+    counted = "messages | rejectattr('role', 'eq', 'tool') | rejectattr('tool_calls')"
+    strict = f"{{% for m in {counted} %}}{ALTERNATING}{{% endfor %}}"
+    text = prompt_text(strict + LACKING["content beside calls"], HISTORY[1:], tools=TOOLS)
+    assert text.startswith('{"type": "function"')
+    assert "WORDS\n<tool_call>" in text
 
 
 def test_a_late_system_message_and_a_refusal_are_shown():

@@ -87,7 +87,7 @@ class PromptWriter:
             layout = self._abilities.layout
             if not (missing := lost(layout)):
                 return layout
-        for base in (layout, ALL_TEXT):
+        for base in (layout, replace(ALL_TEXT, tools=layout.tools), ALL_TEXT):
             for other in (base, replace(base, system="first"), replace(base, system="nowhere")):
                 try:
                     if not lost(other):
