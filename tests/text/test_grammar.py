@@ -20,6 +20,9 @@ from hypothesis import strategies as st
 from vocabularies import ADDED, KINDS, SPECIAL, small_tokenizer
 
 from qspec_llm import InputError, StructuredOutputsParams
+from qspec_llm.chat.reasoning import Thinking
+from qspec_llm.chat.reply import Calling, reply_form
+from qspec_llm.chat.tools import HERMES, LLAMA
 from qspec_llm.core.assets import TextAssets
 from qspec_llm.text.grammar import Grammars, json_rule
 from qspec_llm.text.patterns import Pattern
@@ -146,6 +149,18 @@ def test_keys_come_in_any_order_once_each_and_with_the_required(writer, schema, 
             text = around % ("{" + ", ".join(f'"{key}": 1' for key in keys) + "}")
             fits = len(set(keys)) == len(keys) and check.is_valid(json.loads(text))
             assert (writer.write(start, text) is not None) == fits, text
+
+
+@pytest.mark.parametrize("form", [HERMES, LLAMA])
+def test_a_tools_arguments_come_in_any_order_beside_reasoning_and_an_answer(writer, form):
+    calling = Calling(form, [{"name": "f", "parameters": ABC}], False, True)
+    answer = StructuredOutputsParams(json=closed({"name": STRING, "x": INTEGER}, "x"))
+    reply = reply_form(writer.grammars, answer, calling, Thinking("<think>", "</think>", False))
+    start = writer.grammars.constraint(reply)
+    call = form.write([("f", {"c": 1, "b": 2, "a": 3})])
+    assert writer.write(start, call) and writer.write(start, f"<think>Hm.</think>\n{call}")
+    assert writer.write(start, form.write([("f", {"c": 1, "a": 3})])) is None
+    assert all(writer.takes(start, {"name": "f", "x": 1}, indent=n) for n in (None, 2))
 
 
 def test_an_escape_does_not_get_a_listed_key_past_its_schema(writer):

@@ -33,6 +33,7 @@ def sampled(seed, **form):
     return SamplingParams(max_tokens=200, seed=seed, logprobs=2, structured_outputs=form)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draft", ["a4", "lookup", "a8+lookup"])
 def test_answers_fit_and_equal_those_without_drafts(tiny_model, off, draft):
     params = [sampled(seed, json=SCHEMA) for seed in range(8)]
@@ -52,6 +53,7 @@ def test_answers_fit_and_equal_those_without_drafts(tiny_model, off, draft):
     assert 0 < stats.accepted < stats.drafted and stats.preemptions
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(st.lists(st.text(max_size=6) | st.sampled_from(['"', "\\", "/", "a|b"]), min_size=1))
 def test_any_text_can_be_a_choice(off, choices):
