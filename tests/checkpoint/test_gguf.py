@@ -126,6 +126,7 @@ def long_rope(model, writer):
         writer.add_tensor(f"rope_factors_{name}.weight", np.float32(factors))
 
 
+YARN = {"factor": 4.0, ORIGINAL: 512}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LONG = {"short_factor": [1.5] * 12, "long_factor": np.linspace(1, 30, 12).tolist()}
 
@@ -137,7 +138,7 @@ LONG = {"short_factor": [1.5] * 12, "long_factor": np.linspace(1, 30, 12).tolist
         ("llama", {"tie_word_embeddings": True}, LLAMA3 | {ORIGINAL: 64}, llama3),
         ("llama", {}, {"rope_type": "linear", "factor": 4.0}, scaled),
         ("mistral", {"head_dim": 64, "sliding_window": 21}, {}, None),
-        ("qwen2", {}, {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 512}, scaled),
+        ("qwen2", {}, {"rope_type": "yarn", **YARN}, scaled),
         ("qwen3", {"head_dim": 64}, {}, None),
         ("phi3", {"sliding_window": 33}, {}, None),
         (
@@ -155,6 +156,24 @@ def test_families(tmp_path, kind, config, rope, extra):
     path = save_gguf(tmp_path / "f32.gguf", model, "F32", architecture, add)
     assert relative_error(logits_of(open_model(str(path))), expected_logits(model)) < 2e-3
     assert_drafts_change_nothing(save_gguf(tmp_path / "q.gguf", model, "Q4_0", architecture, add))
+
+
+@pytest.mark.parametrize("kind", ["default", "linear", "yarn"])
+def test_attn_factor_multiplies_the_rotations_own_scale(tmp_path, caplog, kind):
+    """As in llama.cpp, which also passes over yarn_attn_factor."""
+    rope = {"rope_type": kind} | {"linear": {"factor": 4.0}, "yarn": YARN}.get(kind, {})
+    model = tiny.save_model(tmp_path, "qwen3", rope_parameters=rope, head_dim=32)
+
+    def extra(writer):
+        if kind != "default":
+            scaled(model, writer)
+        writer.add_rope_scaling_attn_factors(0.8)
+        writer.add_rope_scaling_yarn_attn_factor(0.5)
+
+    source = open_model(str(save_gguf(tmp_path / "m.gguf", model, "F32", extra=extra)))
+    model.model.rotary_emb.attention_scaling *= 0.8
+    assert relative_error(logits_of(source), expected_logits(model)) < 2e-3
+    assert "ignoring qwen3.rope.scaling.yarn_attn_factor, as llama.cpp does" in caplog.text
 
 
 def test_a_file_of_floats_is_quantized_like_its_folder(tmp_path):
@@ -196,7 +215,9 @@ def test_the_command_runs_it_and_says_what_was_converted(f16, tmp_path):
         (lambda w: w.add_block_count(1), "blk.1.*no part of"),
         (lambda w: w.add_feed_forward_length(2**22), "ffn_gate.*metadata implies"),
         (lambda w: w.add_tensor("output.bias", np.ones(403, np.float32)), "output.bias"),
-        (lambda w: w.add_rope_scaling_attn_factors(1.5), "RoPE scaling"),
+        (lambda w: w.add_rope_scaling_yarn_log_mul(0.1), "RoPE scaling"),
+        (lambda w: w.add_type("adapter"), "is an adapter"),
+        (lambda w: w.add_uint32("prism.hadamard.version", 1), "rotated"),
         (lambda w: w.add_tokenizer_pre("falcon"), "'falcon'.*llama-bpe"),
         (lambda w: w.add_tokenizer_model("bert"), "'bert'"),
     ],

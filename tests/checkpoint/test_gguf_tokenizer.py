@@ -70,9 +70,25 @@ def test_sentencepiece_matches_llama_cpp(model, tmp_path, opens):
         writer.add_bos_token_id(1)
         writer.add_eos_token_id(2)
         writer.add_add_bos_token(opens)
+        writer.add_add_eos_token(not opens)
         writer.add_add_space_prefix(opens)
 
     assert_same_as_llama_cpp(save_gguf(tmp_path / "m.gguf", model, extra=extra))
+
+
+def test_phi_3_under_llamas_name_matches_llama_cpp(model, tmp_path):
+    tokens = [*sentencepiece_vocabulary()[0], "<|endoftext|>", "<|user|>"]
+
+    def extra(writer):
+        writer.add_name("Phi-3.5 mini")
+        writer.add_tokenizer_model("llama")
+        writer.add_token_list(tokens)
+        writer.add_token_types([2, 3, 3, *[6] * 256, *[1] * (len(tokens) - 261), 3, 3])
+        writer.add_token_scores([-float(index) for index in range(len(tokens))])
+
+    path, text = save_gguf(tmp_path / "m.gguf", model, extra=extra), "<|user|>\n the<|endoftext|> a"
+    ids = llama_cpp("tokenize", "-m", path, "--stdin", "--ids", "--no-escape", input=text.encode())
+    assert read(path).encode(text) == json.loads(ids)
 
 
 @pytest.fixture(scope="module")

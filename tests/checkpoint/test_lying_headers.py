@@ -2,12 +2,12 @@
 
 import json
 import struct
-import tracemalloc
 
 import gguf
 import numpy as np
 import pytest
 import tiny
+from costs import peak_bytes
 from foreign_files import save_compressed, save_gguf, save_packed
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -22,15 +22,6 @@ from qspec_llm.text.tokenizer import Tokenizer
 
 LIES = st.sampled_from([0, 1, 2, 8, 9, 31, 32, 2**16, 2**22, 2**31, 2**32 - 1, 2**40, 2**64 - 1])
 SMALL = {"num_hidden_layers": 1}
-
-
-def peak_bytes(action):
-    tracemalloc.start()
-    try:
-        action()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 def assert_loads_or_is_refused(path):

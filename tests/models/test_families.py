@@ -131,6 +131,27 @@ def test_defaults_are_those_of_transformers(kind):
     assert build_program(given | {"model_type": kind}) == build_program(full)
 
 
+def test_dual_chunk_attention_runs_within_its_first_chunk(tmp_path):
+    tiny.save_model(tmp_path, "qwen2")
+    chunks = {"chunk_size": 128, "local_size": 32, ORIGINAL: 128}
+    edit_json(tmp_path / "config.json", dual_chunk_attention_config=chunks)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    source = open_model(str(tmp_path))
+    assert relative_error(logits_of(source), expected_logits(model)) < 2e-3
+    assert build_program(source.config).max_positions == 96
+    with pytest.raises(ModelError, match="96 positions without dual chunk attention"):
+        build_program(source.config, 97)
+
+
+def test_settings_that_transformers_passes_over_are_named(tmp_path, caplog):
+    tiny.save_model(tmp_path)
+    scaling = {"type": "yarn", "attn_factor": 0.8, **YARN}
+    edit_json(tmp_path / "config.json", rope_parameters=None, rope_scaling=scaling, scale_emb=12)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert relative_error(logits_of(open_model(str(tmp_path))), expected_logits(model)) < 2e-3
+    assert "ignoring rope_scaling.attn_factor, scale_emb" in caplog.text
+
+
 def test_yarn_extends_the_context():
     config = tiny.SHAPE | {"model_type": "qwen3", "rope_scaling": {"type": "yarn", "factor": 4}}
     assert build_program(config).max_positions == 4 * 2048
@@ -143,6 +164,7 @@ def test_yarn_extends_the_context():
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ({"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ({"num_local_experts": 8}, "num_local_experts"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "'dynamic'.*yarn"),
         ({"rope_scaling": {"type": "default", "mrope_section": [4, 6, 6]}}, "mrope_section"),

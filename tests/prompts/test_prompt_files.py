@@ -4,9 +4,11 @@ import csv
 import gzip
 import io
 import json
+import sys
 
 import pytest
-from hypothesis import given
+from costs import assert_linear
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qspec_llm.core.errors import InputError
@@ -115,6 +117,10 @@ def test_a_document_keeps_its_paragraphs_and_indents(save):
         ("a.csv", "id,prompt\n", "holds no prompts"),
         ("a.txt", "one\ncafé".encode("cp1252"), "line 2: byte 0xe9 is not valid UTF-8"),
         ("a.txt", "one\ntwo".encode("utf-16")[:-1], "line 2: .* not valid UTF-16"),
+        ("a.txt", "“one”".encode("utf-16-le"), "line 1: .*save the file as UTF-8"),
+        ("a.txt", "一 is\none".encode("utf-16-le"), "line 1: .*UTF-16 with no byte-order mark"),
+        ("a.txt", b"\xef\xbb\xbfa\nb\n\xe9", "line 3: byte 0xe9"),
+        ("a.csv", "id,prompt\n1", "line 2: the prompt is empty"),
         ("a.jsonl", gzip.compress(b"{}"), "gzip"),
         ("a.csv", b"PK\x03\x04", "office document"),
         ("a.jsonl", '{"prompt": "a"}\n{"prompt": "b}\n', "line 2: not valid JSON"),
@@ -160,12 +166,70 @@ def test_what_the_json_module_writes_is_read_back(save, texts, indent):
     assert prompts(save("a.json", text)) == texts
 
 
-PIECES = [*'{}[]:,;"\n\0 1', '"prompt"', '"messages"', '"role"', '"body"', "prompt", "null"]
+PIECES = [
+    *'{}[]:,;"\n\r\0 1',
+    '"prompt"',
+    '"messages"',
+    '"role"',
+    '"body"',
+    "prompt",
+    "null",
+    "```",
+]
+KEYS = st.sampled_from(
+    ["prompt", "Prompt", "messages", "role", "body", "system", "id", "input", ""]
+)
+SCALARS = st.sampled_from([None, True, 0, 1.5, "", "user", "[]", "\ud800", 10**30])
+VALUES = st.recursive(SCALARS, lambda v: st.lists(v, max_size=3) | st.dictionaries(KEYS, v))
+TEXTS = st.lists(st.sampled_from(PIECES)).map("".join) | VALUES.map(json.dumps)
+ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 
 
-@given(st.lists(st.sampled_from(PIECES)).map("".join) | st.binary(), st.sampled_from(list(FILES)))
-def test_any_file_is_read_or_refused(save, data, name):
-    try:
-        assert all(prompts(save(name, data)))
-    except InputError as error:
-        assert name in str(error)
+def read_or_refuse(path, field=None):
+    for read in (read_prompts, read_documents):
+        try:
+            assert all(read(path, field))
+        except InputError as error:
+            assert path.name in str(error)
+
+
+@settings(max_examples=300)
+@given(
+    st.builds(str.encode, TEXTS, ENCODINGS) | st.binary(),
+    st.sampled_from(["a.txt", "a.json", "a.csv", "a"]),
+    st.sampled_from([None, "id"]),
+)
+def test_any_file_is_read_or_refused(save, data, name, field):
+    read_or_refuse(save(name, data), field)
+
+
+@given(st.sampled_from(list(FILES)), st.integers(0, 200), st.binary(max_size=2), ENCODINGS)
+def test_a_damaged_file_is_read_or_refused(save, name, place, patch, encoding):
+    data = FILES[name].encode(encoding)
+    read_or_refuse(save(name, data[:place] + patch + data[place + 1 :]))
+
+
+@pytest.mark.parametrize("form", ['{"prompt": %s}', '{"id": %s, "text": "a"}', '{"a": [%s]}'])
+def test_nesting_of_any_depth_is_read_or_refused(save, form):
+    limit = sys.getrecursionlimit()
+    for depth in (*range(limit - 150, limit), 100 * limit):
+        read_or_refuse(save("a.json", form % ("[" * depth + "]" * depth)))
+
+
+GROWING = {
+    "lines.txt": lambda n: "a prompt\r\n" * n,
+    "records.jsonl": lambda n: '{"prompt": "a"}\n' * n,
+    "broken.txt": lambda n: '{"prompt": "a"}\n' * n + "{",
+    "wrapped.json": lambda n: json.dumps({"rows": [{"text": "a"}] * n}, indent=1),
+    "conversation.json": lambda n: json.dumps(CHAT * n),
+    "fields.json": lambda n: json.dumps({"text": "a"} | {f"key {i}": i for i in range(n)}),
+    "rows.csv": lambda n: "id,prompt\n" + '1,"a\nb"\n' * n,
+    "wide.csv": lambda n: ",".join(["prompt", *map(str, range(n))]) + "\na" * n,
+    "open.csv": lambda n: 'prompt\n"' + "a\n" * n,
+}
+
+
+@pytest.mark.parametrize("name", GROWING)
+def test_cost_is_linear(save, name):
+    small, large = (save(f"{n}-{name}", GROWING[name](n)) for n in (100, 1000))
+    assert_linear(read_or_refuse, small, large)

@@ -11,6 +11,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 from support import assert_refused, qspec
 
+from qspec_llm.quantize.resume import resume_folder
+
 GPTQ = ("--gptq", "--calibration-tokens", 6144)  # More than the built-in text has.
 # The real command and a real signal, sent when a chosen method is called for the third time.
 SIGNALLED = """
@@ -62,6 +64,21 @@ def test_an_interruption_leaves_nothing(tiny_model, tmp_path, number):
     assert result.stderr.endswith("qspec: interrupted\n")
     assert "Traceback" not in result.stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_the_next_run_clears_what_a_killed_one_left(tiny_model, tmp_path):
+    arguments = (tiny_model, "-o", tmp_path / "out", "--calibration-tokens", 64)
+    assert signalled(signal.SIGKILL, WRITING, *arguments).returncode == -signal.SIGKILL
+    assert [path.suffix for path in tmp_path.iterdir()] == [".partial"]
+    qspec("quantize", *arguments, check=True)
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_a_file_put_beside_the_progress_outlives_it(tmp_path):
+    with resume_folder(tmp_path / "out", "identity") as folder:
+        folder.save_windows([[1, 2]])
+        (folder.path / "log.txt").write_text("mine")
+    assert contents(folder.path) == {"log.txt": b"mine"}
 
 
 @pytest.mark.parametrize("options", [(), GPTQ])

@@ -72,7 +72,10 @@ class TensorFiles:
             shape = (len(rows), *shape[1:])
             offset += rows.start * math.prod(shape[1:]) * dtype.itemsize
         data = read_bytes(entry.path, offset, math.prod(shape) * dtype.itemsize)
-        return data.view(dtype).reshape(shape)
+        try:
+            return data.view(dtype).reshape(shape)
+        except ValueError:  # Too many dimensions, or a huge one beside a zero.
+            raise ModelError(f"{name} in {entry.path} has a shape that no array can have") from None
 
 
 def read_bytes(path: Path, offset: int, size: int) -> NDArray[np.uint8]:
@@ -94,6 +97,8 @@ def _entries(path: Path) -> dict[str, Entry]:
         size = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(size))
     header.pop("__metadata__", None)
+    if not all(isinstance(item, dict) and type(item["dtype"]) is str for item in header.values()):
+        raise ModelError(f"{path} is not a safetensors file (its header has another form)")
     return {
         name: Entry(path, item["dtype"], tuple(item["shape"]), 8 + size + item["data_offsets"][0])
         for name, item in header.items()
