@@ -66,6 +66,22 @@ def test_an_interruption_leaves_nothing(tiny_model, tmp_path, number):
     assert not list(tmp_path.iterdir())
 
 
+def test_an_interruption_inside_a_library_is_still_an_interruption():
+    # Python wraps whatever stops __set_name__, which runs while modules define their classes.
+    code = """
+import os, signal
+from qspec_llm import cli
+class Field:
+    def __set_name__(self, owner, name):
+        os.kill(os.getpid(), signal.SIGTERM)
+        signal.pause()
+cli.app = lambda: type("Loading", (), {"field": Field()})
+cli.main()
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=120)
+    assert (result.returncode, result.stderr) == (130, b"qspec: interrupted\n")
+
+
 def test_the_next_run_clears_what_a_killed_one_left(tiny_model, tmp_path):
     arguments = (tiny_model, "-o", tmp_path / "out", "--calibration-tokens", 64)
     assert signalled(signal.SIGKILL, WRITING, *arguments).returncode == -signal.SIGKILL

@@ -16,6 +16,8 @@ from qspec_llm.cli.quantize import quantize
 from qspec_llm.cli.serve import serve
 from qspec_llm.core.errors import QSpecError
 
+INTERRUPTED = 130
+
 app = typer.Typer(
     help="Run 4-bit language models that draft and verify with one set of weights.",
     no_args_is_help=True,
@@ -42,9 +44,25 @@ def main() -> None:
     except (QSpecError, OSError) as error:
         _fail(str(error))
     except SystemExit as stop:
-        if stop.code == 130:
-            print("qspec: interrupted", file=sys.stderr)
+        if stop.code == INTERRUPTED:
+            _interrupted()
         raise
+    except BaseException as error:
+        # A library that is interrupted while it loads may raise an error of its own instead.
+        if _began_as_interrupt(error):
+            _interrupted()
+        raise
+
+
+def _began_as_interrupt(error: BaseException | None) -> bool:
+    while error is not None and not isinstance(error, KeyboardInterrupt):
+        error = error.__context__ or error.__cause__
+    return error is not None
+
+
+def _interrupted() -> None:
+    print("qspec: interrupted", file=sys.stderr)
+    sys.exit(INTERRUPTED)
 
 
 def _fail(message: str) -> None:

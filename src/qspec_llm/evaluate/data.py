@@ -6,7 +6,7 @@ from typing import Any
 
 from qspec_llm.core.errors import InputError, QSpecError
 from qspec_llm.evaluate.catalog import TASKS
-from qspec_llm.prompts.record_files import json_rows
+from qspec_llm.prompts.record_files import json_rows, unfenced
 from qspec_llm.prompts.text_files import read_text_file
 
 Record = dict[str, Any]
@@ -51,7 +51,7 @@ def _from_file(task: str, path: Path) -> list[Record]:
     if task == "wikitext":
         return [{"page": text}]
     try:
-        records = [_checked(task, row.value, row.line) for row in json_rows(text)]
+        records = [_checked(task, row.value, row.line) for row in json_rows(unfenced(text))]
     except InputError as error:
         raise InputError(f"{path}, {error}") from None
     if task == "piqa":

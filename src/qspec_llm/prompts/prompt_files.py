@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from qspec_llm.core.errors import InputError
-from qspec_llm.prompts.record_files import Row, json_rows, table_rows
+from qspec_llm.prompts.record_files import Row, json_rows, table_rows, unfenced
 from qspec_llm.prompts.text_files import read_text_file
 
 PROMPT_FIELDS = ("messages", "prompt", "question", "instruction", "problem", "input", "text")
@@ -58,7 +58,7 @@ def _records(path: Path, text: str, field: str | None) -> list[PromptRecord] | N
     if not text.strip():
         raise InputError(f"{path} is empty")
     if suffix in TABLE_SUFFIXES + JSON_SUFFIXES:
-        text = _unfenced(text)
+        text = unfenced(text)
     looks_like_json = re.match(r'\s*(\{\s*"|\[\s*["{\[])', text)
     try:
         if suffix in TABLE_SUFFIXES:
@@ -77,13 +77,6 @@ def _records(path: Path, text: str, field: str | None) -> list[PromptRecord] | N
         return [_record(row, names) for row in rows]
     except InputError as error:
         raise InputError(f"{path}, {error}") from None
-
-
-def _unfenced(text: str) -> str:
-    """Data copied from a chat comes in a Markdown fence. The lines keep their numbers."""
-    if text.startswith("```") and (body := text.rstrip()).endswith("\n```"):
-        return body[body.index("\n") : -3]
-    return text
 
 
 def _is_json(suffix: str, text: str) -> bool:

@@ -20,6 +20,13 @@ class Row(NamedTuple):
     value: Any
 
 
+def unfenced(text: str) -> str:
+    """Data copied from a chat comes in a Markdown fence. The lines keep their numbers."""
+    if text.startswith("```") and (body := text.rstrip()).endswith("\n```"):
+        return body[body.index("\n") : -3]
+    return text
+
+
 def json_rows(text: str) -> Iterator[Row]:
     """The items of a file that is one array, or else the values that follow one another."""
     values = list(_json_values(text, 0, len(text)))
