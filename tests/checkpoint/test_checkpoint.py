@@ -47,6 +47,7 @@ def test_the_documented_layout_gives_back_the_weights(folder, tiny_model):
     assert np.linalg.norm(weights - exact) / np.linalg.norm(exact) < 0.11
 
 
+@pytest.mark.slow
 def test_a_model_is_quantized_once_and_again_when_it_changes(tiny_model, tmp_path, caplog):
     model = shutil.copytree(tiny_model, tmp_path / "model")
     with ThreadPoolExecutor(2) as pool:

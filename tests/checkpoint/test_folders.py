@@ -79,12 +79,14 @@ def test_a_tied_head(tmp_path, stored):
     assert relative_error(logits_of(source), expected_logits(model)) < 2e-3
 
 
+@pytest.mark.slow
 def test_a_group_that_does_not_divide_the_width_is_refused_with_those_that_do(tmp_path):
     result = qspec("quantize", SMOL, "-o", tmp_path / "out", "--group-size", 128)
     assert_refused(result, 128, 576, "32, 64, 96, 192")
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_activations_past_the_range_of_16_bit_floats_give_the_same_answer(tmp_path, smol_off):
     source = hub.download(SMOL, None, hub.SMALL_FILES + hub.WEIGHT_FILES)
     folder = shutil.copytree(source, tmp_path / "model")

@@ -91,6 +91,7 @@ def test_logits_match_transformers(quantized, model):
     assert relative_error(native, logits_of(source, "reference")) < 3e-3
 
 
+@pytest.mark.slow
 def test_drafts_change_nothing(quantized):
     assert_drafts_change_nothing(quantized)
 
@@ -176,6 +177,7 @@ def test_attn_factor_multiplies_the_rotations_own_scale(tmp_path, caplog, kind):
     assert "ignoring qwen3.rope.scaling.yarn_attn_factor, as llama.cpp does" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_file_of_floats_is_quantized_like_its_folder(tmp_path):
     path = save_gguf(
         tmp_path / "m.gguf", tiny.save_model(tmp_path / "m", dtype=torch.bfloat16), "BF16"
@@ -199,6 +201,7 @@ def test_a_split_file(model, tmp_path):
         load_model(str(parts[0]))
 
 
+@pytest.mark.slow
 def test_the_command_runs_it_and_says_what_was_converted(f16, tmp_path):
     llama_cpp("quantize", f16, tmp_path / "blob", "Q4_0", 1)
     result = qspec("generate", tmp_path / "blob", "--chat", "-p", "hi", "--max-tokens", 4)

@@ -70,7 +70,7 @@ def test_sentencepiece_matches_llama_cpp(model, tmp_path, opens):
         writer.add_bos_token_id(1)
         writer.add_eos_token_id(2)
         writer.add_add_bos_token(opens)
-        writer.add_add_eos_token(not opens)
+        writer.add_add_eos_token(opens)
         writer.add_add_space_prefix(opens)
 
     assert_same_as_llama_cpp(save_gguf(tmp_path / "m.gguf", model, extra=extra))
@@ -105,12 +105,14 @@ def smol(model, tmp_path_factory):
     return read(path), original
 
 
+@pytest.mark.slow
 @given(st.lists(st.text() | st.sampled_from(["<|im_end|>", " ", "\n", "12", "'s", " the"])))
 def test_a_real_vocabulary_matches_its_tokenizer_json(smol, parts):
     ours, original = smol
     assert ours.encode("".join(parts)) == original.encode("".join(parts)).ids
 
 
+@pytest.mark.slow
 def test_ends_and_named_templates(smol):
     ours, original = smol
     assert ours.eos_token_ids == {1, 7, *map(original.token_to_id, ["<|im_end|>", "<|endoftext|>"])}

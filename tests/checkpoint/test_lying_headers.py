@@ -53,6 +53,7 @@ def gguf_file(tmp_path_factory):
     return path, path.read_bytes(), numbers, reader.data_offset
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(st.data())
 def test_gguf_numbers(gguf_file, data):
@@ -101,6 +102,7 @@ def write_tensors(folder, header, body):
     (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(text)) + text + body)
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(st.data())
 def test_safetensors_entries(folder, data):
@@ -126,6 +128,7 @@ def test_safetensors_entries(folder, data):
     assert_loads_or_is_refused(path)
 
 
+@pytest.mark.slow
 def test_a_lie_is_refused_before_any_native_call(folder, gguf_file, monkeypatch):
     monkeypatch.setattr(_native, "Model", lambda *_: pytest.fail("the kernels were reached"))
     path, text, body = folder
@@ -145,6 +148,7 @@ def test_a_lie_is_refused_before_any_native_call(folder, gguf_file, monkeypatch)
         LLM(path)
 
 
+@pytest.mark.slow
 def test_a_large_head_is_converted_a_piece_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setattr(foreign, "PIECE_WEIGHTS", 1 << 14)
     shape = (20000, 128)

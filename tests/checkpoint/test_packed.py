@@ -84,6 +84,7 @@ def test_logits_match_transformers(packed):
         assert relative_error(logits_of(source, device), expected_logits(same)) < 3e-3
 
 
+@pytest.mark.slow
 def test_drafts_change_nothing(packed):
     assert_drafts_change_nothing(packed[0])
 
@@ -142,6 +143,7 @@ def test_early_compressed_tensors_folders_and_tiny_scales(tmp_path):
     assert np.array_equal(down(tmp_path).dequantize() * 2**20, expected)
 
 
+@pytest.mark.slow
 def test_the_command_runs_it_and_says_what_was_converted(gptq, tmp_path):
     result = qspec("generate", gptq, "-p", "the", "--max-tokens", 4)
     assert result.returncode == 0

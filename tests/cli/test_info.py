@@ -59,11 +59,13 @@ def test_a_quantized_config_is_described_as_text(tmp_path):
     assert {"method gptq", "weight 6.7 GB", "context 2048", "fits in free memory no"} <= lines
 
 
+@pytest.mark.slow
 def test_other_architectures_are_refused_with_the_supported_ones(tmp_path):
     config = write_config(tmp_path, "Qwen2.5 7B", model_type="qwen2_vl")
     assert_refused(qspec("info", config), "qwen2_vl", "llama, mistral, qwen2, qwen3, phi3")
 
 
+@pytest.mark.slow
 def test_a_context_beyond_the_model_is_refused(tmp_path):
     config = write_config(tmp_path, "Llama 3 8B", max_position_embeddings=8192)
     assert_refused(qspec("info", config, "--context", 8193), "--context", 8192)

@@ -79,6 +79,7 @@ def test_threads_stay_within_the_affinity_mask(tiny_model):
     assert "1 thread) 5" in answer_under(wrapper, tiny_model)
 
 
+@pytest.mark.emulated
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates older x86-64 processors")
 @pytest.mark.parametrize(("processor", "kernels"), [("Nehalem", "portable"), ("Haswell", "avx2")])
 def test_an_old_processor_answers(tiny_model, processor, kernels):

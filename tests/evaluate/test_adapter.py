@@ -44,6 +44,7 @@ def ours():
     )
 
 
+@pytest.mark.slow
 def test_likelihoods_equal_those_of_transformers(ours, theirs):
     pairs = requests(
         "loglikelihood", (COUNT, " 6, 7"), ("", "Hello there"), (LONG, "Every"), (LONG, "No day")
@@ -54,6 +55,7 @@ def test_likelihoods_equal_those_of_transformers(ours, theirs):
     assert ours.engine.stats().cached_tokens >= 48
 
 
+@pytest.mark.slow
 def test_rolling_windows_equal_those_of_transformers(ours, theirs, monkeypatch):
     monkeypatch.setattr(ours, "max_length", 25)  # The harness does not count the last token.
     monkeypatch.setattr(theirs, "_max_length", 24)
@@ -62,6 +64,7 @@ def test_rolling_windows_equal_those_of_transformers(ours, theirs, monkeypatch):
     assert ours.loglikelihood_rolling(texts) == pytest.approx(expected, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_answers_equal_those_of_transformers(ours, theirs):
     asked = requests(
         "generate_until",
@@ -73,6 +76,7 @@ def test_answers_equal_those_of_transformers(ours, theirs):
         ours.generate_until(requests("generate_until", (COUNT, {"num_beams": 2})))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gsm8k", "math", "mbpp", "humaneval"])
 def test_a_model_that_would_end_its_turn_at_once_still_answers(ours, data, name):
     turn = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nHello! How can I help you today?"
@@ -84,6 +88,7 @@ def test_a_model_that_would_end_its_turn_at_once_still_answers(ours, data, name)
     assert answer != ""
 
 
+@pytest.mark.slow
 def test_the_study_gives_the_harness_s_scores_on_transformers(theirs, data, tmp_path):
     tasks = [HarnessTask(n, read_splits(n, data)) for n in ("wikitext", "piqa", "winogrande")]
     results = Study(SMOL, EngineOptions(), ["w16a16"], tmp_path).run(tasks, lambda *_: None)
@@ -94,6 +99,7 @@ def test_the_study_gives_the_harness_s_scores_on_transformers(theirs, data, tmp_
         assert result.scores["w16a16"].value == pytest.approx(value, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_the_harness_s_client_gets_the_adapter_s_scores_from_the_server(smol_off, data):
     adapter = QSpecLM(SMOL, draft="a4")
     piqa, gsm8k = (HarnessTask(n, read_splits(n, data), limit=2) for n in ("piqa", "gsm8k"))

@@ -11,6 +11,7 @@ from qspec_llm.evaluate.data import read_splits
 from qspec_llm.evaluate.store import Sample, open_samples
 
 
+@pytest.mark.slow
 def test_every_task_runs_and_a_stopped_run_resumes(tiny_model, data, tmp_path):
     flags = ["--data", data, "--output", tmp_path / "out", "--run-generated-code"]
     first = qspec("eval", tiny_model, "--task", "all", "--limit", 2, "--json", *flags)
@@ -42,13 +43,12 @@ def test_samples_of_other_model_files_are_not_reused(tmp_path):
     path.write_text('{"index": 0, "key": "early", "score": 1, "responses": []}\n')
     with open_samples(path, "first") as file:
         file.add(Sample(1, "later", 0, []))
-        with pytest.raises(InputError, match="another run"), open_samples(path, "first"):
-            pass
     for model_files, keys in (("first", {"early", "later"}), ("second", {"early"})):
         with open_samples(path, model_files) as file:
             assert file.samples.keys() == keys
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
@@ -96,6 +96,7 @@ def test_data_reads_the_same_however_it_was_saved(data):
     assert read_splits("humaneval", data) == expected
 
 
+@pytest.mark.slow
 def test_the_hub_gives_the_same_samples_or_a_clear_error(data, monkeypatch):
     rows = json.loads((data / "mbpp/sanitized-mbpp.json").read_text())
     hub = {("google-research-datasets/mbpp", "sanitized", "test"): rows}

@@ -42,12 +42,14 @@ def test_an_answer_in_another_format_counts_only_in_the_flexible_score(data):
     assert scores == {"gsm8k": [1, 0], "gsm8k_flexible": [1, 1]}
 
 
+@pytest.mark.slow
 def test_a_real_model_goes_on_to_write_the_body_of_a_function(data):
     task = HarnessTask("humaneval", read_splits("humaneval", data), limit=1)
     assert task.score(0, QSpecLM(SMOL).generate_until(task.instances)) == 1
     assert {"\ndef", "\n```"} < set(task.instances[0].args[1]["until"])
 
 
+@pytest.mark.slow
 def test_a_program_is_held_to_its_limits(tmp_path, monkeypatch):
     monkeypatch.setenv("SECRET", "1")
     assert runs_to_its_end("import os\nassert 'SECRET' not in os.environ\nprint('x' * 10**6)")

@@ -61,6 +61,7 @@ def test_logits_match_transformers(family, device):
     assert relative_error(logits_of(open_model(str(folder)), device), expected_logits(model)) < 2e-3
 
 
+@pytest.mark.slow
 def test_quantized_family_stays_close_on_both_back_ends(family):
     folder, model = family
     quantized = load_model(str(folder))
@@ -69,6 +70,7 @@ def test_quantized_family_stays_close_on_both_back_ends(family):
     assert relative_error(native, expected_logits(model)) < 0.4
 
 
+@pytest.mark.slow
 def test_drafts_change_nothing(family):
     assert_drafts_change_nothing(family[0])
 

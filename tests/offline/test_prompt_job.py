@@ -60,11 +60,13 @@ def test_results_equal_those_of_the_python_api(tiny_model, whole):
     assert results[-1]["prompt_tokens"] == len(expected[-1].prompt_token_ids)
 
 
+@pytest.mark.slow
 def test_a_pipe_can_be_the_input_and_the_output(tiny_model, source, whole):
     result = qspec("generate", tiny_model, "-i", "/dev/stdin", *OPTIONS, input=source.read_text())
     assert result.stdout == whole.decode()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extra", [0, 4, 40])
 def test_a_cut_output_is_resumed_with_any_draft_or_batch(generate, whole, tmp_path, extra):
     kept = sum(map(len, whole.splitlines(keepends=True)[:5]))
@@ -74,6 +76,7 @@ def test_a_cut_output_is_resumed_with_any_draft_or_batch(generate, whole, tmp_pa
     assert (tmp_path / "out").read_bytes() == whole
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_what_has_finished(tiny_model, generate, tmp_path):
     prompts, out = tmp_path / "many.txt", tmp_path / "out"
     prompts.write_text("".join(f"Prompt {n}\n" for n in range(5000)))
@@ -99,6 +102,7 @@ def room_for_999_bytes():
     resource.setrlimit(resource.RLIMIT_FSIZE, (999, 999))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["ab", "r+b"], ids=["appended", "shared with an earlier command"])
 def test_a_full_disk_spares_what_stdout_held(tiny_model, source, whole, tmp_path, mode):
     out, held = tmp_path / "old.jsonl", b"last week's results\n" * 20
@@ -187,6 +191,7 @@ def test_a_job_that_wrote_nothing_leaves_what_it_found(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"link", "empty"}
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_whole_lines_and_can_be_resumed(generate, whole, tmp_path):
     out = tmp_path / "out"
     result = generate(out, preexec_fn=room_for_999_bytes)
@@ -197,6 +202,7 @@ def test_a_full_disk_leaves_whole_lines_and_can_be_resumed(generate, whole, tmp_
     assert "already holds all 13" in generate(out).stderr
 
 
+@pytest.mark.slow
 def test_an_output_that_is_not_this_jobs_is_left_alone(generate, source, whole, tmp_path):
     out = tmp_path / "out"
     out.write_bytes(whole[:-9])
@@ -212,6 +218,7 @@ def test_an_output_that_is_not_this_jobs_is_left_alone(generate, source, whole, 
     assert_refused(generate(source), "both the input and the output")
 
 
+@pytest.mark.slow
 def test_a_prompt_that_cannot_run_is_found_before_any_work(generate, tmp_path):
     (tmp_path / "in.txt").write_text("short\n\n" + "long " * 50)
     result = generate(tmp_path / "out", "--max-model-len", 32, prompts=tmp_path / "in.txt")

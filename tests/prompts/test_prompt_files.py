@@ -209,6 +209,7 @@ def test_a_damaged_file_is_read_or_refused(save, name, place, patch, encoding):
     read_or_refuse(save(name, data[:place] + patch + data[place + 1 :]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ['{"prompt": %s}', '{"id": %s, "text": "a"}', '{"a": [%s]}'])
 def test_nesting_of_any_depth_is_read_or_refused(save, form):
     limit = sys.getrecursionlimit()

@@ -56,6 +56,7 @@ def uninterrupted(tiny_model, tmp_path_factory):
     return contents(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interruption_leaves_nothing(tiny_model, tmp_path, number):
     result = signalled(number, WRITING, tiny_model, "-o", tmp_path / "out")
@@ -82,6 +83,7 @@ cli.main()
     assert (result.returncode, result.stderr) == (130, b"qspec: interrupted\n")
 
 
+@pytest.mark.slow
 def test_the_next_run_clears_what_a_killed_one_left(tiny_model, tmp_path):
     arguments = (tiny_model, "-o", tmp_path / "out", "--calibration-tokens", 64)
     assert signalled(signal.SIGKILL, WRITING, *arguments).returncode == -signal.SIGKILL
@@ -97,6 +99,7 @@ def test_a_file_put_beside_the_progress_outlives_it(tmp_path):
     assert contents(folder.path) == {"log.txt": b"mine"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [(), GPTQ])
 def test_a_full_disk_leaves_nothing(tiny_model, tmp_path, options):
     out = tmp_path / "out"
@@ -105,6 +108,7 @@ def test_a_full_disk_leaves_nothing(tiny_model, tmp_path, options):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_gptq_resumes_after_a_full_disk(tiny_model, tmp_path, uninterrupted):
     arguments = ("quantize", tiny_model, "-o", tmp_path / "out", *GPTQ)
     assert_refused(qspec(*arguments, preexec_fn=room_for(1_000_000)), "out.gptq-resume")
@@ -113,6 +117,7 @@ def test_gptq_resumes_after_a_full_disk(tiny_model, tmp_path, uninterrupted):
     assert contents(tmp_path / "out") == uninterrupted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_gptq_resumes_to_the_same_bytes(tiny_model, tmp_path, uninterrupted, number):
     arguments = (tiny_model, "-o", tmp_path / "out", *GPTQ)
@@ -135,6 +140,7 @@ def edited(model, folder, name, change):
     return folder
 
 
+@pytest.mark.slow
 def test_gptq_never_resumes_from_what_does_not_match(tiny_model, tmp_path):
     out, kept = ("-o", tmp_path / "out", *GPTQ), tmp_path / "out.gptq-resume"
     signalled(signal.SIGINT, ROUNDING, tiny_model, *out)
@@ -152,6 +158,7 @@ def test_gptq_never_resumes_from_what_does_not_match(tiny_model, tmp_path):
     assert_refused(qspec("quantize", tiny_model, *out), "damaged", "streams.npz")
 
 
+@pytest.mark.slow
 def test_a_folder_of_the_users_is_not_taken_for_progress(tiny_model, tmp_path):
     (tmp_path / "out.gptq-resume").mkdir()
     (tmp_path / "out.gptq-resume/notes.txt").write_text("mine")
@@ -159,6 +166,7 @@ def test_a_folder_of_the_users_is_not_taken_for_progress(tiny_model, tmp_path):
     assert contents(tmp_path / "out.gptq-resume") == {"notes.txt": b"mine"}
 
 
+@pytest.mark.slow
 def test_weights_that_are_not_finite_are_named(tiny_model, tmp_path):
     name = "model.layers.1.mlp.up_proj"
     broken = edited(tiny_model, tmp_path / "model", f"{name}.weight", lambda w: w * np.inf)

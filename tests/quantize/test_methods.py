@@ -48,6 +48,7 @@ def error_against_transformers(original, folder):
     return relative_error(logits(open_model(str(folder)), tokens), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gptq", [False, True])
 @pytest.mark.parametrize("method", METHODS)
 def test_drafts_change_nothing(checkpoint, method, gptq):
@@ -62,6 +63,7 @@ def test_drafts_change_nothing(checkpoint, method, gptq):
     assert 0 < llm.stats().accepted < llm.stats().drafted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_gptq_is_closer_to_transformers_in_the_same_bytes(tiny_model, checkpoint, method):
     folders = [checkpoint(method, gptq) for gptq in (False, True)]
@@ -70,6 +72,7 @@ def test_gptq_is_closer_to_transformers_in_the_same_bytes(tiny_model, checkpoint
     assert len({(folder / "weights-00001.safetensors").stat().st_size for folder in folders}) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_gptq_on_pytorch_tensors_is_as_close_as_on_numpy(tiny_model, checkpoint, method):
     folders = [checkpoint(method, True), checkpoint(method, True, Device(torch, "cpu"))]
@@ -97,6 +100,7 @@ def test_atom_keeps_the_outlier_channels_at_8_bits(tmp_path):
     assert set(loud) <= set(matrix.permutation[96:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "config"),
     [("qwen2", {}), ("qwen3", {"head_dim": 32}), ("phi3", {}), ("mistral", {"sliding_window": 9})],
@@ -111,6 +115,7 @@ def test_gptq_helps_other_families(tmp_path, family, config):
     assert errors[1] < errors[0] < 0.35
 
 
+@pytest.mark.slow
 def test_the_real_model_stays_close_to_its_16_bit_self():
     # Its first token has activations 20,000 times the usual, which calibration must allow for.
     text = (
@@ -127,6 +132,7 @@ def test_the_real_model_stays_close_to_its_16_bit_self():
     assert (exact.exp() * (exact - rounded)).sum(1).mean() < 0.14
 
 
+@pytest.mark.slow
 def test_a_calibration_file_gives_the_same_checkpoint_however_it_was_saved(tiny_model, tmp_path):
     paragraphs = builtin_text().split("\n\n")[:2]
     files = {
@@ -144,6 +150,7 @@ def test_a_calibration_file_gives_the_same_checkpoint_however_it_was_saved(tiny_
     assert prints[0] == prints[1] == prints[2] != prints[3]
 
 
+@pytest.mark.slow
 def test_conversations_are_calibrated_through_the_template(tiny_model, tmp_path):
     chat = [{"role": "user", "content": UNSEEN}, {"role": "assistant", "content": "Seven."}]
     quantize(open_model(str(tiny_model)), tmp_path, QuantizeOptions(calibration=[chat]))
@@ -151,6 +158,7 @@ def test_conversations_are_calibrated_through_the_template(tiny_model, tmp_path)
     assert open_model(str(tmp_path)).quantization["calibration_tokens"] == len(expected)
 
 
+@pytest.mark.slow
 def test_a_broken_chat_template_does_not_stop_quantizing(tiny_model, tmp_path):
     source = open_model(str(tiny_model))
     tokens = []
