@@ -145,6 +145,13 @@ def two_machines(folder):
         yield one, other
 
 
+def stop(process):
+    """Ends what `Machine.start` began, and gives its status. `nsenter` passes no signal on."""
+    (command,) = psutil.Process(process.pid).children()
+    command.terminate()
+    return process.wait(120)
+
+
 def _enter(namespace):
     if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), CLONE_NEWNET):
         raise OSError(ctypes.get_errno(), "setns failed")

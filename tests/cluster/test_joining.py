@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import openai
@@ -13,11 +14,12 @@ import pytest
 import yaml
 from cluster.processes import replicas
 from server.harness import Client, free_port, wait_until
-from support import COUNT, assert_refused, greedy, qspec
+from support import COUNT, SMOL, assert_refused, greedy, qspec
 
 from qspec_llm import LLM, InputError, ModelError
 from qspec_llm.api.loading import cached_checkpoint, load_model, open_model
 from qspec_llm.backends import cpu
+from qspec_llm.core import machine
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.prompts.prompt_files import read_prompts
 from qspec_llm.quantize.pipeline import QuantizeOptions, quantize
@@ -42,6 +44,13 @@ def address(cache):
         yield ray.get_runtime_context().gcs_address
 
 
+def shared(model, **options):
+    from qspec_llm.cluster.model import SharedModel
+
+    options = EngineOptions(**{"threads": 1} | options)
+    return SharedModel.of(str(model), load_model(str(model)), options)
+
+
 def test_a_file_of_prompts_gets_what_one_process_gives(address, tiny_model, tmp_path):
     prompts, one, many = (tmp_path / name for name in ("prompts.txt", "one", "many"))
     prompts.write_text("".join(f"Prompt {n} caf\u00e9\n" for n in range(50)))
@@ -57,11 +66,9 @@ def test_a_file_of_prompts_gets_what_one_process_gives(address, tiny_model, tmp_
 
 def test_a_prompt_that_cannot_run_is_found_on_a_replica(address, tiny_model, tmp_path):
     from qspec_llm.cluster.batch import ClusterAnswerer
-    from qspec_llm.cluster.model import SharedModel
 
     (tmp_path / "in.txt").write_text("short\n" + "long " * 50)
-    name, options = str(tiny_model), EngineOptions(threads=1, max_model_len=32)
-    answerer = ClusterAnswerer(SharedModel.of(name, load_model(name), options), greedy(), 2)
+    answerer = ClusterAnswerer(shared(tiny_model, max_model_len=32), greedy(), 2)
     with pytest.raises(InputError, match=r"^line 2: .* max_model_len \(32\)$"):
         answerer.check(read_prompts(tmp_path / "in.txt", None))
 
@@ -102,41 +109,61 @@ def test_each_replica_gets_its_share_or_the_error_says_what_is_short(address, mo
 
 
 def test_a_machine_without_the_checkpoint_gets_a_copy(address, tiny_model, tmp_path, monkeypatch):
-    from qspec_llm.cluster.model import SharedModel
-
-    name, options = str(tiny_model), EngineOptions(threads=1)
-    model = SharedModel.of(name, load_model(name), options)
-    assert model.source.local_folder() == cached_checkpoint(name).resolve()
+    model = shared(tiny_model)
+    assert model.source.local_folder() == cached_checkpoint(str(tiny_model)).resolve()
     monkeypatch.setenv("QSPEC_CACHE", str(tmp_path))
     copy = str(model.source.fetch())
     assert Path(copy).parent == tmp_path
-    assert SharedModel.of(copy, load_model(copy), options).load()[1] == model.load()[1]
+    assert shared(copy).load()[1] == model.load()[1]
 
-    gone = type(model.source)(tmp_path / "gone", "0", model.source.node)
+    gone = replace(model.source, folder=tmp_path / "gone", fingerprint="0")
     with pytest.raises(ModelError, match=r"cannot copy .*gone"):
         gone.local_folder()
 
 
 def test_other_weights_have_another_identity(address, tiny_model, tmp_path):
-    from qspec_llm.cluster.model import SharedModel
-
     quantize(open_model(str(tiny_model)), tmp_path / "q", QuantizeOptions(group_size=32))
-    first, second = (
-        SharedModel.of(name, load_model(name), EngineOptions(threads=1)).load()[1].split(",")
-        for name in map(str, (tiny_model, tmp_path / "q"))
-    )
+    first, second = (shared(name).load()[1].split(",") for name in (tiny_model, tmp_path / "q"))
     assert first[0] != second[0] and first[1:] == second[1:]
 
 
-def test_threads_and_drafts_are_no_part_of_an_identity(address, tiny_model):
+def test_threads_and_drafts_are_no_part_of_an_identity(address, tiny_model, tiny_draft_model):
+    (plain, first), (drafting, second) = (
+        shared(tiny_model, **options).load()
+        for options in ({"draft": "off"}, {"threads": 2, "draft_model": tiny_draft_model})
+    )
+    assert plain.draft_backend is None and drafting.draft_backend.program.layers == 1
+    assert first == second
+
+
+def test_a_draft_models_cache_counts_in_a_replicas_share(
+    address, tiny_model, tiny_draft_model, monkeypatch
+):
+    models = [shared(tiny_model, draft_model=name) for name in (None, tiny_draft_model)]
+    monkeypatch.setattr(machine, "usable_cores", lambda: 4)
+    monkeypatch.setattr(machine, "free_memory", lambda: 48 << 20)
+    # One core of four gets 6 MiB, and each layer keeps 256 bytes of a token.
+    tokens = [model.load()[0].kv_cache_tokens for model in models]
+    assert tokens == [(6 << 20) // (layers * 256) for layers in (2, 3)]
+
+
+def test_a_draft_model_with_another_tokenizer_is_refused_before_any_replica(address, tiny_model):
+    with pytest.raises(ModelError, match=f"draft model {SMOL} has another tokenizer"):
+        shared(tiny_model, draft_model=SMOL)
+    assert shared(tiny_model, draft_model=SMOL, draft="lookup").draft_source is None
+
+
+def test_replicas_get_settings_that_the_checkpoint_does_not_hold(address, tiny_model):
     from qspec_llm.cluster.model import SharedModel
 
-    name = str(tiny_model)
-    first, second = (
-        SharedModel.of(name, load_model(name), options).load()[1]
-        for options in (EngineOptions(threads=1, draft="off"), EngineOptions(threads=2, draft="a4"))
+    stored = load_model(str(tiny_model))
+    corrected = replace(
+        stored,
+        config={**stored.config, "max_position_embeddings": 96},
+        text=replace(stored.text, eos_token_ids=(1, 7)),
     )
-    assert first == second
+    loaded = SharedModel.of(str(tiny_model), corrected, EngineOptions()).source.load()
+    assert (loaded.config, loaded.text) == (corrected.config, corrected.text)
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,13 @@
 """A head and a worker on machines of their own, started as docs/deployment.md says."""
 
 import contextlib
+import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
-from cluster.machines import ADDRESSES, RAY_PORT, two_machines
+from cluster.machines import ADDRESSES, RAY_PORT, stop, two_machines
 from server.harness import Server, joined, wait_until
 from support import SMOL, assert_refused, qspec
 
@@ -23,6 +23,13 @@ PATIENT = {
     "RAY_gcs_rpc_server_reconnect_timeout_s": "1000",
 }
 """Ray never gives the worker up, so the front must notice by itself, and the worker can return."""
+HOLD_HEADS_CORE = f"""
+import ray, signal
+ray.init("{HEAD}")
+assert ray.util.placement_group([{{"CPU": 1, "node:{ADDRESSES[0]}": 1}}]).wait(120)
+print("Holding", flush=True)
+signal.pause()
+"""
 STORIES = [f"Story number {number}: Once upon a time," for number in range(6)]
 SAMPLING = {"temperature": 0.8, "seed": 1, "logprobs": 0}
 TOKENS = 160
@@ -30,9 +37,9 @@ TOKENS = 160
 
 
 @pytest.fixture(scope="module")
-def machines(cache, tiny_model, tmp_path_factory):
+def machines(cache, tiny_model, tiny_draft_model, tmp_path_factory):
     with two_machines(tmp_path_factory.mktemp("machines")) as (head, worker):
-        for models in (cache, tiny_model):
+        for models in (cache, tiny_model, tiny_draft_model):
             worker.hide(models)
         head.start_ray("--head", "--include-dashboard=false", "--no-monitor", **PATIENT)
         worker.start_ray(f"--address={HEAD}", **PATIENT)
@@ -48,10 +55,18 @@ def serving(machine, model, *flags):
         server = Server(process, log, None)
         with server.client:
             yield server
-    (front,) = psutil.Process(process.pid).children()
-    front.terminate()
-    assert process.wait(120) == 0
+    assert stop(process) == 0
     assert "Traceback" not in server.log()
+
+
+@contextlib.contextmanager
+def busy(head):
+    """Or the head might finish a short job before the worker has begun."""
+    log = head.folder / "other-work.log"
+    process = head.start(sys.executable, "-c", HOLD_HEADS_CORE, log=log)
+    wait_until(lambda: "Holding" in log.read_text(), 120)
+    yield
+    stop(process)
 
 
 def story(server, prompt, tokens=TOKENS, started=lambda: None):
@@ -86,7 +101,9 @@ def test_cutting_the_cable_in_mid_stream_changes_no_answer(machines, smol_off):
     head, worker = machines
     expected = stories_of_one_engine(smol_off)
     limits = ("--max-model-len", 512, "--max-num-seqs", len(STORIES))
-    with serving(head, cached_checkpoint(SMOL), *limits) as server:
+    model = cached_checkpoint(SMOL)
+    drafts = ("--draft-model", model, "--draft", "model", "--spec-tokens", 1)
+    with serving(head, model, *limits, *drafts) as server:
         for machine in machines:
             assert machine.listening() - {"127.0.0.1"} == {machine.address}
         stories(server, tokens=1)
@@ -99,6 +116,7 @@ def test_cutting_the_cable_in_mid_stream_changes_no_answer(machines, smol_off):
         worker.plug(True)
         wait_until(lambda: replicas_reporting(server) == 2, 120)
         assert 0 < server.metric("num_failovers_total") < len(STORIES)
+        assert server.metric("spec_decode_num_accepted_tokens_total") > 0
         server.wait_until_idle()
 
         # Now the worker has no stream, and so nothing tells the front that it is gone.
@@ -109,16 +127,22 @@ def test_cutting_the_cable_in_mid_stream_changes_no_answer(machines, smol_off):
         wait_until(lambda: replicas_reporting(server) == 2, 120)
 
 
-def test_a_file_is_shared_with_a_machine_that_lacks_the_model(machines, tiny_model, tmp_path):
+def test_the_worker_answers_a_file_with_models_that_the_head_quantized(
+    machines, tiny_model, tiny_draft_model, tmp_path
+):
     head, worker = machines
     prompts, one, many = (tmp_path / name for name in ("prompts.txt", "one", "many"))
     prompts.write_text("".join(f"Prompt {number}\n" for number in range(40)))
     command = ("generate", tiny_model, "-i", prompts, "--max-tokens", 12, "--max-num-seqs", 2)
-    qspec(*command, "-o", one)
-    copies = set(worker.cache.glob("copy-*/"))
-    head.run(*QSPEC, *command, "-o", many, "--replicas", 2, "--ray-address", "auto")
+    qspec(*command, "-o", one, "--draft", "off")
+    before = set(worker.cache.glob("*/"))
+    command += ("--draft-model", tiny_draft_model, "--draft", "model", "--spec-tokens", 2)
+    with busy(head):
+        result = head.run(*QSPEC, *command, "-o", many, "--replicas", 1, "--ray-address", "auto")
     assert many.read_bytes() == one.read_bytes()
-    assert len(set(worker.cache.glob("copy-*/")) - copies) == 1
+    assert re.search(r"acceptance \d+%", result.stderr), result.stderr
+    added = set(worker.cache.glob("*/")) - before
+    assert [folder.name.startswith("copy-") for folder in added] == [True, True]
 
 
 def test_a_wrong_token_is_named_as_the_cause(machines, tiny_model):

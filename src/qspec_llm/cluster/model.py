@@ -10,6 +10,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from qspec_llm.api.engines import load_draft_model
 from qspec_llm.api.loading import cached_checkpoint, load_model
 from qspec_llm.backends import Backend, cpu
 from qspec_llm.checkpoint.reader import is_checkpoint
@@ -21,12 +22,16 @@ from qspec_llm.core.options import EngineOptions
 from qspec_llm.engine.cache_size import CACHE_SHARE
 from qspec_llm.engine.loop import Engine
 from qspec_llm.models import build_program
+from qspec_llm.text.vocabulary import check_same_tokens
+
+Source = str | Shipment
+"""A name, for a model that each machine can load as it is."""
 
 
 @dataclass(frozen=True)
 class SharedModel:
-    source: str | Shipment
-    """A name, for a model that each machine can load as it is."""
+    source: Source
+    draft_source: Source | None
     options: EngineOptions
     vocab: int
     max_model_len: int
@@ -34,23 +39,25 @@ class SharedModel:
     @classmethod
     def of(cls, model: str, assets: ModelAssets, options: EngineOptions) -> Self:
         """`assets` come from `load_model`, which has quantized the model if it had to."""
-        source: str | Shipment = model
-        cached, path = cached_checkpoint(model, options.revision), Path(model).expanduser()
-        if cached.exists():
-            source = Shipment.of(cached)
-        elif path.exists():
-            source = Shipment.of(path) if is_checkpoint(path) else str(path.resolve())
+        source, draft_source = _source(model, options.revision, assets), None
+        if options.draft_model and (draft_model := load_draft_model(options)):
+            check_same_tokens(assets, draft_model)
+            draft_source = _source(options.draft_model, None, draft_model)
         # An engine left to itself would fit this to its own free memory, and they must all agree.
         program = build_program(assets.config, options.max_model_len)
         longest = options.max_model_len or program.max_positions
-        return cls(source, replace(options, max_model_len=longest), program.vocab, longest)
+        options = replace(options, max_model_len=longest)
+        return cls(source, draft_source, options, program.vocab, longest)
 
     def load(self) -> tuple[Engine, str]:
-        """The engine and its identity. Engines with one identity give the same tokens."""
-        source = self.source if isinstance(self.source, str) else self.source.local_folder()
-        assets = load_model(str(source), self.options.revision)
-        weights = _Hashed(assets.weights)
-        engine = Engine.load(replace(assets, weights=weights), self._sized(assets))
+        """The engine and its identity. Engines with one identity give the same tokens.
+
+        Drafts change no token, so the draft model is no part of it.
+        """
+        assets = _load(self.source, self.options.revision)
+        draft_model = None if self.draft_source is None else _load(self.draft_source, None)
+        weights, options = _Hashed(assets.weights), self._sized(assets, draft_model)
+        engine = Engine.load(replace(assets, weights=weights), options, draft_model)
         text = assets.text and vars(assets.text)
         weights.digest.update(json.dumps([assets.config, text], sort_keys=True).encode())
         longest = min(engine.max_model_len, engine.kv_cache_tokens + 1)
@@ -59,16 +66,30 @@ class SharedModel:
             f"on {_kernels(engine.backend)} with QSpec {metadata.version('qspec-llm')}"
         )
 
-    def _sized(self, assets: ModelAssets) -> EngineOptions:
+    def _sized(self, *models: ModelAssets | None) -> EngineOptions:
         """Replicas that share a machine's cores share its memory in the same way."""
         options, longest = self.options, self.max_model_len
         if options.kv_cache_tokens or options.device == "cuda":
             return options
         share = CACHE_SHARE * min((options.threads or 1) / machine.usable_cores(), 1)
-        fitting = share * machine.free_memory() / build_program(assets.config).kv_bytes_per_token
+        per_token = sum(build_program(model.config).kv_bytes_per_token for model in models if model)
+        fitting = share * machine.free_memory() / per_token
         if fitting < longest:
             return options  # The engine tries its own larger share, or says what is missing.
         return replace(options, kv_cache_tokens=int(min(fitting, options.max_num_seqs * longest)))
+
+
+def _source(model: str, revision: str | None, assets: ModelAssets) -> Source:
+    cached, path = cached_checkpoint(model, revision), Path(model).expanduser()
+    if cached.exists():
+        return Shipment.of(cached, assets)
+    if not path.exists():
+        return model
+    return Shipment.of(path, assets) if is_checkpoint(path) else str(path.resolve())
+
+
+def _load(source: Source, revision: str | None) -> ModelAssets:
+    return load_model(source, revision) if isinstance(source, str) else source.load()
 
 
 def _kernels(backend: Backend) -> str:

@@ -1,18 +1,19 @@
 """Brings a checkpoint from the machine that made it to the others, so that it is made once."""
 
 import shutil
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import ray
 from filelock import FileLock
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from qspec_llm.api.loading import cache_folder
+from qspec_llm.api.loading import cache_folder, load_model
 from qspec_llm.checkpoint import format as layout
 from qspec_llm.checkpoint.reader import read_description
+from qspec_llm.core.assets import ModelAssets, TextAssets
 from qspec_llm.core.errors import ModelError
 
 PART_BYTES = 16 << 20
@@ -24,11 +25,18 @@ class Shipment:
     folder: Path
     fingerprint: str
     node: str
+    config: Mapping[str, Any]
+    text: TextAssets | None
+    """These two as the sender has them. It may have corrected them from the model's own files."""
 
     @classmethod
-    def of(cls, folder: Path) -> Self:
+    def of(cls, folder: Path, assets: ModelAssets) -> Self:
         node = ray.get_runtime_context().get_node_id()
-        return cls(folder.resolve(), read_description(folder)["fingerprint"], node)
+        fingerprint = read_description(folder)["fingerprint"]
+        return cls(folder.resolve(), fingerprint, node, assets.config, assets.text)
+
+    def load(self) -> ModelAssets:
+        return replace(load_model(str(self.local_folder())), config=self.config, text=self.text)
 
     def local_folder(self) -> Path:
         return self.folder if self._is_in(self.folder) else self.fetch()
