@@ -12,6 +12,7 @@ from server.harness import joined, serve
 from support import PARIS
 
 from qspec_llm.core.assets import TextAssets
+from qspec_llm.core.options import EngineOptions
 from qspec_llm.server.bodies import ChatBody
 from qspec_llm.server.chat import ChatWriter
 from qspec_llm.server.served import ServedModel
@@ -213,7 +214,7 @@ def test_a_stop_string_passes_over_the_reasoning(servers):
 def test_the_grammar_holds_whether_or_not_tags_are_tokens(request, folder):
     source = (request.getfixturevalue(folder) / "tokenizer.json").read_text()
     tokenizer = Tokenizer(TextAssets(source, TEMPLATES["hermes"], {"eos_token": "</s>"}))
-    model = ServedModel("m", tokenizer, 448, 2048)
+    model = ServedModel("m", tokenizer, 448, 2048, EngineOptions())
     strict = {"type": "function", "function": WEATHER["function"] | {"strict": True}}
     call = f"<tool_call>\n{CALL}\n</tool_call>"
 

@@ -49,7 +49,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Continues a string, a list of strings, or lists of token ids."""
         listed = _prompt_list(prompts)
-        pairs = zip(map(self._encode, listed), _params_list(params, len(listed)), strict=True)
+        pairs = zip(map(self._encode, listed), self._params_list(params, len(listed)), strict=True)
         results = self._driver.complete([self._ask(*pair) for pair in pairs])
         for result, prompt in zip(results, listed, strict=True):
             result.prompt = prompt if isinstance(prompt, str) else None
@@ -77,7 +77,7 @@ class LLM:
             variables=chat_template_kwargs or {},
         )
         turns = list(map(self._chat(chat_template).turn, map(conversation, conversations)))
-        pairs = zip(turns, _params_list(params, len(turns)), strict=True)
+        pairs = zip(turns, self._params_list(params, len(turns)), strict=True)
         results = self._driver.complete([self._ask_reply(*pair) for pair in pairs])
         for result, turn in zip(results, turns, strict=True):
             for output in result.outputs:
@@ -99,7 +99,7 @@ class LLM:
     ) -> Generator[Piece, None, None]:
         """Yields an answer as it is made. Closing the generator cancels it."""
         given: Any = prompt_or_messages
-        (chosen,) = _params_list(params, 1)
+        (chosen,) = self._params_list(params, 1)
         if not (isinstance(given, list | tuple) and given and isinstance(given[0], Mapping)):
             if tools or chat_template or add_generation_prompt or continue_final_message:
                 raise InputError("the options of a conversation need messages, not a plain prompt")
@@ -113,6 +113,10 @@ class LLM:
         )
         turn = self._chat(chat_template).turn(conversation)
         return _with_parts(self._pieces(self._ask_reply(turn, chosen)), turn, chosen.n)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What a call without `params` uses."""
+        return SamplingParams(**self._engine.options.sampling_defaults(self._tokenizer.assets))
 
     def stats(self) -> Stats:
         return self._engine.stats()
@@ -137,10 +141,13 @@ class LLM:
             raise InputError(f"chat_template must be Jinja text or a Path, got {template!r:.80}")
         return self._chats(template)
 
+    def _params_list(self, params: object, count: int) -> list[SamplingParams]:
+        return _params_list(self.get_default_sampling_params() if params is None else params, count)
+
     def _encode(self, prompt: object) -> list[int]:
         if isinstance(prompt, str):
             # A tokenizer that adds an opening token would hide that there is nothing to continue.
-            return self._tokenizer.encode(prompt) if prompt else []
+            return self._tokenizer.encode_prompt(prompt) if prompt else []
         if not isinstance(prompt, Iterable) or isinstance(prompt, bytes | Mapping):
             raise InputError(
                 f"a prompt must be a string or a list of token ids, got {prompt!r:.80}"
@@ -148,6 +155,7 @@ class LLM:
         return list(prompt)
 
     def _ask(self, prompt: list[int], params: SamplingParams) -> Ask:
+        self._tokenizer.check_biases(params.logit_bias or {}, self._engine.backend.program.vocab)
         form = params.structured_outputs
         return Ask(prompt, params, None if form is None else self._grammars.constraint(form))
 
@@ -178,8 +186,8 @@ def _prompt_list(prompts: Any) -> list[Any]:
 
 
 def _params_list(params: object, count: int) -> list[SamplingParams]:
-    if params is None or isinstance(params, SamplingParams):
-        return [params or SamplingParams()] * count
+    if isinstance(params, SamplingParams):
+        return [params] * count
     if not isinstance(params, Sequence) or not all(isinstance(p, SamplingParams) for p in params):
         raise InputError(f"params must be a SamplingParams or a list of them, got {params!r:.80}")
     if len(params) != count:

@@ -19,9 +19,11 @@ class PromptWriter:
     def __init__(self, tokenizer: Tokenizer, abilities: Abilities) -> None:
         self._tokenizer, self._abilities = tokenizer, abilities
 
-    def write(self, material: Material, continued: bool) -> tuple[str, list[int]]:
+    def write(
+        self, material: Material, continued: bool, limit: int | None = None
+    ) -> tuple[str, list[int]]:
         """If `continued`, the prompt ends inside the final message."""
-        self._tokenizer.check_length(sum(len(m["content"]) for m in material.messages))
+        self._check_size(material, limit)
         # A template that never ends is found here, before each probe has waited for it in turn.
         with contextlib.suppress(TemplateRefusal):
             self._abilities.render(material)
@@ -33,7 +35,17 @@ class PromptWriter:
             other = self._render(cautious, layout, continued)
             if control.count(other) < control.count(text):
                 text = other
-        return control.unmarked(text), control.encode(text)
+        return control.unmarked(text), control.encode(text, limit)
+
+    def _check_size(self, material: Material, limit: int | None) -> None:
+        """Before any rendering, which copies the conversation several times."""
+        tokenizer, messages = self._tokenizer, material.messages
+        tokenizer.check_length(sum(len(m["content"]) for m in messages), "messages")
+        tokenizer.check_length(_characters(material.tools), "tools")
+        tokenizer.check_length(_characters(material.variables), "chat_template_kwargs")
+        # A template may leave out an assistant's reasoning, but nothing that the others said.
+        said = "".join(m["content"] for m in messages if m["role"] != "assistant")
+        tokenizer.check_fits(said, limit, "messages")
 
     @cached_property
     def _reply_tags(self) -> tuple[str, ...]:
@@ -111,6 +123,14 @@ class PromptWriter:
             message = "the chat template leaves out the final message, so it cannot be continued"
             raise ConversationError(message, "continue_final_message")
         return text if rest.startswith(" ") else text.rstrip()
+
+
+def _characters(value: object) -> int:
+    if isinstance(value, Mapping):
+        return _characters(list(value.items()))
+    if isinstance(value, list | tuple):
+        return sum(map(_characters, value))
+    return len(value) if isinstance(value, str) else 0
 
 
 def _is_tag(token: str) -> bool:

@@ -63,11 +63,12 @@ class Chat:
         """The prompt alone. The options are the other fields of `Conversation`."""
         return self.turn(Conversation(messages, **options)).prompt
 
-    def turn(self, conversation: Conversation) -> Turn:
+    def turn(self, conversation: Conversation, limit: int | None = None) -> Turn:
+        """A prompt of far more than `limit` tokens, by default max_model_len, is refused."""
         try:
             material = self._material(conversation)
             calling = self._calling(conversation)
-            text, prompt = self._writer.write(material, conversation.continue_final_message)
+            text, prompt = self._writer.write(material, conversation.continue_final_message, limit)
         except RecursionError:
             raise ConversationError("the conversation nests too deeply", "messages") from None
         thinking, final = None, material.messages[-1]

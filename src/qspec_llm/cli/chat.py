@@ -11,6 +11,7 @@ from qspec_llm.cli.answer import stream_answer
 from qspec_llm.cli.flags import Model, SamplingFlags, with_flags
 from qspec_llm.core.errors import InputError
 from qspec_llm.core.options import EngineOptions
+from qspec_llm.core.params import SamplingParams
 
 HELP = "Ctrl-C stops an answer, /reset starts again, /exit or Ctrl-D leaves."
 
@@ -27,7 +28,7 @@ def chat(
     llm = LLM(model, **vars(options))
     opening: list[Message] = [] if system is None else [{"role": "system", "content": system}]
     # Never iterated: it only finds a missing template before the user has typed anything.
-    llm.stream([*opening, {"role": "user", "content": "Hello"}]).close()
+    llm.stream([*opening, {"role": "user", "content": "Hello"}], SamplingParams()).close()
     messages, interactive = opening, sys.stdin.isatty()
     if interactive:
         with contextlib.suppress(ImportError):

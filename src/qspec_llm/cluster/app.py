@@ -65,7 +65,8 @@ class Service:
 
     def served_model(self) -> ServedModel:
         longest = self.model.max_model_len
-        return ServedModel(self.name, Tokenizer(self.text, longest), self.model.vocab, longest)
+        tokenizer = Tokenizer(self.text, longest)
+        return ServedModel(self.name, tokenizer, self.model.vocab, longest, self.model.options)
 
     def host(self, replicas: DeploymentHandle[Any]) -> ClusterHost:
         return ClusterHost(replicas, self.name, self.server.replica_timeout)

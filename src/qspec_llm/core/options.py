@@ -6,10 +6,12 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from qspec_llm.core import checks
+from qspec_llm.core.assets import TextAssets
 from qspec_llm.core.errors import InputError
 
 DEVICES = ("auto", "cpu", "cuda", "reference")
 PRECISIONS = {"w4a16": 16, "w4a8": 8, "w4a4": 4}
+GENERATION_CONFIGS = ("auto", "vllm")
 MAX_SPEC_TOKENS = 32
 DRAFTS = ("a4", "a8", "sparse", "lookup", "model")
 
@@ -62,6 +64,9 @@ class EngineOptions:
     revision: str | None = option(None, "The branch, tag or commit of a hub model.")
     kv_cache_tokens: int | None = option(None, "The cache's size. By default, from free memory.")
     threads: int | None = option(None, "By default, one for each core that may be used.")
+    generation_config: str = option(
+        "auto", "Sampling settings that a request leaves out: auto, the model's; vllm, neutral."
+    )
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
@@ -79,7 +84,12 @@ class EngineOptions:
         """With `auto`, `spec_tokens` is only the most."""
         return self.spec_tokens is not None and not self.draft_spec.auto
 
+    def sampling_defaults(self, text: TextAssets) -> dict[str, Any]:
+        """Keywords of SamplingParams, for the settings that a caller leaves out."""
+        return dict(text.sampling_defaults) if self.generation_config == "auto" else {}
+
     def __post_init__(self) -> None:
+        checks.one_of("generation_config", self.generation_config, GENERATION_CONFIGS)
         checks.one_of("device", self.device, DEVICES)
         checks.one_of("precision", self.precision, PRECISIONS)
         self._check_draft_model()

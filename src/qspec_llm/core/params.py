@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from qspec_llm.core import checks
 from qspec_llm.core.errors import InputError
@@ -13,6 +13,36 @@ MAX_LOGPROBS = 1024
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
 MAX_SCHEMA_DEPTH = 64
+MAX_COUNT = 2**31 - 1
+
+
+class Range(NamedTuple):
+    low: float
+    high: float
+    above: bool = False
+    """`low` itself is refused."""
+
+
+INTEGER_RANGES = {
+    "max_tokens": (0, MAX_COUNT),
+    "min_tokens": (0, 2**30),
+    "top_k": (-1, MAX_COUNT),
+    "seed": (-(2**63), 2**64 - 1),
+    "n": (1, MAX_CHOICES),
+    "logprobs": (0, MAX_LOGPROBS),
+    "prompt_logprobs": (0, MAX_LOGPROBS),
+    "prompt_logprobs_start": (0, MAX_COUNT),
+}
+NUMBER_RANGES = {
+    "temperature": Range(0, 1e4),
+    "top_p": Range(0, 1, above=True),
+    "min_p": Range(0, 1),
+    "presence_penalty": Range(-2, 2),
+    "frequency_penalty": Range(-2, 2),
+    "repetition_penalty": Range(1e-3, 1e3),
+}
+BIAS_RANGE = Range(-100, 100)
+MAY_BE_NONE = ("max_tokens", "seed", "logprobs", "prompt_logprobs")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,27 +108,12 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
-        for name, low, high, optional in (
-            # No tokens at all make sense only when the prompt is what gets scored.
-            ("max_tokens", 1 if self.prompt_logprobs is None else 0, 2**31 - 1, True),
-            ("min_tokens", 0, 2**30, False),
-            ("top_k", -1, 2**31 - 1, False),
-            ("seed", -(2**63), 2**64 - 1, True),
-            ("n", 1, MAX_CHOICES, False),
-            ("logprobs", 0, MAX_LOGPROBS, True),
-            ("prompt_logprobs", 0, MAX_LOGPROBS, True),
-            ("prompt_logprobs_start", 0, 2**31 - 1, False),
-        ):
-            if not optional or getattr(self, name) is not None:
+        for name, (low, high) in INTEGER_RANGES.items():
+            if name == "max_tokens" and self.prompt_logprobs is None:
+                low = 1  # No tokens at all make sense only when the prompt is what gets scored.
+            if name not in MAY_BE_NONE or getattr(self, name) is not None:
                 self._set(name, checks.integer(name, getattr(self, name), low, high))
-        for name, least, most, above in (
-            ("temperature", 0, 1e4, False),
-            ("top_p", 0, 1, True),
-            ("min_p", 0, 1, False),
-            ("presence_penalty", -2, 2, False),
-            ("frequency_penalty", -2, 2, False),
-            ("repetition_penalty", 1e-3, 1e3, False),
-        ):
+        for name, (least, most, above) in NUMBER_RANGES.items():
             self._set(name, checks.number(name, getattr(self, name), least, most, above=above))
         for name in ("ignore_eos", "skip_special_tokens", "draft"):
             checks.flag(name, getattr(self, name))
@@ -176,7 +191,7 @@ def _biases(biases: object) -> dict[int, float] | None:
         raise InputError(f"logit_bias must map token ids to numbers, got {biases!r:.80}")
     return {
         checks.integer("a logit_bias token id", token, 0): checks.number(
-            "a logit_bias value", bias, -100, 100
+            "a logit_bias value", bias, BIAS_RANGE.low, BIAS_RANGE.high
         )
         for token, bias in biases.items()
     }

@@ -46,6 +46,11 @@ class Generation:
         ends = set(params.stop_token_ids or ())
         if tokenizer and not params.ignore_eos:
             ends |= {token for token in tokenizer.eos_token_ids if 0 <= token < vocab}
+        biases, id_limit = dict(params.logit_bias or {}), vocab
+        if tokenizer:
+            used = tokenizer.used_ids
+            id_limit = min(used.limit, vocab)
+            biases |= {hole: -math.inf for hole in used.holes if hole < vocab}
         stream = hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest()
         sampling = Sampling(
             temperature=params.temperature if params.temperature >= MIN_TEMPERATURE else 0.0,
@@ -57,9 +62,10 @@ class Generation:
             frequency_penalty=params.frequency_penalty,
             repetition_penalty=params.repetition_penalty,
             prompt_length=len(prompt),
-            logit_bias=tuple((params.logit_bias or {}).items()),
+            logit_bias=tuple(biases.items()),
             banned=tuple(ends) if params.min_tokens else (),
             banned_until=len(prompt) + params.min_tokens,
+            id_limit=id_limit,
         )
         self.sequence = Sequence(
             list(prompt),

@@ -1,5 +1,6 @@
 """The routes."""
 
+import asyncio
 import base64
 import hashlib
 import re
@@ -13,7 +14,13 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from qspec_llm.server.answer import Answer
-from qspec_llm.server.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from qspec_llm.server.bodies import (
+    MAX_TOKENIZED,
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    TokenizeBody,
+)
 from qspec_llm.server.chat import ChatWriter, conversation_of
 from qspec_llm.server.completions import CompletionWriter, detokenize
 from qspec_llm.server.errors import ApiError
@@ -47,6 +54,7 @@ def build_app(model: ServedModel, host: Host, api_key: str | None = None) -> Fas
         redoc_url=None,
         responses={"4XX": {"model": ErrorBody}, "5XX": {"model": ErrorBody}},
     )
+    app.state.large_body = asyncio.Lock()
     app.router.route_class = LimitedRoute
     app.add_middleware(Guard, api_key=api_key)
     for kind in (HTTPException, RequestValidationError):
@@ -85,13 +93,16 @@ def build_app(model: ServedModel, host: Host, api_key: str | None = None) -> Fas
     @app.post("/tokenize")
     def tokenize(body: TokenizeBody) -> Response:
         model.check_name(body.model)
+        limit = max(MAX_TOKENIZED, 2 * model.max_model_len)
         if body.messages and body.prompt is None:
-            ids = model.chat.turn(conversation_of(body.messages, body)).prompt
+            ids = model.chat.turn(conversation_of(body.messages, body), limit).prompt
             if body.add_special_tokens:
                 ids = model.tokenizer.with_special_tokens(ids)
         elif body.prompt is not None and not body.messages:
             special = body.add_special_tokens is not False
-            ids = model.tokenizer.encode(body.prompt, add_special_tokens=special)
+            ids = model.tokenizer.encode_prompt(
+                body.prompt, add_special_tokens=special, limit=limit
+            )
         else:
             raise ApiError(400, "give either prompt or messages")
         return JSONResponse(

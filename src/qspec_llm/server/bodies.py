@@ -5,7 +5,14 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from qspec_llm.core.params import MAX_STOP_LENGTH, MAX_STOPS
+from qspec_llm.core.params import (
+    BIAS_RANGE,
+    INTEGER_RANGES,
+    MAX_COUNT,
+    MAX_STOP_LENGTH,
+    MAX_STOPS,
+    NUMBER_RANGES,
+)
 
 MAX_N = 128
 MAX_TOP_LOGPROBS = 20
@@ -15,15 +22,27 @@ MAX_MESSAGES = 16384
 MAX_BIASES = 16384
 MAX_STOP_IDS = 1024
 MAX_DETOKENIZED = 1 << 18
+MAX_TOKENIZED = 1 << 17
+"""Or twice max_model_len, if that is more: clients count a prompt to learn how much to cut."""
 MAX_FIELDS = 128
 
-Count = Annotated[int, Field(ge=0, lt=2**31)]
-TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
-Share = Annotated[float, Field(ge=0, le=1)]
+
+def _ranged(name: str, most: int | None = None) -> Any:
+    """The range that SamplingParams gives this field, or the server's narrower one.
+
+    The low end is always taken: OpenAI's clients send a top_p of 0 to mean greedy.
+    """
+    low, high, *_ = INTEGER_RANGES.get(name) or NUMBER_RANGES[name]
+    return Field(ge=low, le=most or high)
+
+
+TokenId = Annotated[int, Field(ge=0, le=MAX_COUNT)]
+MaxTokens = Annotated[int, _ranged("max_tokens")]
+TopCount = Annotated[int, _ranged("logprobs", MAX_TOP_LOGPROBS)]
+Bias = Annotated[float, Field(ge=BIAS_RANGE.low, le=BIAS_RANGE.high)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 # Without fail_fast, a long list of the wrong type costs an error for each member.
-TokenIds = Annotated[list[Count], Field(fail_fast=True)]
+TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
 Object = dict[str, Any]
 
@@ -153,21 +172,21 @@ class GenerationBody(ModelBody):
         "include_stop_str_in_output": False,
         "use_beam_search": False,
     }
-    max_tokens: Count | None = None
-    min_tokens: Count | None = None
-    temperature: Annotated[float, Field(ge=0)] | None = None
-    top_p: Share | None = None
-    top_k: Annotated[int, Field(ge=-1)] | None = None
-    min_p: Share | None = None
-    seed: int | None = None
-    n: Annotated[int, Field(ge=1, le=MAX_N)] | None = None
+    max_tokens: MaxTokens | None = None
+    min_tokens: Annotated[int, _ranged("min_tokens")] | None = None
+    temperature: Annotated[float, _ranged("temperature")] | None = None
+    top_p: Annotated[float, _ranged("top_p")] | None = None
+    top_k: Annotated[int, _ranged("top_k")] | None = None
+    min_p: Annotated[float, _ranged("min_p")] | None = None
+    seed: Annotated[int, _ranged("seed")] | None = None
+    n: Annotated[int, _ranged("n", MAX_N)] | None = None
     stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS)] | None = None
     stop_token_ids: Annotated[TokenIds, Field(max_length=MAX_STOP_IDS)] | None = None
     ignore_eos: bool | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
-    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
-    logit_bias: Annotated[dict[str, float], Field(max_length=MAX_BIASES)] | None = None
+    presence_penalty: Annotated[float, _ranged("presence_penalty")] | None = None
+    frequency_penalty: Annotated[float, _ranged("frequency_penalty")] | None = None
+    repetition_penalty: Annotated[float, _ranged("repetition_penalty")] | None = None
+    logit_bias: Annotated[dict[str, Bias], Field(max_length=MAX_BIASES)] | None = None
     skip_special_tokens: bool | None = None
     draft: bool | None = Field(None, description="False keeps this request out of drafting.")
     response_format: ResponseFormat | None = None
@@ -195,7 +214,7 @@ class TemplateFields(Body):
 
 class ChatBody(GenerationBody, TemplateFields):
     messages: Messages
-    max_completion_tokens: Count | None = None
+    max_completion_tokens: MaxTokens | None = None
     logprobs: bool | None = None
     top_logprobs: TopCount | None = None
     tool_choice: Literal["none", "auto", "required"] | Tool | None = None

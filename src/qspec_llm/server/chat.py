@@ -9,7 +9,7 @@ from qspec_llm.core.results import TokenLogprobs
 from qspec_llm.server.bodies import ChatBody, Message, TemplateFields, Tool
 from qspec_llm.server.errors import ApiError
 from qspec_llm.server.host import Update
-from qspec_llm.server.jobs import answer_form, build_job, sampling_params
+from qspec_llm.server.jobs import answer_form, build_job, check_prompt, sampling_params
 from qspec_llm.server.served import ServedModel
 from qspec_llm.server.writer import Json, Writer, finite
 
@@ -45,12 +45,14 @@ class ChatWriter(Writer):
         )
         limit = body.max_completion_tokens
         asked = sampling_params(
+            model,
             body,
             max_tokens=body.max_tokens if limit is None else limit,
             logprobs=(body.top_logprobs or 0) if body.logprobs else None,
             structured_outputs=answer_form(body),
         )
         turn = model.chat.turn(conversation)
+        check_prompt(model, turn.prompt, asked, "messages")
         job = build_job(model, [turn.prompt], turn.params(asked, model.grammars))
         super().__init__(model, body, job)
         self._replies = defaultdict[int, ReplyReader](turn.reader)
@@ -72,8 +74,10 @@ class ChatWriter(Writer):
             ]
         choice: Json = {"delta" if self.stream else "message": message, "logprobs": None}
         if piece.logprobs is not None:
-            entries = map(self._logprobs, piece.token_ids, piece.logprobs)
-            choice["logprobs"] = {"content": list(entries), "refusal": None}
+            # Made as they are encoded, since as objects they take ten times the room.
+            scored = zip(piece.token_ids, piece.logprobs, strict=True)
+            entries = (self._logprobs(token, scores) for token, scores in scored)
+            choice["logprobs"] = {"content": entries, "refusal": None}
         if piece.finish_reason == "stop" and reply.calls:
             choice["finish_reason"] = "tool_calls"
         return choice

@@ -10,7 +10,7 @@ from qspec_llm.core.results import TokenLogprobs
 from qspec_llm.server.bodies import CompletionBody
 from qspec_llm.server.errors import ApiError
 from qspec_llm.server.host import Update
-from qspec_llm.server.jobs import answer_form, build_job, sampling_params
+from qspec_llm.server.jobs import answer_form, build_job, check_prompt, sampling_params
 from qspec_llm.server.served import ServedModel
 from qspec_llm.server.writer import Json, Writer, finite
 
@@ -28,26 +28,27 @@ class CompletionWriter(Writer):
         prompts: list[str | list[int]] = given if many else [given]
         if not all(prompts):
             raise ApiError(400, "the prompt is empty", "prompt")
-        special = body.add_special_tokens is not False
-        ids = [
-            model.tokenizer.encode(p, add_special_tokens=special) if isinstance(p, str) else p
-            for p in prompts
-        ]
-        echoed = sum(map(len, ids)) * (body.n or 1) * (1 + (body.logprobs or 0))
-        if body.echo and echoed > MAX_ECHOED:
-            message = f"echo would return {echoed} tokens; the limit is {MAX_ECHOED}"
-            raise ApiError(400, message, "echo")
-        max_tokens = DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens
         # The engine takes a request for no tokens only as one to score the prompt.
-        scored = body.echo and (body.logprobs is not None or max_tokens == 0)
+        scored = body.echo and (body.logprobs is not None or body.max_tokens == 0)
         params = sampling_params(
+            model,
             body,
-            max_tokens=max_tokens,
+            max_tokens=body.max_tokens,
             logprobs=body.logprobs,
             prompt_logprobs=(body.logprobs or 0) if scored else None,
             structured_outputs=answer_form(body),
         )
-        super().__init__(model, body, build_job(model, ids, params))
+        special, ids = body.add_special_tokens is not False, []
+        for prompt in prompts:
+            if isinstance(prompt, str):
+                prompt = model.tokenizer.encode_prompt(prompt, add_special_tokens=special)
+            check_prompt(model, prompt, params, "prompt")
+            ids.append(prompt)
+        echoed = sum(map(len, ids)) * params.n * (1 + (body.logprobs or 0))
+        if body.echo and echoed > MAX_ECHOED:
+            message = f"echo would return {echoed} tokens; the limit is {MAX_ECHOED}"
+            raise ApiError(400, message, "echo")
+        super().__init__(model, body, build_job(model, ids, params, DEFAULT_MAX_TOKENS))
         self._echoes = (
             [p if isinstance(p, str) else detokenize(model, p) for p in prompts]
             if body.echo
@@ -74,10 +75,11 @@ class CompletionWriter(Writer):
             "token_logprobs": [
                 s and finite(s[token].logprob) for token, s in zip(ids, scores, strict=True)
             ],
-            "top_logprobs": [
+            # Made as they are encoded, since as objects they take several times the room.
+            "top_logprobs": (
                 s and {name(token): finite(entry.logprob) for token, entry in s.items()}
                 for s in scores
-            ],
+            ),
             "text_offset": offsets + counter.of(piece.token_ids),
         }
         return choice

@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 SWITCH_SECONDS = 0.001
 """The longest that the engine waits for the GIL after a pass. Python's 5 ms is a whole pass."""
+MAX_BACKLOG = 4096
+"""Updates that wait for a slow reader. Later ones are joined by choice, in a tenth of the room."""
 
 
 @dataclass(eq=False)
@@ -31,6 +33,7 @@ class _Ticket:
     constraint: Callable[[], Constraint] | None
     unfinished: int
     updates: list[Update] = field(default_factory=list)
+    overflow: dict[int, Update] = field(default_factory=dict)
     error: ApiError | None = None
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     start: float = field(default_factory=time.perf_counter)
@@ -39,6 +42,21 @@ class _Ticket:
     lengths: dict[int, int] = field(default_factory=dict)
 
     requests: list[RequestOutput] = field(default_factory=list)
+
+    def put(self, update: Update) -> None:
+        if len(self.updates) < MAX_BACKLOG:
+            self.updates.append(update)
+        else:
+            if earlier := self.overflow.get(update.index):
+                update.follow(earlier)
+            self.overflow[update.index] = update
+        self.changed.set()
+
+    def take(self) -> list[Update]:
+        updates = [*self.updates, *self.overflow.values()]
+        self.updates, self.overflow = [], {}
+        self.changed.clear()
+        return updates
 
 
 @dataclass
@@ -81,9 +99,7 @@ class EngineHost:
             # Updates pile up in the ticket while a reader is slow, and the engine goes on.
             while ticket.unfinished or ticket.changed.is_set():
                 await ticket.changed.wait()
-                ticket.changed.clear()
-                updates, ticket.updates = ticket.updates, []
-                if updates:
+                if updates := ticket.take():
                     yield updates
             if ticket.error:
                 raise ticket.error
@@ -143,9 +159,8 @@ class EngineHost:
             if isinstance(update, ApiError):
                 self._end(ticket, update)
             elif ticket.unfinished:
-                ticket.updates.append(update)
-                ticket.changed.set()
                 self._measure(ticket, update, now)
+                ticket.put(update)
                 if update.piece.finish_reason:
                     self._count_off(ticket, 1)
 

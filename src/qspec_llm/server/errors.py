@@ -9,9 +9,11 @@ from starlette.responses import JSONResponse
 
 from qspec_llm.chat.conversation import ConversationError
 from qspec_llm.core.errors import QSpecError
+from qspec_llm.text.tokenizer import PromptTooLong
 
 log = logging.getLogger(__name__)
 
+TOO_LONG = "context_length_exceeded"
 TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
@@ -37,6 +39,9 @@ class ApiError(HTTPException):
         if isinstance(error, ConversationError):
             code = "unsupported_parameter" if error.unsupported else None
             return cls(400, str(error), error.field, code)
+        if isinstance(error, PromptTooLong):
+            message = f"This model's maximum context length is exceeded: {error}"
+            return cls(400, message, error.field, TOO_LONG)
         if isinstance(error, QSpecError):
             return cls(400, str(error))
         log.error("A request failed", exc_info=error)

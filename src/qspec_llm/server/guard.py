@@ -1,6 +1,8 @@
 """What every request passes through: the key, the limits on its body, and the log."""
 
+import asyncio
 import logging
+import re
 import secrets
 import time
 from collections.abc import Callable, Coroutine
@@ -20,7 +22,11 @@ from qspec_llm.server.errors import ApiError
 log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 8 << 20
+LARGE_BODY_BYTES = 64 << 10
+"""Larger ones are parsed and tokenized one at a time, since that takes a hundred times the room."""
 MAX_JSON_DEPTH = 128
+MAX_JSON_CONTAINERS = 1 << 18
+JSON_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 OPEN_PATHS = ("/", "/health", "/metrics", "/openapi.json")
 LOG_NOTES = "qspec.log_notes"
 """The key, in a request's scope, of what its log line should add."""
@@ -87,19 +93,10 @@ class LimitedRequest(Request):
         return self._body
 
     async def json(self) -> Any:
-        too_deep = ApiError(400, f"the body nests deeper than the limit of {MAX_JSON_DEPTH} levels")
         body = await self.body()
-        try:
-            # Unlike Python's parser, this one refuses NaN and halves of surrogate pairs.
-            value = from_json(body, allow_inf_nan=False)
-        except ValueError as error:
-            if "recursion limit" in str(error):
-                raise too_deep from None
-            raise ApiError(400, f"the body is not valid JSON: {error}") from None
-        brackets = body.count(b"[") + body.count(b"{")
-        if brackets > MAX_JSON_DEPTH and nests_deeper(value, MAX_JSON_DEPTH):
-            raise too_deep
-        return value
+        return (
+            await asyncio.to_thread(_parse, body) if len(body) > LARGE_BODY_BYTES else _parse(body)
+        )
 
 
 class LimitedRoute(APIRoute):
@@ -107,9 +104,39 @@ class LimitedRoute(APIRoute):
         handler = super().get_route_handler()
 
         async def limited(request: Request) -> Response:
-            return await handler(LimitedRequest(request.scope, request.receive))
+            request = LimitedRequest(request.scope, request.receive)
+            if request.method != "POST" or len(await request.body()) <= LARGE_BODY_BYTES:
+                return await handler(request)
+            async with request.app.state.large_body:  # Not held while the answer is made.
+                return await handler(request)
 
         return limited
+
+
+def _parse(body: bytes) -> Any:
+    brackets = _brackets(body)
+    # Most may be in strings, which takes longer to tell.
+    if (
+        brackets > MAX_JSON_CONTAINERS
+        and _brackets(JSON_STRING.sub(b"", body)) > MAX_JSON_CONTAINERS
+    ):
+        message = f"the body has more than the limit of {MAX_JSON_CONTAINERS} arrays and objects"
+        raise ApiError(400, message)
+    too_deep = f"the body nests deeper than the limit of {MAX_JSON_DEPTH} levels"
+    try:
+        # Unlike Python's parser, this one refuses NaN and halves of surrogate pairs.
+        value = from_json(body, allow_inf_nan=False)
+    except ValueError as error:
+        if "recursion limit" in str(error):
+            raise ApiError(400, too_deep) from None
+        raise ApiError(400, f"the body is not valid JSON: {error}") from None
+    if brackets > MAX_JSON_DEPTH and nests_deeper(value, MAX_JSON_DEPTH):
+        raise ApiError(400, too_deep)
+    return value
+
+
+def _brackets(body: bytes) -> int:
+    return body.count(b"[") + body.count(b"{")
 
 
 def _check_size(size: int) -> None:

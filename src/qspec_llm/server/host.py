@@ -43,6 +43,20 @@ class Update:
     prompt_logprobs: list[TokenLogprobs | None] | None
     """Only with a choice's first piece."""
 
+    def follow(self, earlier: "Update") -> None:
+        """Takes in the update before this one of the same choice, which is then spent."""
+        piece, more = earlier.piece, self.piece
+        piece.text += more.text
+        piece.token_ids += more.token_ids
+        piece.token_texts += more.token_texts
+        if piece.token_texts and not more.token_texts:
+            piece.token_texts[-1] += more.text
+        piece.sources += more.sources
+        if piece.logprobs is not None:
+            piece.logprobs += more.logprobs or ()
+        piece.finish_reason = more.finish_reason
+        self.piece, self.prompt_logprobs = piece, earlier.prompt_logprobs
+
 
 class Host(Protocol):
     def generate(self, job: Job) -> AsyncGenerator[list[Update], None]:

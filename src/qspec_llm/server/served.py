@@ -2,12 +2,15 @@
 
 import contextlib
 import time
+from dataclasses import replace
 from typing import Self
 
 from llguidance import LLTokenizer
 
 from qspec_llm.chat.turns import Chat
 from qspec_llm.core.errors import ModelError
+from qspec_llm.core.options import EngineOptions
+from qspec_llm.core.rows import PAGE_TOKENS, pages_for
 from qspec_llm.engine.loop import Engine
 from qspec_llm.server.errors import ApiError
 from qspec_llm.text.grammar import Grammars
@@ -15,21 +18,36 @@ from qspec_llm.text.tokenizer import Tokenizer
 
 
 class ServedModel:
-    def __init__(self, name: str, tokenizer: Tokenizer, vocab: int, max_model_len: int) -> None:
+    def __init__(
+        self,
+        name: str,
+        tokenizer: Tokenizer,
+        vocab: int,
+        max_model_len: int,
+        options: EngineOptions,
+    ) -> None:
         self.name, self.tokenizer = name, tokenizer
         self.vocab, self.max_model_len = vocab, max_model_len
+        self.sampling_defaults = options.sampling_defaults(tokenizer.assets)
+        # The last token of an answer is never written to the cache.
+        cached = pages_for(options.kv_cache_tokens or max_model_len) * PAGE_TOKENS
+        self.max_length = min(max_model_len, cached + 1)
+        """Of a prompt and its answer, in both the context and the cache."""
         self.created = int(time.time())
         self.chat = Chat(tokenizer)
         self.grammars = Grammars(tokenizer, vocab)
         self._tokens: LLTokenizer | None = None
+        # Both are built now, since that holds the GIL and would stall every stream.
+        _ = tokenizer.used_ids
         with contextlib.suppress(ModelError):
-            # Built now, since building it holds the GIL and would stall every stream.
             self._tokens = self.grammars.tokens
 
     @classmethod
     def of(cls, name: str, engine: Engine) -> Self:
         assert engine.tokenizer is not None
-        return cls(name, engine.tokenizer, engine.backend.program.vocab, engine.max_model_len)
+        vocab = engine.backend.program.vocab
+        options = replace(engine.options, kv_cache_tokens=engine.kv_cache_tokens)
+        return cls(name, engine.tokenizer, vocab, engine.max_model_len, options)
 
     def check_name(self, name: str | None) -> None:
         if name and name != self.name:

@@ -61,8 +61,7 @@ class Writer(ABC):
     def gather(self, updates: list[Update]) -> None:
         for update in updates:
             if earlier := self._record(update):
-                _append(earlier.piece, update.piece)
-                update.piece, update.prompt_logprobs = earlier.piece, earlier.prompt_logprobs
+                update.follow(earlier)
 
     def whole(self) -> Json:
         choices = [self._choice(self._latest[index], True) for index in sorted(self._latest)]
@@ -110,15 +109,6 @@ class Writer(ABC):
 
 def finite(logprob: float) -> float:
     return max(logprob, LEAST_LOGPROB) if math.isfinite(logprob) else LEAST_LOGPROB
-
-
-def _append(piece: Piece, more: Piece) -> None:
-    piece.text += more.text
-    piece.token_ids += more.token_ids
-    piece.sources += more.sources
-    if piece.logprobs is not None:
-        piece.logprobs += more.logprobs or ()
-    piece.finish_reason = more.finish_reason
 
 
 def _by_token(update: Update) -> list[Update]:

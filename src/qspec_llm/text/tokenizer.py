@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import tokenizers
 
@@ -12,6 +13,28 @@ MAX_CHARACTERS_PER_TOKEN = 128
 """No prompt averages more, so longer text is refused without the cost of tokenizing it."""
 SHORT_TEXT = 4096
 """Characters that take about a millisecond to tokenize."""
+WINDOW = 16384
+"""Characters that are counted at a time. Tokenizing takes over a hundred bytes for each."""
+MAX_VOCAB = 1 << 20
+"""A config may name any number as an end token."""
+TOKENS_PER_CUT = 64
+"""More than a text gains from being cut in the middle of a token."""
+
+
+class PromptTooLong(InputError):
+    """Found before the prompt was tokenized whole."""
+
+    def __init__(self, message: str, field: str = "prompt") -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class UsedIds(NamedTuple):
+    """The ids that have text or end a text. An embedding often has rows for more."""
+
+    limit: int
+    holes: frozenset[int]
+    """The ids below `limit` that are not used."""
 
 
 class Tokenizer:
@@ -38,12 +61,55 @@ class Tokenizer:
         added = self._inner.get_added_tokens_decoder().values()
         return frozenset(token.content for token in added if token.special)
 
-    def check_length(self, characters: int) -> None:
+    def tokens(self) -> dict[int, str]:
+        """Every token by its id, as the vocabulary spells it."""
+        # By id, since two ids may have one spelling.
+        ids = range(max(self._inner.get_vocab().values(), default=-1) + 1)
+        return {i: token for i in ids if (token := self._inner.id_to_token(i)) is not None}
+
+    @cached_property
+    def used_ids(self) -> UsedIds:
+        # GGUF fills each spare row of the embedding with a token such as [PAD151665].
+        used = {index for index, token in self.tokens().items() if token != f"[PAD{index}]"}
+        used |= {token for token in self.eos_token_ids if 0 <= token < MAX_VOCAB}
+        limit = max(used, default=0) + 1
+        return UsedIds(limit, frozenset(range(limit)) - used)
+
+    def check_biases(self, biases: Mapping[int, float], vocab: int) -> None:
+        """Refuses those that can have no effect. The engine refuses ids outside `vocab`."""
+        used = self.used_ids
+        for token, bias in biases.items():
+            if bias > 0 and (used.limit <= token < vocab or token in used.holes):
+                raise InputError(
+                    f"logit_bias favours the id {token}, which is never chosen: "
+                    "the tokenizer has no text for it"
+                )
+
+    def check_length(self, characters: int, field: str = "prompt") -> None:
         if self._max_tokens and characters > self._max_tokens * MAX_CHARACTERS_PER_TOKEN:
-            raise InputError(
-                f"the prompt has {characters} characters, far more than fit in max_model_len "
-                f"({self._max_tokens} tokens)"
+            raise PromptTooLong(
+                f"there are {characters} characters in the {field}, far more than fit in "
+                f"max_model_len ({self._max_tokens} tokens)",
+                field,
             )
+
+    def check_fits(self, text: str, limit: int | None = None, field: str = "prompt") -> None:
+        """Refuses text of clearly more than `limit` tokens, by default max_model_len.
+
+        It reads no further than the limit, and holds one window at a time.
+        """
+        self.check_length(len(text), field)
+        self.check_text(text)
+        most = limit or self._max_tokens
+        if most is None or len(text) <= WINDOW:
+            return
+        count = 0
+        for start in range(0, len(text), WINDOW):
+            count += len(_ids(self._inner, text[start : start + WINDOW], False)) - TOKENS_PER_CUT
+            if count > most:
+                name = "the limit" if limit else "max_model_len"
+                message = f"there are over {count} tokens in the {field}; {name} is {most}"
+                raise PromptTooLong(message, field)
 
     def check_text(self, text: str) -> None:
         self.check_length(len(text))
@@ -54,6 +120,13 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         self.check_text(text)
+        return _ids(self._inner, text, add_special_tokens)
+
+    def encode_prompt(
+        self, text: str, *, add_special_tokens: bool = True, limit: int | None = None
+    ) -> list[int]:
+        """`encode` for a caller's text, which `check_fits` may refuse first."""
+        self.check_fits(text, limit)
         return _ids(self._inner, text, add_special_tokens)
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:

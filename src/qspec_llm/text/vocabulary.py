@@ -2,7 +2,7 @@
 
 import re
 
-from qspec_llm.core.assets import ModelAssets, TextAssets
+from qspec_llm.core.assets import ModelAssets
 from qspec_llm.core.errors import ModelError
 from qspec_llm.text.tokenizer import Tokenizer
 
@@ -16,7 +16,7 @@ def check_same_tokens(model: ModelAssets, draft_model: ModelAssets) -> None:
         return  # Random weights, for timing.
     if model.text.tokenizer_json == draft_model.text.tokenizer_json:
         return
-    ours, theirs = _tokens(model.text), _tokens(draft_model.text)
+    ours, theirs = Tokenizer(model.text).tokens(), Tokenizer(draft_model.text).tokens()
     for index in sorted(ours.keys() | theirs.keys()):
         pair = ours.get(index), theirs.get(index)
         if pair[0] != pair[1] and not all(map(_is_padding, pair)):
@@ -25,10 +25,6 @@ def check_same_tokens(model: ModelAssets, draft_model: ModelAssets) -> None:
                 f"the draft model {draft_model.name} has another tokenizer than {model.name}: "
                 f"token {index} is {first} in the model and {second} in the draft model"
             )
-
-
-def _tokens(text: TextAssets) -> dict[int, str]:
-    return {index: token for token, index in Tokenizer(text)._inner.get_vocab().items()}
 
 
 def _is_padding(token: str | None) -> bool:

@@ -1,0 +1,187 @@
+"""Oversized prompts and answers, and the model's own sampling settings."""
+
+import json
+import shutil
+
+import pytest
+from server.harness import serve
+from support import PARIS
+from transformers import AutoTokenizer
+
+from qspec_llm import LLM, InputError, SamplingParams
+from qspec_llm.api.loading import load_model
+from qspec_llm.chat.turns import Chat
+from qspec_llm.core.options import EngineOptions
+from qspec_llm.core.results import Logprob, Piece
+from qspec_llm.quantize.pipeline import builtin_text
+from qspec_llm.server import engine_host
+from qspec_llm.server.bodies import ChatBody
+from qspec_llm.server.chat import ChatWriter
+from qspec_llm.server.errors import ApiError
+from qspec_llm.server.host import Update
+from qspec_llm.server.served import ServedModel
+from qspec_llm.text import tokenizer as tokenizer_module
+from qspec_llm.text.tokenizer import WINDOW, PromptTooLong, Tokenizer
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+LONG = (builtin_text() * 200)[:1_000_000]
+ASKED = [{"role": "user", "content": LONG}]
+TOOLS = [{"type": "function", "function": {"name": "f", "description": LONG}}]
+
+
+@pytest.fixture(scope="module")
+def text(tiny_model):
+    return load_model(str(tiny_model)).text
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "field"),
+    [
+        (TEXT, {"prompt": LONG}, "prompt"),
+        (TEXT, {"prompt": ["a", LONG[:999], LONG]}, "prompt"),
+        (CHAT, {"messages": ASKED}, "messages"),
+        (CHAT, {"messages": PARIS, "tools": TOOLS, "tool_choice": "none"}, "tools"),
+        ("/tokenize", {"prompt": LONG}, "prompt"),
+        ("/tokenize", {"messages": ASKED}, "messages"),
+    ],
+    ids=["prompt", "prompts", "messages", "tools", "count prompt", "count messages"],
+)
+def test_a_long_prompt_names_the_field_and_the_limit(tiny, path, body, field):
+    status, error = tiny.send(path, body)
+    assert (status, error.code, error.param) == (400, "context_length_exceeded", field)
+    assert "64 tokens" in error.message
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda tokenizer: tokenizer.encode_prompt(LONG),
+        lambda tokenizer: tokenizer.encode_prompt("日" * 1_000_000),
+        lambda tokenizer: Chat(tokenizer).encode(ASKED),
+        lambda tokenizer: Chat(tokenizer).encode([{"role": "user", "content": "</s>" * 250_000}]),
+        lambda tokenizer: Chat(tokenizer).encode([{"role": "assistant", "content": LONG}, *PARIS]),
+        lambda tokenizer: Chat(tokenizer).encode(PARIS, tools=TOOLS),
+    ],
+)
+def test_little_of_a_long_prompt_is_tokenized(text, monkeypatch, ask):
+    read, ids = [], tokenizer_module._ids
+
+    def watched(inner, part, special):
+        read.append(len(part))
+        return ids(inner, part, special)
+
+    monkeypatch.setattr(tokenizer_module, "_ids", watched)
+    with pytest.raises(PromptTooLong, match="max_model_len is 8192"):
+        ask(Tokenizer(text, 8192))
+    assert max(read) <= WINDOW and sum(read) < len(LONG) / 10
+
+
+def test_a_long_prompt_that_just_fits_has_transformers_ids(text, tiny_model):
+    prompt = LONG[: 5 * WINDOW]
+    expected = AutoTokenizer.from_pretrained(tiny_model).encode(prompt)
+    assert Tokenizer(text, len(expected)).encode_prompt(prompt) == expected
+
+
+def test_a_prompt_that_does_not_fit_can_still_be_counted(tiny):
+    status, answer = tiny.send("/tokenize", {"prompt": LONG[:8000]})
+    assert status == 200 and answer["count"] > 10 * answer["max_model_len"]
+
+
+def test_only_brackets_outside_strings_count(tiny):
+    fields = {"prompt": "a", "max_tokens": 1}
+    assert tiny.send(TEXT, fields | {"user": '\\"{[' * 200_000})[0] == 200
+    status, error = tiny.send(TEXT, fields | {"metadata": [{}] * 300_000})
+    assert status == 400 and "262144 arrays and objects" in error.message
+
+
+def test_the_size_of_an_answer_is_bounded(text):
+    model = ServedModel("m", Tokenizer(text, 2**17), 403, 2**17, EngineOptions())
+
+    def most(**fields):
+        return ChatWriter(model, ChatBody(messages=PARIS, **fields)).job.params.max_tokens
+
+    scored = {"n": 128, "logprobs": True, "top_logprobs": 20}
+    assert most() is None and most(n=16) is None and most(logprobs=True) is None
+    assert most(max_tokens=2**31 - 1) == 2**31 - 1
+    assert most(**scored) == most(max_tokens=390, **scored) == 2**20 // (128 * 21)
+    assert most(n=128) == 2**22 // 128
+    for field, fields, limit in [
+        ("max_tokens", scored | {"max_tokens": 2000}, 2**20),
+        ("max_tokens", scored | {"max_tokens": 391, "stream": True}, 2**20),
+        ("min_tokens", scored | {"min_tokens": 2000}, 2**20),
+        ("max_tokens", {"n": 128, "max_tokens": 100_000}, 2**22),
+    ]:
+        with pytest.raises(ApiError, match=f"the limit is {limit}") as caught:
+            most(**fields)
+        assert caught.value.param == field
+
+
+def test_a_backlog_is_joined_without_loss(monkeypatch):
+    monkeypatch.setattr(engine_host, "MAX_BACKLOG", 5)
+    ticket = engine_host._Ticket(None, None, 2)
+    for token in range(100):
+        end, word = "length" if token >= 98 else None, f"{token} "
+        piece = Piece(0, 0, word, [token], ["draft"], [{token: Logprob(0)}], end, [word])
+        ticket.put(Update(token % 2, piece, 0, token, None, 0, None))
+    updates = ticket.take()
+    assert len(updates) == 7 and not ticket.take()
+    for index in (0, 1):
+        pieces = [update.piece for update in updates if update.index == index]
+        ids = list(range(index, 100, 2))
+        assert [token for piece in pieces for token in piece.token_ids] == ids
+        assert [token for piece in pieces for (token,) in piece.logprobs] == ids
+        assert "".join(piece.text for piece in pieces).split() == list(map(str, ids))
+        assert all(piece.text == "".join(piece.token_texts) for piece in pieces)
+        assert pieces[-1].finish_reason == "length"
+
+
+def test_the_schema_and_the_errors_show_the_ranges_of_sampling_params(tiny):
+    fields = tiny.send("/openapi.json")[1]["components"]["schemas"]["ChatBody"]["properties"]
+    for name in ("temperature", "min_p", "top_k", "presence_penalty", "repetition_penalty"):
+        shown = fields[name]["anyOf"][0]
+        kind = int if shown["type"] == "integer" else float
+        for end, step in ((kind(shown["minimum"]), -1), (kind(shown["maximum"]), 1)):
+            assert getattr(SamplingParams(**{name: end}), name) == end
+            with pytest.raises(InputError, match=name):
+                SamplingParams(**{name: end + step})
+            status, error = tiny.send(TEXT, {"prompt": "a", name: end + step})
+            assert (status, error.param) == (400, name)
+
+
+@pytest.fixture(scope="module")
+def opinionated(tiny_model, tmp_path_factory):
+    folder = shutil.copytree(tiny_model, tmp_path_factory.mktemp("defaults") / "model")
+    settings = {"do_sample": True, "top_k": 1, "max_new_tokens": 9}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def test_python_takes_the_models_settings_unless_given_its_own(opinionated):
+    llm = LLM(opinionated)
+    assert llm.get_default_sampling_params() == SamplingParams(top_k=1, max_tokens=9)
+    greedy = SamplingParams(temperature=0, max_tokens=9)
+    for call, prompt in ((llm.generate, "The sea"), (llm.chat, PARIS)):
+        expected = call(prompt, greedy)[0].outputs[0].token_ids
+        assert call(prompt)[0].outputs[0].token_ids == expected
+        assert [token for piece in llm.stream(prompt) for token in piece.token_ids] == expected
+        assert call(prompt, SamplingParams(seed=1))[0].outputs[0].token_ids[:9] != expected
+    neutral = LLM(opinionated, generation_config="vllm")
+    assert neutral.get_default_sampling_params() == SamplingParams()
+    with pytest.raises(InputError, match="generation_config must be one of auto, vllm"):
+        LLM(opinionated, generation_config="none")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", ["auto", "vllm"])
+def test_a_request_takes_the_models_settings_for_what_it_leaves_out(opinionated, config):
+    with serve(opinionated, "--generation-config", config, "--max-model-len", 64) as server:
+        for path, body in ((TEXT, {"prompt": "The sea"}), (CHAT, {"messages": PARIS})):
+
+            def ids(path=path, body=body, **fields):
+                answer = server.send(path, body | fields | {"return_token_ids": True})[1]
+                return answer["choices"][0]["token_ids"]
+
+            greedy = ids(temperature=0, max_tokens=9)
+            assert [ids(seed=seed) == greedy for seed in (1, 2)] == [config == "auto"] * 2
+            assert ids(seed=1, top_k=0, max_tokens=9) != greedy
+            assert len(ids(min_tokens=12, max_tokens=12)) == 12
