@@ -14,7 +14,7 @@ import xxhash
 from filelock import lock_descriptor
 
 from qspec_llm.chat.conversation import Conversation
-from qspec_llm.chat.turns import Chat
+from qspec_llm.chat.turns import Chat, Turn
 from qspec_llm.core.errors import InputError, QSpecError
 from qspec_llm.core.params import SamplingParams
 from qspec_llm.core.results import RequestOutput, Stats
@@ -49,33 +49,40 @@ class EngineAnswerer:
     def check(self, records: Sequence[PromptRecord]) -> None:
         for record in records:
             try:
-                self._engine.check(*self._request(record))
+                self._engine.check(*self._request(record)[:2])
             except InputError as error:
                 raise InputError(f"line {record.line}: {error}") from None
 
     def answers(self, records: Sequence[PromptRecord]) -> Iterator[list[RequestOutput]]:
         engine, started = self._engine, 0
-        pending: deque[RequestOutput] = deque()
+        pending: deque[tuple[RequestOutput, Turn | None]] = deque()
         while pending or started < len(records):
             # A few wait their turn, so that a sequence that ends is replaced at once.
-            room = engine.options.max_num_seqs + 1 - sum(not r.finished for r in pending)
+            room = engine.options.max_num_seqs + 1 - sum(not r.finished for r, _ in pending)
             for record in records[started : started + room]:
-                pending.append(engine.add(*self._request(record)))
+                prompt, params, turn = self._request(record)
+                pending.append((engine.add(prompt, params), turn))
                 started += 1
             engine.step()
             finished = []
-            while pending and pending[0].finished:
-                finished.append(pending.popleft())
+            while pending and pending[0][0].finished:
+                request, turn = pending.popleft()
+                if turn is not None:
+                    (output,) = request.outputs
+                    parts = turn.reader().push(output.text, last=True)
+                    output.content, output.tool_calls = parts.whole_content, parts.calls
+                    output.reasoning = parts.reasoning or None
+                finished.append(request)
             yield finished
 
     def stats(self) -> Stats:
         return self._engine.stats()
 
-    def _request(self, record: PromptRecord) -> tuple[list[int], SamplingParams]:
+    def _request(self, record: PromptRecord) -> tuple[list[int], SamplingParams, Turn | None]:
         if isinstance(record.prompt, str):
-            return self._tokenizer.encode(record.prompt), self._params
+            return self._tokenizer.encode(record.prompt), self._params, None
         turn = self._chat.turn(Conversation(record.prompt))
-        return turn.prompt, turn.params(self._params, self._grammars)
+        return turn.prompt, turn.params(self._params, self._grammars), turn
 
 
 class PromptJob:
@@ -133,8 +140,10 @@ class PromptJob:
 
     def _result(self, request: RequestOutput) -> dict[str, Any]:
         (answer,) = request.outputs
+        parts = {name: getattr(answer, name) for name in ("content", "reasoning", "tool_calls")}
         return self._question(self.done) | {
             "text": answer.text,
+            **{name: part for name, part in parts.items() if part not in (None, [])},
             "finish_reason": answer.finish_reason,
             **({"error": request.error} if request.error else {}),
             "prompt_tokens": len(request.prompt_token_ids),
