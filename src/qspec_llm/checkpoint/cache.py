@@ -4,26 +4,28 @@ import hashlib
 import json
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from qspec_llm.checkpoint.files import read_json
 from qspec_llm.checkpoint.format import DESCRIPTION
-from qspec_llm.core.errors import ModelError
+from qspec_llm.checkpoint.inventory import ORIGIN, read_origin
 
-ORIGIN = "origin.json"
-"""Not part of the checkpoint. Entries made by QSpec 0.1.0 have none."""
 ENTRY_OF_PARTIAL = re.compile(r"\.(.*-[0-9a-f]{16})\.[0-9a-f]{8}\.partial")
 
 
 class CacheEntry:
-    def __init__(self, folder: Path, files: list[Path]) -> None:
-        """`files` are those of a local model. A hub model has none, since they may be deleted."""
-        self.folder, self._files = folder, files
+    def __init__(
+        self, folder: Path, files: list[Path], about: Mapping[str, str | None] | None = None
+    ) -> None:
+        """`files` are those of a local model. A hub model has none, since they may be deleted.
+
+        `about` names the `model`, `revision` and `lora`, for `qspec list`.
+        """
+        self.folder, self._files, self._about = folder, files, dict(about or {})
 
     @property
     def advice(self) -> str:
@@ -85,7 +87,7 @@ class CacheEntry:
         if self.folder.exists():
             shutil.rmtree(self.folder.rename(staging_folder(self.folder)))
         yield
-        self._record(origin)
+        self._record(origin | self._about)
 
     def _stamps(self) -> list[list[object]]:
         """A file's size and time can be set back after a change, but its ctime cannot."""
@@ -98,10 +100,7 @@ class CacheEntry:
         return description.exists() and description.stat().st_mtime_ns > touched
 
     def _origin(self) -> dict[str, Any]:
-        try:
-            return read_json(self.folder / ORIGIN)
-        except (ModelError, OSError):  # Missing, or cut short by a crash.
-            return {}
+        return read_origin(self.folder / ORIGIN)
 
     def _record(self, origin: dict[str, Any]) -> None:
         with suppress(OSError):  # A cache may be read-only.
