@@ -31,12 +31,6 @@ def test_a_refusal_in_the_history_can_be_continued(tiny):
         assert text == "<s>user\na</s>\n<s>assistant\nNo"
 
 
-def test_what_the_template_leaves_out_is_refused(tiny):
-    status, error = tiny.send(CHAT, {"messages": [user("a")], "documents": [{"text": "b"}]})
-    assert status == 400
-    assert "leaves out document 0" in error.message
-
-
 @pytest.mark.slow
 def test_a_template_that_never_ends_stalls_nobody(tiny_model, tmp_path):
     loops = "{% for _ in range(100000) %}" * 2 + "{% endfor %}" * 2

@@ -1,14 +1,19 @@
 import logging
-from typing import Annotated
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from qspec_llm.api.engines import open_engine
 from qspec_llm.cli.flags import Model, with_flags
 from qspec_llm.cluster import ClusterOptions, ray_extra
 from qspec_llm.core import checks
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.server.options import API_KEY_VARIABLE, ServerOptions, check_api_key
+
+if TYPE_CHECKING:
+    from qspec_llm.server.host import Host
+    from qspec_llm.server.served import ServedModel
 
 
 @with_flags
@@ -28,25 +33,39 @@ def serve(
     check_api_key(api_key)
 
     # Imported here to keep them out of the start-up of the other commands.
-    from qspec_llm.server.engine_host import EngineHost
     from qspec_llm.server.run import bind, run_server
-    from qspec_llm.server.served import ServedModel
 
     for package in ("qspec_llm.server", "qspec_llm.cluster"):
         logging.getLogger(package).setLevel(logging.INFO)
-    with bind(host, port) as listener:  # Before loading, so that a taken port fails at once.
-        if cluster.replicas is not None:
-            with ray_extra():
-                from qspec_llm.cluster.serving import on_replicas
-            with on_replicas(model, options, server, cluster, listener.getsockname()) as front:
-                run_server(*front, listener, api_key, server.shutdown_timeout)
-            return
-        engine = open_engine(server.load_model(model, options.revision), options)
-        served = ServedModel.of(server.served_model_name or model, engine)
-        run_server(
-            served,
-            lambda: EngineHost(engine, served.grammars, served.name, server.max_queue),
-            listener,
-            api_key,
-            server.shutdown_timeout,
-        )
+    with (
+        bind(host, port) as listener,  # Before loading, so that a taken port fails at once.
+        open_service(model, options, server, cluster, listener.getsockname()) as service,
+    ):
+        run_server(*service, listener, api_key, server)
+
+
+@contextmanager
+def open_service(
+    model: str,
+    options: EngineOptions,
+    server: ServerOptions,
+    cluster: ClusterOptions,
+    place: tuple[str, int],
+) -> Iterator[tuple["ServedModel", Callable[[], "Host"]]]:
+    """The loaded model, and what opens its host on a running loop.
+
+    `place` tells this run from the others on this machine, as an address and a port do.
+    """
+    from qspec_llm.api.engines import open_engine
+    from qspec_llm.server.engine_host import EngineHost
+    from qspec_llm.server.served import ServedModel
+
+    if cluster.replicas is not None:
+        with ray_extra():
+            from qspec_llm.cluster.serving import on_replicas
+        with on_replicas(model, options, server, cluster, place) as front:
+            yield front
+        return
+    engine = open_engine(server.load_model(model, options.revision), options)
+    served = ServedModel.of(server.served_model_name or model, engine)
+    yield served, lambda: EngineHost(engine, served.grammars, served.name, server.max_queue)

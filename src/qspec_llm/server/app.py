@@ -1,10 +1,7 @@
 """The routes."""
 
 import asyncio
-import base64
-import hashlib
-import re
-from importlib import metadata, resources
+from importlib import metadata
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -26,6 +23,7 @@ from qspec_llm.server.completions import CompletionWriter, detokenize
 from qspec_llm.server.errors import ApiError
 from qspec_llm.server.guard import Guard, LimitedRoute
 from qspec_llm.server.host import Host
+from qspec_llm.server.page import load_page
 from qspec_llm.server.served import ServedModel
 
 
@@ -66,7 +64,7 @@ def build_app(model: ServedModel, host: Host, api_key: str | None = None) -> Fas
         "owned_by": "qspec",
         "max_model_len": model.max_model_len,
     }
-    page, page_headers = _page()
+    page, page_headers = load_page()
 
     # FastAPI runs the routes that are not async on other threads, so that templates and
     # tokenizers do not hold up the loop.
@@ -137,13 +135,3 @@ def build_app(model: ServedModel, host: Host, api_key: str | None = None) -> Fas
 
 async def _error_response(_: Request, error: Exception) -> Response:
     return ApiError.of(error).response()
-
-
-def _page() -> tuple[str, dict[str, str]]:
-    """The page, and a policy that lets it run its own script and reach only this server."""
-    page = resources.files(__package__).joinpath("page.html").read_text("utf-8")
-    policy = "default-src 'none'; connect-src 'self'; img-src data:; frame-ancestors 'none'"
-    for tag, source in re.findall(r"<(script|style)>(.*?)</\1>", page, re.DOTALL):
-        digest = base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
-        policy += f"; {tag}-src 'sha256-{digest}'"
-    return page, {"Content-Security-Policy": policy}

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from qspec_llm.api.loading import load_model
-from qspec_llm.chat.template import ChatTemplate, read_template
 from qspec_llm.core import checks
-from qspec_llm.core.assets import ModelAssets
 from qspec_llm.core.errors import InputError, ModelError
 from qspec_llm.core.options import option
+
+if TYPE_CHECKING:
+    from qspec_llm.core.assets import ModelAssets
 
 API_KEY_VARIABLE = "QSPEC_API_KEY"
 
@@ -31,8 +32,12 @@ class ServerOptions:
             if not isinstance(value := getattr(self, name), str | None):
                 raise InputError(f"{name} must be a string, got {value!r:.80}")
 
-    def load_model(self, model: str, revision: str | None) -> ModelAssets:
+    def load_model(self, model: str, revision: str | None) -> "ModelAssets":
         """The model with the chosen template."""
+        # Imported here, since `qspec --help` reads these options.
+        from qspec_llm.api.loading import load_model
+        from qspec_llm.chat.template import ChatTemplate, read_template
+
         template = None if self.chat_template is None else read_template(Path(self.chat_template))
         assets = load_model(model, revision)
         if assets.text is None:

@@ -15,6 +15,7 @@ from qspec_llm.core.errors import InputError
 from qspec_llm.server.app import build_app
 from qspec_llm.server.engine_host import SWITCH_SECONDS
 from qspec_llm.server.host import Host
+from qspec_llm.server.options import ServerOptions
 from qspec_llm.server.served import ServedModel
 
 log = logging.getLogger(__name__)
@@ -61,7 +62,7 @@ def run_server(
     open_host: Callable[[], Host],
     listener: socket.socket,
     api_key: str | None,
-    shutdown_timeout: int,
+    options: ServerOptions,
 ) -> None:
     """Returns after SIGTERM or Ctrl-C, once the requests in progress have ended."""
 
@@ -75,9 +76,9 @@ def run_server(
                 log_config=None,
                 access_log=False,
                 timeout_keep_alive=KEEP_ALIVE_SECONDS,
-                timeout_graceful_shutdown=shutdown_timeout + FLUSH_SECONDS,
+                timeout_graceful_shutdown=options.shutdown_timeout + FLUSH_SECONDS,
             )
-            server = _Server(config, host, model.name, shutdown_timeout)
+            server = _Server(config, host, model.name, options.shutdown_timeout)
             # uvicorn raises the signal again when it is done, which would turn status 0 into 130.
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, server.handle_exit)
