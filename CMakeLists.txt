@@ -15,6 +15,12 @@ target_link_libraries(core PUBLIC Threads::Threads)
 # Left free to fuse multiplies and adds, the compiler would round a row differently in each tile.
 target_compile_options(core PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
 
+option(QSPEC_POSIX_ONLY "Build on Linux as for any other system" OFF)
+target_sources(core PRIVATE csrc/platform.cpp)
+if(QSPEC_POSIX_ONLY)
+  set_source_files_properties(csrc/platform.cpp PROPERTIES COMPILE_DEFINITIONS QSPEC_POSIX_ONLY)
+endif()
+
 # Only these files may use more than the base instruction set; dispatch.cpp picks one at run time.
 function(add_instruction_set name)
   target_sources(core PRIVATE csrc/isa/${name}/kernels.cpp)

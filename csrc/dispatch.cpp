@@ -2,10 +2,7 @@
 
 #include <stdexcept>
 
-#if defined(__aarch64__) && defined(__linux__)
-#include <asm/hwcap.h>
-#include <sys/auxv.h>
-#endif
+#include "platform.h"
 
 namespace qspec {
 
@@ -19,10 +16,8 @@ std::vector<const Kernels*> supported_kernels() {
     found.push_back(&kAvx512);
   // Every processor with these two also has F16C.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&kAvx2);
-#elif defined(__aarch64__) && defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&kNeon);
-#elif defined(__aarch64__) && defined(__APPLE__)
-  found.push_back(&kNeon);
+#elif defined(__aarch64__)
+  if (platform::has_arm_dot_products()) found.push_back(&kNeon);
 #endif
   found.push_back(&kPortable);
   return found;

@@ -1,6 +1,4 @@
 #pragma once
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -10,23 +8,18 @@
 #include <new>
 #include <vector>
 
+#include "platform.h"
+
 namespace qspec {
 
 constexpr size_t round_up(size_t n, size_t step) { return (n + step - 1) / step * step; }
 
-// Zeroed address space on huge pages. It takes memory only where it is written.
+// Zeroed address space, aligned for huge pages. It takes memory only where it is written.
 class Region {
  public:
-  explicit Region(size_t bytes) : bytes_(bytes + kHugePage) {
-    base_ = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE,
-                 MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (base_ == MAP_FAILED) throw std::bad_alloc();
-#ifdef MADV_HUGEPAGE
-    madvise(base_, bytes_, MADV_HUGEPAGE);
-#endif
-  }
+  explicit Region(size_t bytes) : bytes_(bytes + kHugePage), base_(platform::map_zeroed(bytes_)) {}
   Region(const Region&) = delete;
-  ~Region() { munmap(base_, bytes_); }
+  ~Region() { platform::unmap(base_, bytes_); }
   char* data() const { return reinterpret_cast<char*>(round_up(uintptr_t(base_), kHugePage)); }
 
  private:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qspec_llm.core.errors import InputError, ModelError
+from qspec_llm.core.machine import address_space_limit
 from qspec_llm.prompts.text_files import read_text_file
 
 if TYPE_CHECKING:
@@ -91,7 +92,7 @@ class _Sandbox:
     def __init__(self) -> None:
         script = Path(__file__).with_name("sandbox.py")
         self._process = subprocess.Popen(
-            [sys.executable, "-P", script, str(MAX_SECONDS), str(MAX_MEMORY)],
+            [sys.executable, "-P", script, str(MAX_SECONDS), str(address_space_limit(MAX_MEMORY))],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,

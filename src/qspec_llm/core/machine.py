@@ -1,11 +1,18 @@
-"""How many cores and how much memory this process may use."""
+"""How many cores and how much memory this process may use.
+
+This is the only Python that knows Linux from other systems. They have no affinity masks and no
+control groups, so there the whole machine counts.
+"""
 
 import os
+import resource
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
+LINUX = sys.platform == "linux"
 ROOT = Path("/")
 LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
 """Past memory.high a process is not killed, but is slowed almost to a stop."""
@@ -15,7 +22,7 @@ RECLAIMABLE = ("active_file", "inactive_file", "slab_reclaimable")
 
 def usable_cores(root: Path = ROOT) -> int:
     """Physical cores within the affinity mask, capped by any container quota."""
-    if hasattr(os, "sched_getaffinity"):
+    if LINUX:
         # Two threads on one core share its multipliers, so siblings count once.
         topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
         cores = len({_read(root / topology.format(c)) or c for c in os.sched_getaffinity(0)})
@@ -48,9 +55,17 @@ def free_memory(root: Path = ROOT) -> int:
     return max(free, 0)
 
 
+def address_space_limit(wanted: int) -> int:
+    """What a child process may set RLIMIT_AS to. macOS refuses any limit that would be of use."""
+    hard = resource.getrlimit(resource.RLIMIT_AS)[1]
+    if not LINUX:
+        return hard
+    return wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+
+
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """This process's control group and its ancestors, in both versions of the hierarchy."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in _read(root / "proc/self/cgroup").splitlines() if LINUX else ():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             mount = root / "sys/fs/cgroup" / (controller if controllers else "")

@@ -8,6 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from qspec_llm.core import machine
+
 CPU_SECONDS = 5
 WALL_SECONDS = 20
 """Far above the CPU limit, so that a busy machine does not fail a right answer."""
@@ -20,7 +22,7 @@ LAUNCHER = f"""
 import os, resource
 for kind, limit in (
     (resource.RLIMIT_CPU, {CPU_SECONDS}),
-    (resource.RLIMIT_AS, {MEMORY_BYTES}),
+    (resource.RLIMIT_AS, {machine.address_space_limit(MEMORY_BYTES)}),
     (resource.RLIMIT_FSIZE, {FILE_BYTES}),
     (resource.RLIMIT_CORE, 0),
 ):

@@ -17,7 +17,8 @@ SANITIZE = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCX
 @functools.cache
 def command(kind):
     """What runs the "sanitized" or the "arm" build."""
-    runner, settings = [], [f"-DCMAKE_CXX_FLAGS={SANITIZE}"]
+    # The installed and the Arm build use what only Linux has, so this one takes the other side.
+    runner, settings = [], [f"-DCMAKE_CXX_FLAGS={SANITIZE}", "-DQSPEC_POSIX_ONLY=ON"]
     if kind == "arm":
         runner = [program("qemu-aarch64"), "-cpu", "neoverse-n1"]
         settings = [

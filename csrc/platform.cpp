@@ -1,0 +1,50 @@
+#include "platform.h"
+
+#include <sys/mman.h>
+
+#include <new>
+
+#if defined(__linux__) && !defined(QSPEC_POSIX_ONLY)
+#define QSPEC_LINUX
+#endif
+
+#if defined(QSPEC_LINUX) && defined(__aarch64__)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
+#endif
+
+namespace qspec::platform {
+namespace {
+
+void* map(size_t bytes, int flags) {
+  flags |= MAP_PRIVATE | MAP_ANONYMOUS;
+  void* base = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
+  if (base == MAP_FAILED) throw std::bad_alloc();
+  return base;
+}
+
+}  // namespace
+
+void* map_zeroed(size_t bytes) {
+#ifdef QSPEC_LINUX
+  void* base = map(bytes, MAP_NORESERVE);
+  madvise(base, bytes, MADV_HUGEPAGE);
+  return base;
+#else
+  return map(bytes, 0);
+#endif
+}
+
+void unmap(void* base, size_t bytes) { munmap(base, bytes); }
+
+bool has_arm_dot_products() {
+#if defined(QSPEC_LINUX) && defined(__aarch64__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__APPLE__) && defined(__aarch64__)
+  return true;  // Every Mac with an Arm processor has them.
+#else
+  return false;
+#endif
+}
+
+}  // namespace qspec::platform
