@@ -95,7 +95,7 @@ def test_an_early_entry_does_not_hide_an_adapter(model):
     as_first_release(entry := entry_of(model))
     edit_json(model / "adapter_config.json", peft_type="LORA")
     entry.rename(cached_checkpoint(str(model)))
-    with pytest.raises(ModelError, match=r"adapter_config\.json"):
+    with pytest.raises(ModelError, match=r"adapter_model\.safetensors is missing"):
         load_model(str(model))
 
 

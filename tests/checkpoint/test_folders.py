@@ -139,15 +139,18 @@ def test_a_template_cannot_reach_python(folder, tmp_path):
     assert not mark.exists()
 
 
-@pytest.mark.parametrize("rest", ["a model", "nothing", "a checkpoint"])
-def test_an_adapter_is_refused_by_name(folder, tiny_model, tmp_path, rest):
+@pytest.mark.parametrize(
+    ("rest", "cause"),
+    [("a model", "is missing"), ("nothing", "no base"), ("a checkpoint", "already quantized")],
+)
+def test_an_adapter_is_never_passed_over(folder, tiny_model, tmp_path, rest, cause):
     if rest == "nothing":
         (folder := tmp_path / "alone").mkdir()
     elif rest == "a checkpoint":
         load_model(str(tiny_model))
         folder = shutil.copytree(cached_checkpoint(str(tiny_model)), tmp_path / "checkpoint")
     edit_json(folder / "adapter_config.json", peft_type="LORA", r=8)
-    with pytest.raises(ModelError, match=r"adapter_config\.json.*merge"):
+    with pytest.raises(ModelError, match=cause):
         LLM(folder)
 
 

@@ -1,14 +1,18 @@
 """Which files are fetched from a repository, and what is used of those fetched before."""
 
+import json
 import shutil
 
 import huggingface_hub
+import numpy as np
 import pytest
 from foreign_models import as_first_release, edit_json
 from huggingface_hub.utils import filter_repo_objects
+from safetensors.numpy import save_file
 
 from qspec_llm.api.loading import cached_checkpoint, load_model, locate, open_model
 from qspec_llm.core.errors import ModelError
+from qspec_llm.core.pooling import pooling_of
 from qspec_llm.quantize import pipeline
 
 NAME, COMMIT = "owner/name", "1" * 40
@@ -78,7 +82,7 @@ def test_only_data_files_are_fetched(with_model):
     [
         ("config.json", {"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ("config.json", {"quantization": {"bits": 4, "group_size": 64}}, "MLX"),
-        ("adapter_config.json", {"peft_type": "LORA"}, "adapter"),
+        ("adapter_config.json", {"peft_type": "IA3"}, "adapter"),
     ],
 )
 def test_unsupported_weights_are_not_fetched(with_model, file, fields, named):
@@ -147,3 +151,32 @@ def test_a_tag_that_matches_no_model_lists_the_files(repository):
     repository.add(*OTHERS, *COMPANIONS)
     with pytest.raises(ModelError, match=r"matches Q8_0; it has: .*m\.Q4_0\.gguf"):
         locate(f"{NAME}:Q8_0")
+
+
+def test_an_adapter_is_fetched_by_its_id(repository, tiny_model):
+    repository.add("README.md", "optimizer.pt", "checkpoint-9/adapter_model.safetensors")
+    base = {"base_model_name_or_path": str(tiny_model)}
+    edit_json(repository.remote / "adapter_config.json", peft_type="LORA", r=1, **base)
+    name = "model.layers.0.self_attn.o_proj"
+    factors = {"A": np.full((1, 128), 0.5, np.float32), "B": np.full((128, 1), 0.25, np.float32)}
+    tensors = {f"base_model.model.{name}.lora_{key}.weight": t for key, t in factors.items()}
+    save_file(tensors, repository.remote / "adapter_model.safetensors")
+
+    def matrix(*arguments):
+        return open_model(*arguments).weights.matrix(name, (128, 128)).dequantize()
+
+    for arguments in ((NAME,), (str(tiny_model), None, NAME)):
+        assert np.array_equal(matrix(*arguments), matrix(str(tiny_model)) + 1)
+        load_model(*arguments)
+    assert names_in(repository.local) == ["adapter_config.json", "adapter_model.safetensors"]
+    repository.online = False
+    shutil.rmtree(repository.cache)
+    assert load_model(NAME).quantization == load_model(str(tiny_model), None, NAME).quantization
+
+
+def test_an_embedding_models_pooling_is_fetched(with_model):
+    with_model.add("1_Pooling/config.json", "onnx/config.json")
+    modules = [{"type": "Transformer", "path": ""}, {"type": "Pooling", "path": "1_Pooling"}]
+    (with_model.remote / "modules.json").write_text(json.dumps(modules))
+    assert pooling_of(open_model(NAME).config).mode == "mean"
+    assert not (with_model.local / "onnx").exists()

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -13,24 +12,29 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from qspec_llm.api import sources
+from qspec_llm.api.sources import MODEL_FILES, local_path
 from qspec_llm.checkpoint import hub
+from qspec_llm.checkpoint.adapter_config import is_adapter
 from qspec_llm.checkpoint.cache import CacheEntry
 from qspec_llm.checkpoint.files import read_json
 from qspec_llm.checkpoint.foreign import ForeignWeights
 from qspec_llm.checkpoint.format import VERSION
-from qspec_llm.checkpoint.gguf_file import is_gguf, open_gguf, parts_of
+from qspec_llm.checkpoint.gguf_file import is_gguf, open_gguf
 from qspec_llm.checkpoint.gguf_model import gguf_config, read_gguf
 from qspec_llm.checkpoint.gguf_tokenizer import gguf_text_assets
+from qspec_llm.checkpoint.inventory import cache_folder as cache_folder
 from qspec_llm.checkpoint.packed import read_scheme
 from qspec_llm.checkpoint.random_weights import RandomWeights
 from qspec_llm.checkpoint.reader import (
+    checking,
     has_sampling_defaults,
     is_checkpoint,
     read_checkpoint,
     read_description,
 )
 from qspec_llm.checkpoint.tokenizer_files import read_text_assets
-from qspec_llm.checkpoint.transformers_folder import read_folder, read_folder_config, refuse_adapter
+from qspec_llm.checkpoint.transformers_folder import read_folder, read_folder_config
 from qspec_llm.core.assets import ModelAssets
 from qspec_llm.core.errors import ModelError
 from qspec_llm.core.matrix import Run
@@ -39,24 +43,17 @@ from qspec_llm.models import build_program, ignored_settings
 log = logging.getLogger(__name__)
 KEPT_TYPES = ("INT4", "INT8", "Q4_0", "Q4_1", "Q4_K", "Q8_0")
 """Imported matrices of any other type go to 8 bits."""
-MODEL_FILES = ("config.json", "tokenizer.json")
 
 
-def cache_folder() -> Path:
-    if chosen := os.environ.get("QSPEC_CACHE"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qspec"
-
-
-def load_model(model: str, revision: str | None = None) -> ModelAssets:
+def load_model(model: str, revision: str | None = None, lora: str | None = None) -> ModelAssets:
     """The model with quantized weights."""
-    entry = cache_entry(model, revision)
-    if not _is_current(entry, model):
-        source = open_model(model, revision)
+    entry = cache_entry(model, revision, lora)
+    if not _is_current(entry, model, revision, lora):
+        source = open_model(model, revision, lora)
         if source.quantization is not None:
             _report_conversions(source.name, source.quantization.get("tensor_types", {}))
             return source
-        _quantize_once(source, entry, revision)
+        _quantize_once(source, entry, revision, lora)
     stored = read_checkpoint(entry.folder, model, entry.advice)
     if entry.commit() and hub.commit_at_hand(model, revision) not in (None, entry.commit()):
         log.warning(
@@ -64,24 +61,29 @@ def load_model(model: str, revision: str | None = None) -> ModelAssets:
         )
     if has_sampling_defaults(entry.folder):
         return stored
-    return _read_again(stored, _local(model) or hub.at_hand(model, revision))
+    return _read_again(stored, local_path(model) or hub.at_hand(model, revision))
 
 
-def open_model(model: str, revision: str | None = None) -> ModelAssets:
+def open_model(model: str, revision: str | None = None, lora: str | None = None) -> ModelAssets:
     """The model as it is stored, quantized or not, with every header checked against its config."""
-    path = locate(model, revision)
+    base, base_revision, path, adapter = sources.find(model, revision, lora)
+    if adapter is not None:
+        _check_takes_adapter(base, path)
     if is_gguf(path):
         return _checked(read_gguf(open_gguf(path), model, _round))
     if not path.is_dir():
-        raise ModelError(f"{model} is a file; name the folder that holds the model")
+        raise ModelError(f"{base} is a file; name the folder that holds the model")
     # An unsupported architecture or format is refused before its weights are fetched.
     config = _config_at(path)
     build_program(config)
     read_scheme(config)
-    folder = _local(model) or hub.download(model, revision, hub.SMALL_FILES + hub.WEIGHT_FILES)
+    if adapter is not None:
+        sources.fetch_adapter(lora or model, None if lora else revision)
+    wanted = hub.SMALL_FILES + hub.WEIGHT_FILES
+    folder = local_path(base) or hub.download(base, base_revision, wanted)
     if is_checkpoint(folder):
         return read_checkpoint(folder, model)
-    return _checked(read_folder(folder, model, _round))
+    return _checked(read_folder(folder, model, _round, adapter))
 
 
 def read_config(model: str, revision: str | None = None) -> dict[str, object]:
@@ -90,27 +92,8 @@ def read_config(model: str, revision: str | None = None) -> dict[str, object]:
 
 
 def locate(model: str, revision: str | None = None) -> Path:
-    """A file, or a folder. Of a hub model's folder, only the small files are fetched."""
-    path = _local(model)
-    if path is None and ":" in model:
-        return hub.download_gguf(model, revision)
-    folder = path or hub.download(model, revision, hub.SMALL_FILES)
-    refuse_adapter(folder)
-    if not folder.is_dir() or is_checkpoint(folder):
-        return folder
-    # A repository of GGUF files may have a config.json too, but seldom a tokenizer.
-    if path is None and not all((folder / name).exists() for name in MODEL_FILES):
-        files = hub.list_files(model, revision)
-        if hub.matching_gguf(files, "") and not any(n.endswith(".safetensors") for n in files):
-            return hub.download_gguf(model, revision)
-    if not (folder / "config.json").exists():
-        if path is None:
-            raise ModelError(
-                f"{model} has no config.json; if it holds GGUF files, name one as {model}:Q4_0"
-            )
-        if found := min(folder.glob("*.gguf"), default=None):
-            raise ModelError(f"{folder} has no config.json; name a file in it, such as {found}")
-    return folder
+    """A file, or a folder with at least the small files. For an adapter, its base's."""
+    return sources.find(model, revision).path
 
 
 def random_model(model: str, revision: str | None = None) -> ModelAssets:
@@ -119,35 +102,64 @@ def random_model(model: str, revision: str | None = None) -> ModelAssets:
     return ModelAssets(model, config, weights, None, {"method": "random"})
 
 
-def cached_checkpoint(model: str, revision: str | None = None) -> Path:
+def cached_checkpoint(model: str, revision: str | None = None, lora: str | None = None) -> Path:
     """Where the model's quantized form is kept. Working this out needs no network."""
-    identity: list[object] = [model, revision or "main"]
-    if path := _local(model):
-        files = [path] if path.is_file() else _source_files(path)
-        stamps = [(p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in files]
-        identity = [model := str(path.resolve()), stamps]
+    identity = _identity(model, revision) + ([] if lora is None else _identity(lora, None))
     digest = hashlib.sha256(repr([VERSION, identity]).encode()).hexdigest()[:16]
-    label = re.sub(r"[^\w.-]", "_", Path(model).name)[:64]
+    names = [Path(_full_name(name)).name for name in (model, lora) if name is not None]
+    label = re.sub(r"[^\w.-]", "_", "-".join(names))[:64]
     return cache_folder() / f"{label}-{digest}"
 
 
-def cache_entry(model: str, revision: str | None = None) -> CacheEntry:
-    path = _local(model)
-    return CacheEntry(cached_checkpoint(model, revision), _source_files(path) if path else [])
+def cache_entry(model: str, revision: str | None = None, lora: str | None = None) -> CacheEntry:
+    files = sources.local_files(model) + ([] if lora is None else sources.local_files(lora))
+    about = {"model": _full_name(model), "revision": revision, "lora": lora and _full_name(lora)}
+    return CacheEntry(cached_checkpoint(model, revision, lora), files, about)
 
 
-def _source_files(path: Path) -> list[Path]:
-    if path.is_file():
-        return parts_of(path)
-    found = [*path.glob("*"), *path.glob("additional_chat_templates/*")]
-    return sorted(
-        p for p in found if p.suffix in (".json", ".jinja", ".safetensors") and p.is_file()
-    )
+def _full_name(model: str) -> str:
+    path = local_path(model)
+    return model if path is None else str(path.resolve())
 
 
-def _is_current(entry: CacheEntry, model: str) -> bool:
-    if (current := entry.is_current()) is not None:
-        return current
+def _identity(model: str, revision: str | None) -> list[object]:
+    if (path := local_path(model)) is None:
+        return [model, revision or "main"]
+    files = [path] if path.is_file() else sources.local_files(model)
+    return [_full_name(model), [(p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in files]]
+
+
+def _check_takes_adapter(base: str, path: Path) -> None:
+    if is_gguf(path):
+        raise ModelError(f"{base} is a GGUF file, and an adapter is merged only into safetensors")
+    if path.is_dir() and (is_checkpoint(path) or _is_quantized(read_folder_config(path))):
+        raise ModelError(
+            f"{base} is already quantized, and an adapter is merged before quantizing; "
+            "give the original model as the model, and the adapter as lora"
+        )
+
+
+def _is_quantized(config: Mapping[str, Any]) -> bool:
+    return bool(config.get("quantization_config") or config.get("quantization"))
+
+
+def _passes_over_adapter(entry: CacheEntry, model: str, revision: str | None) -> bool:
+    """QSpec 0.1.0 quantized the weights beside an adapter without it."""
+    with checking(entry.folder, entry.advice):
+        if has_sampling_defaults(entry.folder):
+            return False
+    path = local_path(model) or hub.at_hand(model, revision)
+    return path is not None and is_adapter(path)
+
+
+def _is_current(entry: CacheEntry, model: str, revision: str | None, lora: str | None) -> bool:
+    current = entry.is_current()
+    if current is False or _passes_over_adapter(entry, model, revision):
+        return False
+    if current:
+        return True
+    if lora is not None or is_adapter(Path(model).expanduser()):
+        return False  # An adapter may change only matrices, which cannot be compared.
     # Only the vectors are stored exactly as the model has them.
     source, stored = open_model(model), read_checkpoint(entry.folder, model, entry.advice)
     return _same_shapes(source.config, stored.config) and all(
@@ -163,7 +175,6 @@ def _read_again(stored: ModelAssets, path: Path | None) -> ModelAssets:
     """
     if path is None:
         return stored
-    refuse_adapter(path)
     if is_gguf(path):
         file = open_gguf(path)
         config, text = gguf_config(file), gguf_text_assets(file)
@@ -182,14 +193,6 @@ def _read_again(stored: ModelAssets, path: Path | None) -> ModelAssets:
 def _same_shapes(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
     one, other = build_program(first), build_program(second)
     return one.matrices() == other.matrices() and one.vectors() == other.vectors()
-
-
-def _local(model: str) -> Path | None:
-    """The path, or None for a hub id."""
-    if model and os.path.exists(path := os.path.expanduser(model)):  # noqa: PTH110, PTH111 (never raise)
-        return Path(path)
-    hub.check_hub_id(model)
-    return None
 
 
 def _config_at(path: Path) -> dict[str, Any]:
@@ -234,15 +237,17 @@ def _round(weights: NDArray[Any], bits: int, group: int) -> Run:
     return round_to_nearest(weights, bits, group)
 
 
-def _quantize_once(source: ModelAssets, entry: CacheEntry, revision: str | None) -> None:
+def _quantize_once(
+    source: ModelAssets, entry: CacheEntry, revision: str | None, lora: str | None
+) -> None:
     # Imported here to keep it out of the start-up of a model that is ready.
     from qspec_llm.quantize.pipeline import QuantizeOptions, quantize
 
     model = source.name
-    commit = None if _local(model) else hub.commit_at_hand(model, revision)
+    commit = None if local_path(model) else hub.commit_at_hand(model, revision)
     try:
         with entry.lock():
-            if not _is_current(entry, model):
+            if not _is_current(entry, model, revision, lora):
                 log.warning("Quantizing %s once, into %s", model, entry.folder)
                 with entry.remake(commit):
                     quantize(source, entry.folder, QuantizeOptions())

@@ -77,7 +77,9 @@ def list_files(repository: str, revision: str | None) -> list[str]:
         return _files_in(snapshot)
 
 
-def download(model: str, revision: str | None, patterns: Sequence[str]) -> Path:
+def download(
+    model: str, revision: str | None, patterns: Sequence[str], ignored: Sequence[str] = NESTED_FILES
+) -> Path:
     # Imported here because it is slow to load, and a cached model does not need it.
     from huggingface_hub import snapshot_download
 
@@ -87,7 +89,7 @@ def download(model: str, revision: str | None, patterns: Sequence[str]) -> Path:
             model,
             revision=revision,
             allow_patterns=list(patterns),
-            ignore_patterns=list(NESTED_FILES),
+            ignore_patterns=list(ignored),
         )
     return Path(folder)
 

@@ -6,14 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from qspec_llm.checkpoint.adapter import MergedTensors, adapted_text
+from qspec_llm.checkpoint.adapter_config import AdapterConfig
 from qspec_llm.checkpoint.files import file_in, read_json
 from qspec_llm.checkpoint.foreign import ForeignWeights, Rounder, in_pieces, to_eight_bits
 from qspec_llm.checkpoint.packed import PackedMatrix, Scheme, read_scheme
+from qspec_llm.checkpoint.pooling_files import with_pooling
 from qspec_llm.checkpoint.tensors import FLOATS, TensorFiles
 from qspec_llm.checkpoint.tokenizer_files import read_text_assets
 from qspec_llm.core.assets import ModelAssets
 from qspec_llm.core.errors import ModelError
 from qspec_llm.core.matrix import Floats, Matrix, Run
+from qspec_llm.core.pooling import POOLING
 from qspec_llm.core.program import Program
 
 log = logging.getLogger(__name__)
@@ -21,7 +25,7 @@ log = logging.getLogger(__name__)
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 ADAPTER_TENSORS = (".lora_", ".base_layer.", ".ia3_", ".modules_to_save.")
-MERGE = "QSpec does not apply adapters; merge it into the weights, as peft's merge_and_unload does"
+MERGE = "it must be saved apart, as peft's save_pretrained does, or merged with merge_and_unload"
 SPARE_TENSORS = ("inv_freq", ".k_scale", ".v_scale", ".k_zero_point", ".v_zero_point")
 """These follow from the config, or are for a quantized cache."""
 
@@ -97,31 +101,38 @@ class PackedWeights(FloatWeights):
         return PackedMatrix(self.tensors, name, shape, self._scheme)
 
 
-def read_folder(folder: Path, name: str, rounder: Rounder | None = None) -> ModelAssets:
+def read_folder(
+    folder: Path, name: str, rounder: Rounder | None = None, adapter: AdapterConfig | None = None
+) -> ModelAssets:
     """A folder that another tool quantized needs `rounder` for the tensors it left as floats."""
     config = read_folder_config(folder)
     scheme = read_scheme(config)
     tensors = open_tensors(folder, config.get("transformers_weights"))
     if adapted := [n for n in tensors.entries if any(word in n for word in ADAPTER_TENSORS)]:
-        raise ModelError(f"{folder} holds an adapter ({min(adapted):.120}), and {MERGE}")
+        raise ModelError(
+            f"{folder} has an adapter among its weights ({min(adapted):.120}), and {MERGE}"
+        )
+    if EMBEDDING.removeprefix("model.") in tensors:  # Saved by AutoModel, as embedding models are.
+        tensors.entries = {f"model.{name}": entry for name, entry in tensors.entries.items()}
+    has_head = config.get("tie_word_embeddings") or any("lm_head." in n for n in tensors.entries)
+    if POOLING in config and not has_head:  # The embedding stands in, and is never used so.
+        config["tie_word_embeddings"], config[POOLING]["has_head"] = True, False
+    if adapter is not None:
+        tensors = MergedTensors(tensors, adapter, config)
     if config.get("tie_word_embeddings") and HEAD in tensors:
         if EMBEDDING not in tensors:
             tensors.entries[EMBEDDING] = tensors.entries[HEAD]
         elif not _same_values(tensors, EMBEDDING, HEAD):  # As in transformers, the tensors win.
             config["tie_word_embeddings"] = False
     text = read_text_assets(folder, config)
+    if adapter is not None:
+        text = adapted_text(text, adapter, config)
     if scheme is None:
         return ModelAssets(name, config, FloatWeights(tensors), text, None)
     if rounder is None:
         raise ModelError(f"{name} is already quantized; start from the original model")
     weights = PackedWeights(tensors, scheme, rounder)
     return ModelAssets(name, config, weights, text, {"method": scheme.method})
-
-
-def refuse_adapter(folder: Path) -> None:
-    """transformers would apply it, so the weights beside it are not the model that is meant."""
-    if (folder / "adapter_config.json").exists():
-        raise ModelError(f"{folder} holds an adapter (adapter_config.json), and {MERGE}")
 
 
 def read_folder_config(folder: Path) -> dict[str, Any]:
@@ -132,7 +143,7 @@ def read_folder_config(folder: Path) -> dict[str, Any]:
             config["quantization_config"] = {"quant_method": method} | read_json(folder / file)
     if (folder / "hadamard_packing.json").exists():
         raise ModelError(f"{folder} has weights rotated for another engine (hadamard_packing.json)")
-    return config
+    return with_pooling(config, folder)
 
 
 def open_tensors(folder: Path, named: object = None) -> TensorFiles:

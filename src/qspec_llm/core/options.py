@@ -3,11 +3,13 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from qspec_llm.core import checks
-from qspec_llm.core.assets import TextAssets
 from qspec_llm.core.errors import InputError
+
+if TYPE_CHECKING:  # It brings NumPy, which `qspec --help` does without.
+    from qspec_llm.core.assets import TextAssets
 
 DEVICES = ("auto", "cpu", "cuda", "reference")
 PRECISIONS = {"w4a16": 16, "w4a8": 8, "w4a4": 4}
@@ -55,6 +57,7 @@ class EngineOptions:
     draft_model: str | None = option(
         None, "A smaller model with the same tokenizer, to draft with."
     )
+    lora: str | None = option(None, "A PEFT adapter's folder or hub id, merged before quantizing.")
     spec_tokens: int | None = option(None, "Drafts a round. By default the engine chooses.")
     max_model_len: int | None = option(None, "The most tokens in a prompt and its answer.")
     max_num_seqs: int = option(64, "The most sequences that run at once.")
@@ -84,7 +87,7 @@ class EngineOptions:
         """With `auto`, `spec_tokens` is only the most."""
         return self.spec_tokens is not None and not self.draft_spec.auto
 
-    def sampling_defaults(self, text: TextAssets) -> dict[str, Any]:
+    def sampling_defaults(self, text: "TextAssets") -> dict[str, Any]:
         """Keywords of SamplingParams, for the settings that a caller leaves out."""
         return dict(text.sampling_defaults) if self.generation_config == "auto" else {}
 
@@ -92,6 +95,8 @@ class EngineOptions:
         checks.one_of("generation_config", self.generation_config, GENERATION_CONFIGS)
         checks.one_of("device", self.device, DEVICES)
         checks.one_of("precision", self.precision, PRECISIONS)
+        self._check_location("draft_model")
+        self._check_location("lora")
         self._check_draft_model()
         checks.integer("max_num_seqs", self.max_num_seqs, 1, 2**16)
         checks.integer("max_num_batched_tokens", self.max_num_batched_tokens, 1, 2**16)
@@ -108,13 +113,14 @@ class EngineOptions:
         if not isinstance(self.revision, str | None):
             raise InputError(f"revision must be a string, got {self.revision!r:.80}")
 
+    def _check_location(self, name: str) -> None:
+        value = getattr(self, name)
+        if isinstance(value, os.PathLike):
+            object.__setattr__(self, name, os.fspath(value))
+        elif value == "" or not isinstance(value, str | None):
+            raise InputError(f"{name} must be a hub id or a path, got {value!r:.80}")
+
     def _check_draft_model(self) -> None:
-        if isinstance(self.draft_model, os.PathLike):
-            object.__setattr__(self, "draft_model", os.fspath(self.draft_model))
-        if self.draft_model == "" or not isinstance(self.draft_model, str | None):
-            raise InputError(
-                f"draft_model must be a hub id or a path, got {self.draft_model!r:.80}"
-            )
         if "model" in self.draft_spec.parts and self.draft_model is None:
             raise InputError(
                 f"draft {self.draft} needs a smaller model to draft with; "
