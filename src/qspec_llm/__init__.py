@@ -1,20 +1,55 @@
 """QSpec: 4-bit language models that draft and verify with one set of weights."""
 
-from qspec_llm.api.llm import LLM
+from typing import TYPE_CHECKING
+
+from qspec_llm.api.arguments import EngineArgs
 from qspec_llm.core.errors import InputError, ModelError, QSpecError
-from qspec_llm.core.params import SamplingParams, StructuredOutputsParams
-from qspec_llm.core.results import CompletionOutput, Logprob, Piece, RequestOutput, ToolCall
+from qspec_llm.core.params import PoolingParams, SamplingParams, StructuredOutputsParams
+from qspec_llm.core.results import (
+    CompletionOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    Logprob,
+    Piece,
+    RequestOutput,
+    ToolCall,
+)
 
 __all__ = [
     "LLM",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
+    "EngineArgs",
     "InputError",
     "Logprob",
     "ModelError",
     "Piece",
+    "PoolingParams",
     "QSpecError",
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
     "ToolCall",
 ]
+
+if TYPE_CHECKING:
+    from qspec_llm.api.llm import LLM
+
+    __version__: str
+else:
+
+    def __getattr__(name: str) -> object:
+        """These are slow to load, and `qspec --help` needs neither."""
+        if name == "LLM":
+            from qspec_llm.api.llm import LLM
+
+            return LLM
+        if name == "__version__":
+            from importlib.metadata import version
+
+            return version("qspec-llm")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*globals(), "LLM", "__version__"]

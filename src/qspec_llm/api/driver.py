@@ -13,7 +13,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from qspec_llm.core.errors import QSpecError
 from qspec_llm.core.params import SamplingParams
@@ -31,6 +31,18 @@ class Ask(NamedTuple):
     constraint: Callable[[], Constraint] | None
 
 
+class Watcher(Protocol):
+    def hear(self, piece: Piece) -> None:
+        """On the engine's thread."""
+
+    def show(self) -> None:
+        """On the caller's thread, now and then."""
+
+
+Listeners = dict[int, Callable[[Piece], object]]
+"""By request, who is given its pieces."""
+
+
 @dataclass(eq=False)
 class _Order:
     action: Callable[[], object]
@@ -44,12 +56,13 @@ class Driver:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._streams: dict[int, deque[Piece]] = {}
+        self._listeners: Listeners = {}
         self._starting = threading.Lock()
         self._start()
 
-    def complete(self, asks: Sequence[Ask]) -> list[RequestOutput]:
-        engine, requests, unfinished = self._engine, list[RequestOutput](), deque[RequestOutput]()
+    def complete(self, asks: Sequence[Ask], watcher: Watcher | None = None) -> list[RequestOutput]:
+        engine, listeners = self._engine, self._listeners
+        requests, unfinished = list[RequestOutput](), deque[RequestOutput]()
 
         def add() -> None:
             try:
@@ -59,31 +72,33 @@ class Driver:
                 engine.cancel(*requests)
                 raise
             unfinished.extend(requests)
+            if watcher is not None:
+                listeners.update((request.request_id, watcher.hear) for request in requests)
 
         def done() -> bool:
             while unfinished and unfinished[0].finished:
-                unfinished.popleft()
+                listeners.pop(unfinished.popleft().request_id, None)
             return not unfinished
 
         try:
-            self._order(add, done)
+            self._order(add, done, watcher)
         except BaseException:
             self._order(lambda: engine.cancel(*requests))
             raise
         return requests
 
     def stream(self, ask: Ask) -> Generator[Piece, None, None]:
-        engine, streams = self._engine, self._streams
+        engine, listeners = self._engine, self._listeners
         requests, pieces = list[RequestOutput](), deque[Piece]()
 
         def add() -> None:
             requests.append(engine.add(*ask))
-            streams[requests[0].request_id] = pieces
+            listeners[requests[0].request_id] = pieces.append
 
         def cancel() -> None:
             engine.cancel(*requests)
             for request in requests:
-                del streams[request.request_id]
+                del listeners[request.request_id]
 
         try:
             self._order(add)
@@ -100,11 +115,14 @@ class Driver:
             self._order(cancel)
 
     def _start(self) -> None:
-        self._loop = _Loop(self._engine, self._streams)
+        self._loop = _Loop(self._engine, self._listeners)
         weakref.finalize(self, self._loop.stop)  # Also at exit, which must not cut a pass short.
 
     def _order(
-        self, action: Callable[[], object] = lambda: None, done: Callable[[], bool] = lambda: True
+        self,
+        action: Callable[[], object] = lambda: None,
+        done: Callable[[], bool] = lambda: True,
+        watcher: Watcher | None = None,
     ) -> None:
         if self._loop.process != os.getpid():  # A forked child inherits no thread.
             with self._starting:
@@ -120,6 +138,8 @@ class Driver:
                 if error := order.answer.get(timeout=WAKE_SECONDS):
                     raise error
                 return
+            if watcher is not None:
+                watcher.show()
         if not done():
             raise QSpecError("the engine has stopped, since Python is exiting")
 
@@ -127,8 +147,8 @@ class Driver:
 class _Loop:
     """The engine's side. It does not refer to the driver, whose end is what stops it."""
 
-    def __init__(self, engine: Engine, streams: dict[int, deque[Piece]]) -> None:
-        self._engine, self._streams = engine, streams
+    def __init__(self, engine: Engine, listeners: Listeners) -> None:
+        self._engine, self._listeners = engine, listeners
         self._waiting: list[_Order] = []
         self.orders = queue.SimpleQueue[_Order | None]()
         self.process, self.stopped = os.getpid(), False
@@ -165,8 +185,8 @@ class _Loop:
     def _step(self) -> None:
         try:
             for piece in self._engine.step():
-                if (pieces := self._streams.get(piece.request_id)) is not None:
-                    pieces.append(piece)
+                if (listener := self._listeners.get(piece.request_id)) is not None:
+                    listener(piece)
         except BaseException as error:
             while self._waiting:
                 self._waiting.pop().answer.put(error)

@@ -1,21 +1,34 @@
 """The one place where a loaded model and the user's options become an engine."""
 
 import logging
+from collections.abc import Mapping
+from typing import Any
 
 from qspec_llm.api.loading import load_model
 from qspec_llm.core.assets import ModelAssets
+from qspec_llm.core.errors import ModelError
 from qspec_llm.core.options import EngineOptions
+from qspec_llm.core.pooling import has_head
 from qspec_llm.engine.loop import Engine
 
 log = logging.getLogger(__name__)
 
 
-def open_engine(model: ModelAssets, options: EngineOptions) -> Engine:
+def open_engine(
+    model: ModelAssets, options: EngineOptions, *, must_generate: bool = True
+) -> Engine:
+    if must_generate:
+        check_generates(model.name, model.config)
     return Engine.load(model, options, load_draft_model(options))
 
 
+def check_generates(name: str, config: Mapping[str, Any]) -> None:
+    if not has_head(config):
+        raise ModelError(f"{name} is an embedding model with no output head, so it cannot generate")
+
+
 def load_draft_model(options: EngineOptions) -> ModelAssets | None:
-    """The `revision` is the main model's, and does not apply here."""
+    """The `revision` and `lora` are the main model's, and do not apply here."""
     if options.draft_model is None:
         return None
     if not options.draft_spec.allows("model"):

@@ -1,29 +1,43 @@
 """The public Python API."""
 
 import os
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import cached_property, lru_cache, partial
-from numbers import Number
 from pathlib import Path
 from typing import Any
 
+from qspec_llm.api import requests
+from qspec_llm.api.arguments import EngineArgs
 from qspec_llm.api.driver import Ask, Driver
-from qspec_llm.api.engines import open_engine
+from qspec_llm.api.engines import check_generates, open_engine
 from qspec_llm.api.loading import load_model
+from qspec_llm.api.progress import Progress, UseTqdm
+from qspec_llm.api.requests import Prompt
+from qspec_llm.api.tokens import TokenizerView, TokenTexts
 from qspec_llm.chat.conversation import Conversation
 from qspec_llm.chat.template import Message, read_template
 from qspec_llm.chat.turns import Chat, Turn
-from qspec_llm.core.errors import InputError
-from qspec_llm.core.options import EngineOptions
-from qspec_llm.core.params import SamplingParams
-from qspec_llm.core.results import Piece, RequestOutput, Stats
+from qspec_llm.core.errors import InputError, ModelError, QSpecError
+from qspec_llm.core.params import PoolingParams, SamplingParams
+from qspec_llm.core.pooling import Pooling, pooling_of
+from qspec_llm.core.program import Embed
+from qspec_llm.core.results import (
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    Piece,
+    RequestOutput,
+    Stats,
+)
+from qspec_llm.engine.embedding import Embedder
+from qspec_llm.engine.generation import predicted_ids
 from qspec_llm.text.grammar import Grammars
 from qspec_llm.text.tokenizer import Tokenizer
 
-Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
 Tools = Sequence[Mapping[str, Any]] | None
+ToolChoice = str | Mapping[str, Any] | None
 Template = str | os.PathLike[str] | None
 
 KEPT_TEMPLATES = 4
@@ -33,24 +47,30 @@ KEPT_TEMPLATES = 4
 class LLM:
     """A model, ready to answer. Calls from several threads are batched together.
 
-    `model` is a hub id, a folder or a GGUF file. The keywords are the fields of
-    `options.EngineOptions`.
+    `model` is a hub id, a folder or a GGUF file. The keywords are the fields of `EngineArgs`.
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        chosen = EngineOptions.from_keywords(options)
-        if not isinstance(model, str | os.PathLike):
-            raise InputError(f"model must be a hub id or a path, got {model!r:.80}")
-        self._engine = open_engine(load_model(os.fspath(model), chosen.revision), chosen)
+        self._arguments = EngineArgs.from_keywords({"model": model, **options})
+        chosen = self._arguments.options
+        assets = load_model(self._arguments.model, chosen.revision, chosen.lora)
+        self._name, self._config = assets.name, assets.config
+        self._engine = open_engine(assets, chosen, must_generate=False)
         self._driver = Driver(self._engine)
+        self._seeds = requests.Seeds(self._arguments.seed)
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], params: Params = None
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: Params = None,
+        *,
+        sampling_params: Params = None,
+        use_tqdm: UseTqdm = None,
     ) -> list[RequestOutput]:
-        """Continues a string, a list of strings, or lists of token ids."""
-        listed = _prompt_list(prompts)
-        pairs = zip(map(self._encode, listed), self._params_list(params, len(listed)), strict=True)
-        results = self._driver.complete([self._ask(*pair) for pair in pairs])
+        """Continues one prompt or a list of them. Each is text, token ids, or a dict of either."""
+        listed = requests.prompt_list(prompts)
+        chosen = self._params_list(requests.either(params, sampling_params), len(listed))
+        results = self._complete([*map(self._ask, map(self._encode, listed), chosen)], use_tqdm)
         for result, prompt in zip(results, listed, strict=True):
             result.prompt = prompt if isinstance(prompt, str) else None
         return results
@@ -60,26 +80,32 @@ class LLM:
         messages: Sequence[Message] | Sequence[Sequence[Message]],
         params: Params = None,
         *,
+        sampling_params: Params = None,
+        use_tqdm: UseTqdm = None,
         tools: Tools = None,
+        tool_choice: ToolChoice = None,
+        parallel_tool_calls: bool = True,
         chat_template: Template = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or a list of them. `chat_template` is Jinja or a Path."""
-        many = isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
-        conversations: Sequence[Any] = messages if many else [messages]
+        conversations: Sequence[Any] = messages if requests.are_several(messages) else [messages]
+        chosen = self._params_list(requests.either(params, sampling_params), len(conversations))
         conversation = partial(
             Conversation,
             tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             variables=chat_template_kwargs or {},
         )
         turns = list(map(self._chat(chat_template).turn, map(conversation, conversations)))
-        pairs = zip(turns, self._params_list(params, len(turns)), strict=True)
-        results = self._driver.complete([self._ask_reply(*pair) for pair in pairs])
+        results = self._complete([*map(self._ask_reply, turns, chosen)], use_tqdm)
         for result, turn in zip(results, turns, strict=True):
+            result.prompt = self._tokenizer.decode(turn.prompt, skip_special_tokens=False)
             for output in result.outputs:
                 parts = turn.reader().push(output.text, last=True)
                 output.content, output.tool_calls = parts.whole_content, parts.calls
@@ -91,7 +117,10 @@ class LLM:
         prompt_or_messages: Prompt | Sequence[Message],
         params: SamplingParams | None = None,
         *,
+        sampling_params: SamplingParams | None = None,
         tools: Tools = None,
+        tool_choice: ToolChoice = None,
+        parallel_tool_calls: bool = True,
         chat_template: Template = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
@@ -99,20 +128,46 @@ class LLM:
     ) -> Generator[Piece, None, None]:
         """Yields an answer as it is made. Closing the generator cancels it."""
         given: Any = prompt_or_messages
-        (chosen,) = self._params_list(params, 1)
+        (chosen,) = self._params_list(requests.either(params, sampling_params), 1)
         if not (isinstance(given, list | tuple) and given and isinstance(given[0], Mapping)):
-            if tools or chat_template or add_generation_prompt or continue_final_message:
+            shaping = chat_template or add_generation_prompt or continue_final_message
+            if tools or tool_choice or shaping:
                 raise InputError("the options of a conversation need messages, not a plain prompt")
-            return self._pieces(self._ask(self._encode(given), chosen))
+            return self._pieces(self._ask(self._encode(requests.plain_prompt(given)), chosen))
         conversation = Conversation(
             given,
             tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             variables=chat_template_kwargs or {},
         )
         turn = self._chat(chat_template).turn(conversation)
         return _with_parts(self._pieces(self._ask_reply(turn, chosen)), turn, chosen.n)
+
+    def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+        pooling_params: PoolingParams | None = None,
+        use_tqdm: UseTqdm = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """One vector for each text. `prompt_name` picks one of the model's instructions."""
+        if pooling_params is not None:
+            if not isinstance(pooling_params, PoolingParams) or dimensions is not None:
+                raise InputError("pooling_params must be a PoolingParams, in place of dimensions")
+            dimensions = pooling_params.dimensions
+        embedder = Embedder(self._pooling(), self._tokenizer)
+        params = embedder.params(dimensions, prompt_name)
+        encoded = [embedder.encode(each, prompt_name) for each in requests.prompt_list(prompts)]
+        results = self._complete([Ask(ids, params, None) for ids in encoded], use_tqdm)
+        return list(map(_as_embedding, results))
+
+    def get_tokenizer(self) -> TokenizerView:
+        return self._tokenizer_view
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call without `params` uses."""
@@ -125,6 +180,16 @@ class LLM:
     def _tokenizer(self) -> Tokenizer:
         assert self._engine.tokenizer is not None
         return self._engine.tokenizer
+
+    @cached_property
+    def _tokenizer_view(self) -> TokenizerView:
+        # With no max_model_len, so that it can count the tokens of a text that is too long.
+        tokenizer = Tokenizer(self._tokenizer.assets)
+        return TokenizerView(tokenizer, Chat(tokenizer), self._engine.max_model_len)
+
+    @cached_property
+    def _token_texts(self) -> TokenTexts:
+        return TokenTexts(self._tokenizer)
 
     @cached_property
     def _grammars(self) -> Grammars:
@@ -141,18 +206,38 @@ class LLM:
             raise InputError(f"chat_template must be Jinja text or a Path, got {template!r:.80}")
         return self._chats(template)
 
-    def _params_list(self, params: object, count: int) -> list[SamplingParams]:
-        return _params_list(self.get_default_sampling_params() if params is None else params, count)
-
-    def _encode(self, prompt: object) -> list[int]:
-        if isinstance(prompt, str):
-            # A tokenizer that adds an opening token would hide that there is nothing to continue.
-            return self._tokenizer.encode_prompt(prompt) if prompt else []
-        if not isinstance(prompt, Iterable) or isinstance(prompt, bytes | Mapping):
-            raise InputError(
-                f"a prompt must be a string or a list of token ids, got {prompt!r:.80}"
+    def _pooling(self) -> Pooling:
+        if (pooling := pooling_of(self._config)) is not None:
+            return pooling
+        if self._arguments.runner != "pooling":
+            raise ModelError(
+                f"{self._name} is no embedding model: it has no modules.json of "
+                'sentence-transformers. With runner="pooling", its last token is used'
             )
-        return list(prompt)
+        program = self._engine.backend.program
+        embed = next(op for op in program.ops if isinstance(op, Embed))
+        return Pooling(width=program.widths[embed.target])
+
+    def _params_list(self, params: object, count: int) -> list[SamplingParams]:
+        """Copies, checked anew, since callers may assign to the fields of their own."""
+        check_generates(self._name, self._config)
+        given = self.get_default_sampling_params() if params is None else params
+        listed = requests.params_list(given, count)
+        distinct = {id(each): each for each in listed}
+        copies = {key: self._prepared(replace(each)) for key, each in distinct.items()}
+        return [self._seeds.seeded(copies[id(each)]) for each in listed]
+
+    def _prepared(self, params: SamplingParams) -> SamplingParams:
+        """Does here what would hold up the engine's thread."""
+        predicted = predicted_ids(params, self._engine.backend.program.vocab, self._tokenizer)
+        form = requests.in_lark(params.structured_outputs)
+        return replace(params, prediction=predicted or None, structured_outputs=form)
+
+    def _encode(self, prompt: str | list[int]) -> list[int]:
+        if not isinstance(prompt, str):
+            return prompt
+        # A tokenizer that adds an opening token would hide that there is nothing to continue.
+        return self._tokenizer.encode_prompt(prompt) if prompt else []
 
     def _ask(self, prompt: list[int], params: SamplingParams) -> Ask:
         self._tokenizer.check_biases(params.logit_bias or {}, self._engine.backend.program.vocab)
@@ -162,9 +247,27 @@ class LLM:
     def _ask_reply(self, turn: Turn, params: SamplingParams) -> Ask:
         return self._ask(turn.prompt, turn.params(params, self._grammars))
 
+    def _complete(self, asks: list[Ask], use_tqdm: UseTqdm) -> list[RequestOutput]:
+        with closing(Progress(sum(ask.params.n for ask in asks), use_tqdm)) as progress:
+            results = self._driver.complete(asks, progress)
+        for result in results:
+            self._token_texts.fill(result.prompt_logprobs)
+            for output in result.outputs:
+                self._token_texts.fill(output.logprobs)
+        return results
+
     def _pieces(self, ask: Ask) -> Generator[Piece, None, None]:
         self._engine.check(ask.prompt, ask.params)  # A bad request fails before it is iterated.
-        return self._driver.stream(ask)
+        return _with_token_texts(self._driver.stream(ask), self._token_texts)
+
+
+def _with_token_texts(
+    pieces: Generator[Piece, None, None], texts: TokenTexts
+) -> Generator[Piece, None, None]:
+    with closing(pieces):
+        for piece in pieces:
+            texts.fill(piece.logprobs)
+            yield piece
 
 
 def _with_parts(
@@ -178,18 +281,10 @@ def _with_parts(
             yield piece
 
 
-def _prompt_list(prompts: Any) -> list[Any]:
-    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-        return [prompts]
-    listed = list(prompts)
-    return [listed] if listed and isinstance(listed[0], Number) else listed
-
-
-def _params_list(params: object, count: int) -> list[SamplingParams]:
-    if isinstance(params, SamplingParams):
-        return [params] * count
-    if not isinstance(params, Sequence) or not all(isinstance(p, SamplingParams) for p in params):
-        raise InputError(f"params must be a SamplingParams or a list of them, got {params!r:.80}")
-    if len(params) != count:
-        raise InputError(f"there are {count} prompts but {len(params)} SamplingParams")
-    return list(params)
+def _as_embedding(result: RequestOutput) -> EmbeddingRequestOutput:
+    if result.embedding is None:
+        raise QSpecError(result.error)
+    output = EmbeddingOutput(result.embedding)
+    return EmbeddingRequestOutput(
+        result.request_id, result.prompt_token_ids, output, result.num_cached_tokens
+    )

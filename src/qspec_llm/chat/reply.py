@@ -28,7 +28,7 @@ class Calling:
     parallel: bool
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class ReplyParams(SamplingParams):
     thinking: Thinking | None = None
     """Tells the engine where the answer begins, since stop strings apply only to that."""

@@ -42,26 +42,30 @@ NUMBER_RANGES = {
     "repetition_penalty": Range(1e-3, 1e3),
 }
 BIAS_RANGE = Range(-100, 100)
+FORMS = ("json", "regex", "choice", "grammar", "json_object")
 MAY_BE_NONE = ("max_tokens", "seed", "logprobs", "prompt_logprobs")
 
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
-    """The form that an answer must take. Give exactly one field."""
+    """The form that an answer must take. Give exactly one of FORMS."""
 
     json: Mapping[str, Any] | str | None = None
     """A JSON schema, or its text."""
     regex: str | None = None
     choice: Sequence[str] | None = None
     grammar: str | None = None
-    """In llguidance's dialect of Lark."""
+    """In llguidance's dialect of Lark. `LLM` also takes GBNF."""
     json_object: bool | None = None
+    strict: bool = False
+    """Refuses a JSON schema that cannot be enforced in full, and does not enforce a part."""
 
     def __post_init__(self) -> None:
-        given = [name for name, value in vars(self).items() if value not in (None, False)]
+        checks.flag("strict", self.strict)
+        given = [name for name in FORMS if getattr(self, name) not in (None, False)]
         if len(given) != 1:
             raise InputError(
-                f"structured outputs take exactly one of {', '.join(vars(self))}, "
+                f"structured outputs take exactly one of {', '.join(FORMS)}, "
                 f"got {' and '.join(given) or 'none'}"
             )
         (name,) = given
@@ -79,9 +83,12 @@ class StructuredOutputsParams:
         object.__setattr__(self, name, value)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True, unsafe_hash=True)
 class SamplingParams:
-    """How to choose tokens and when to stop. Names and defaults are vLLM's."""
+    """How to choose tokens and when to stop. Names and defaults are vLLM's.
+
+    As there, callers may assign to fields. `LLM` works on a copy, which is checked anew.
+    """
 
     max_tokens: int | None = 16
     min_tokens: int = 0
@@ -106,15 +113,22 @@ class SamplingParams:
     draft: bool = True
     """False keeps this request out of drafting, which changes its speed and nothing else."""
     structured_outputs: StructuredOutputsParams | None = None
+    prediction: str | Sequence[int] | None = None
+    """Text or token ids that the answer should be much like. It changes only the speed."""
+
+    @property
+    def needs_no_tokens(self) -> bool:
+        """Whether a max_tokens of 0 makes sense, since the result is about the prompt."""
+        return self.prompt_logprobs is not None
 
     def __post_init__(self) -> None:
         for name, (low, high) in INTEGER_RANGES.items():
-            if name == "max_tokens" and self.prompt_logprobs is None:
-                low = 1  # No tokens at all make sense only when the prompt is what gets scored.
+            if name == "max_tokens" and not self.needs_no_tokens:
+                low = 1
             if name not in MAY_BE_NONE or getattr(self, name) is not None:
-                self._set(name, checks.integer(name, getattr(self, name), low, high))
+                setattr(self, name, checks.integer(name, getattr(self, name), low, high))
         for name, (least, most, above) in NUMBER_RANGES.items():
-            self._set(name, checks.number(name, getattr(self, name), least, most, above=above))
+            setattr(self, name, checks.number(name, getattr(self, name), least, most, above=above))
         for name in ("ignore_eos", "skip_special_tokens", "draft"):
             checks.flag(name, getattr(self, name))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
@@ -131,13 +145,22 @@ class SamplingParams:
                 "ignore_eos and min_tokens cannot be used with structured output, "
                 "which ends where its grammar does"
             )
-        self._set("stop", _stops(self.stop))
+        self.stop = _stops(self.stop)
         ids = _listed("stop_token_ids", self.stop_token_ids)
-        self._set("stop_token_ids", tuple(checks.integer("a stop token id", i, 0) for i in ids))
-        self._set("logit_bias", _biases(self.logit_bias))
+        self.stop_token_ids = tuple(checks.integer("a stop token id", i, 0) for i in ids)
+        self.logit_bias = _biases(self.logit_bias)
+        self.prediction = _prediction(self.prediction)
 
-    def _set(self, name: str, value: object) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
+        if name not in self.__dataclass_fields__:
+            raise AttributeError(f"SamplingParams has no field {name}")
         object.__setattr__(self, name, value)
+
+
+@dataclass(kw_only=True)
+class PoolingParams:
+    dimensions: int | None = None
+    """Keeps only the first values of an embedding, which suits models that were trained for it."""
 
 
 def nests_deeper(value: object, limit: int) -> bool:
@@ -182,6 +205,17 @@ def _stops(stop: object) -> tuple[object, ...]:
                 f"each stop must be a string of 1 to {MAX_STOP_LENGTH} characters, got {text!r:.80}"
             )
     return stops
+
+
+def _prediction(given: object) -> str | tuple[int, ...] | None:
+    if isinstance(given, str | None):
+        return given
+    if not isinstance(given, Iterable) or isinstance(given, bytes | Mapping):
+        raise InputError(f"prediction must be a string or a list of token ids, got {given!r:.80}")
+    return tuple(
+        i if type(i) is int and i >= 0 else checks.integer("a prediction token id", i, 0)
+        for i in given
+    )
 
 
 def _biases(biases: object) -> dict[int, float] | None:

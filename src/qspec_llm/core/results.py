@@ -1,5 +1,6 @@
 """What the engine hands back."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
@@ -13,6 +14,8 @@ class Logprob:
     logprob: float
     rank: int | None = None
     """1 for the likeliest token; None when the token is outside those that were asked for."""
+    decoded_token: str | None = None
+    """The token's text, in the results of `LLM`."""
 
 
 TokenLogprobs = dict[int, Logprob]
@@ -54,12 +57,15 @@ class Piece:
     """With the next two, what it settles of a reply in a conversation."""
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    embedding: list[float] | None = None
+    """In the one piece of a request for an embedding."""
 
 
 @dataclass
 class CompletionOutput:
     index: int
     text: str = ""
+    """Set when the choice ends. Until then the text is in the pieces."""
     token_ids: list[int] = field(default_factory=list)
     sources: list[Source] = field(default_factory=list)
     logprobs: list[TokenLogprobs] | None = None
@@ -72,6 +78,17 @@ class CompletionOutput:
     """With the next two, the parts of `text` when it is a reply in a conversation."""
     reasoning: str | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
+    """The tokens of the request's prediction that the answer has, and the rest."""
+
+    @property
+    def cumulative_logprob(self) -> float | None:
+        """None unless log-probabilities were asked for."""
+        if self.logprobs is None:
+            return None
+        pairs = zip(self.token_ids, self.logprobs, strict=True)
+        return math.fsum(entries[token].logprob for token, entries in pairs)
 
 
 @dataclass
@@ -84,10 +101,25 @@ class RequestOutput:
     num_cached_tokens: int = 0
     error: str | None = None
     """Why a choice has the finish reason "error"."""
+    embedding: list[float] | None = field(default=None, repr=False)
 
     @property
     def finished(self) -> bool:
         return all(output.finish_reason for output in self.outputs)
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass
+class EmbeddingRequestOutput:
+    request_id: int
+    prompt_token_ids: list[int]
+    outputs: EmbeddingOutput
+    num_cached_tokens: int = 0
+    finished: bool = True
 
 
 class Stats(dict[str, int]):

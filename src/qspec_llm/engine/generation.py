@@ -2,11 +2,13 @@
 
 import hashlib
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 from qspec_llm.chat.reasoning import AnswerFinder
 from qspec_llm.chat.reply import ReplyParams
-from qspec_llm.core.errors import QSpecError
+from qspec_llm.core.errors import InputError, QSpecError
+from qspec_llm.core.matrix import Floats
 from qspec_llm.core.params import SamplingParams
 from qspec_llm.core.results import (
     CompletionOutput,
@@ -18,6 +20,8 @@ from qspec_llm.core.results import (
     TokenLogprobs,
 )
 from qspec_llm.core.rows import Choice, Constraint, Sampling
+from qspec_llm.engine.embedding import EmbeddingParams, PooledSequence, Pooler
+from qspec_llm.engine.prediction import PredictedSequence, Prediction
 from qspec_llm.engine.sequence import Sequence
 from qspec_llm.text.stream import Detokenizer, StopMatcher
 from qspec_llm.text.tokenizer import Tokenizer
@@ -67,7 +71,7 @@ class Generation:
             banned_until=len(prompt) + params.min_tokens,
             id_limit=id_limit,
         )
-        self.sequence = Sequence(
+        self.sequence = _sequence_type(params, len(prompt), vocab, tokenizer)(
             list(prompt),
             len(prompt),
             max_length,
@@ -82,6 +86,7 @@ class Generation:
             request.prompt_logprobs = [None] * start
             self.sequence.unscored = start - 1 if start < len(prompt) else None
         self._text = tokenizer and Detokenizer(tokenizer, prompt, params.skip_special_tokens)
+        self._texts: list[str] = []
         self._stops = StopMatcher(params.stop or ())
         self._answer: AnswerFinder | None = None
         if params.stop and isinstance(params, ReplyParams) and params.thinking:
@@ -95,6 +100,11 @@ class Generation:
             len(scores) - 1 if len(scores) < self.sequence.prompt_length else None
         )
 
+    def take_hidden(self, start: int, rows: Floats) -> None:
+        """The rows after the final norm, from position `start` on."""
+        if isinstance(self.sequence, PooledSequence):
+            self.sequence.take_hidden(start, rows)
+
     def replay(self, tokens: list[int]) -> None:
         """Brings the text, stops and grammar to where they stood after these tokens."""
         self.extend((Choice(token, 0.0, math.nan, []), "verifier") for token in tokens)
@@ -105,6 +115,8 @@ class Generation:
         """Commits tokens one by one, so that an end inside a run of drafts is honoured."""
         output, sequence = self.output, self.sequence
         piece = Piece(self.request.request_id, output.index)
+        if isinstance(sequence, PooledSequence):
+            return self._end_embedding(sequence.pooler, piece)
         piece.logprobs = None if output.logprobs is None else []
         reason: FinishReason | None = (
             "length" if len(sequence.tokens) >= sequence.max_length else None
@@ -123,11 +135,30 @@ class Generation:
         if piece.token_texts:
             piece.token_texts[-1] += rest
         piece.finish_reason = output.finish_reason = reason
-        output.text += piece.text
+        self._texts.append(piece.text)
+        if reason:  # Adding to a string in every round would copy it in every round.
+            output.text = "".join(self._texts)
         output.token_ids += piece.token_ids
         output.sources += piece.sources
         if output.logprobs is not None:
             output.logprobs += piece.logprobs or ()
+        if isinstance(sequence, PredictedSequence):
+            self._follow(sequence.prediction, piece.token_ids)
+        return piece
+
+    def _follow(self, prediction: Prediction, tokens: list[int]) -> None:
+        for token in tokens:
+            prediction.append(token)
+        self.output.accepted_prediction_tokens = prediction.accepted
+        self.output.rejected_prediction_tokens = prediction.rejected
+
+    def _end_embedding(self, pooler: Pooler, piece: Piece) -> Piece:
+        reason: FinishReason = "stop"
+        try:
+            piece.embedding = self.request.embedding = pooler.vector()
+        except QSpecError as error:
+            self.request.error, reason = str(error), "error"
+        piece.finish_reason = self.output.finish_reason = reason
         return piece
 
     def _commit(self, choice: Choice, source: Source, piece: Piece) -> FinishReason | None:
@@ -166,6 +197,30 @@ class Generation:
         if self._stops.matched is not None:
             return undecided
         return undecided + self._stops.flush() + self._text.flush()
+
+
+def predicted_ids(params: SamplingParams, vocab: int, tokenizer: Tokenizer | None) -> list[int]:
+    """A caller with many choices or another thread to spare can put these in `params` first."""
+    given = params.prediction or ()
+    if not isinstance(given, str):
+        if (last := max(given, default=0)) >= vocab:
+            raise InputError(f"a prediction token id must be from 0 to {vocab - 1}, got {last}")
+        return list(given)
+    if tokenizer is None:
+        raise InputError("a prediction in text needs a model with a tokenizer")
+    tokenizer.check_fits(given, field="prediction")
+    # A tokenizer may know tokens that the model lacks. No answer has them.
+    return [i for i in tokenizer.encode(given, add_special_tokens=False) if i < vocab]
+
+
+def _sequence_type(
+    params: SamplingParams, length: int, vocab: int, tokenizer: Tokenizer | None
+) -> Callable[..., Sequence]:
+    if isinstance(params, EmbeddingParams):
+        return partial(PooledSequence, pooler=Pooler(params, length))
+    if predicted := predicted_ids(params, vocab, tokenizer):
+        return partial(PredictedSequence, prediction=Prediction(predicted))
+    return Sequence
 
 
 def _logprobs(choice: Choice) -> TokenLogprobs:

@@ -1,10 +1,11 @@
-"""Drafts that need no pass: what followed the same tokens before."""
+"""Drafts that need no pass: what followed the same tokens before, or in a prediction."""
 
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.engine.drafts.ngrams import NgramIndex, Successors
 from qspec_llm.engine.drafts.source import DraftSource
 from qspec_llm.engine.odds import Odds
-from qspec_llm.engine.round import Draft, Round
+from qspec_llm.engine.prediction import PredictedSequence
+from qspec_llm.engine.round import Draft, Guesses, Round
 from qspec_llm.engine.sequence import Sequence
 
 LEAST_CHANCE = 0.08
@@ -22,8 +23,7 @@ class Lookup(DraftSource):
 
     def propose(self, round: Round, drafts: list[Draft]) -> None:
         for draft in drafts:
-            room, grammar = draft.room - len(draft.tokens), draft.sequence.constraint
-            guesses = self._index(draft).guess(draft.tokens, room, self._floor)
+            guesses, grammar = self._guess(draft), draft.sequence.constraint
             tokens = guesses.tokens
             count = next((i for i, token in enumerate(tokens) if draft.ends_at(token)), len(tokens))
             if count and grammar is not None:
@@ -46,6 +46,14 @@ class Lookup(DraftSource):
 
     def forget(self, sequence: Sequence) -> None:
         self._indexes.pop(sequence, None)
+
+    def _guess(self, draft: Draft) -> Guesses:
+        asked = draft.tokens, draft.room - len(draft.tokens), self._floor
+        guesses = self._index(draft).guess(*asked)
+        if not isinstance(draft.sequence, PredictedSequence):
+            return guesses
+        predicted = draft.sequence.prediction.guess(*asked)
+        return predicted if sum(predicted.chances) > sum(guesses.chances) else guesses
 
     def _index(self, draft: Draft) -> NgramIndex:
         """Of the sequence as it was when the round began."""

@@ -1,0 +1,132 @@
+"""Embeddings. Each is a request of the engine that reads its prompt and generates nothing."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from qspec_llm.core import checks
+from qspec_llm.core.errors import InputError, QSpecError
+from qspec_llm.core.matrix import Floats
+from qspec_llm.core.params import SamplingParams
+from qspec_llm.core.pooling import Pooling
+from qspec_llm.core.rows import Segment
+from qspec_llm.engine.sequence import Sequence
+from qspec_llm.text.tokenizer import PromptTooLong, Tokenizer
+
+LEAST_NORM = 1e-12
+"""A vector of zeros stays one."""
+
+
+@dataclass(kw_only=True)
+class EmbeddingParams(SamplingParams):
+    pooling: Pooling
+    dimensions: int | None = None
+    skipped: int = 0
+    """Leading rows that are not pooled."""
+    max_tokens: int | None = 0
+
+    @property
+    def needs_no_tokens(self) -> bool:
+        return True
+
+
+class Embedder:
+    """Turns a text into what `Engine.add` takes. It holds no engine, and suits any thread."""
+
+    def __init__(self, pooling: Pooling, tokenizer: Tokenizer) -> None:
+        self._pooling, self._tokenizer = pooling, tokenizer
+
+    def encode(self, text: str | Iterable[int], prompt_name: str | None = None) -> list[int]:
+        """Token ids are taken as they are."""
+        most = self._pooling.max_tokens
+        if isinstance(text, str):
+            ids = self._encode(self._instruction(prompt_name) + text) if text else []
+        elif prompt_name is not None:
+            raise InputError("prompt_name needs text, not token ids")
+        else:
+            ids = list(text)
+        if not ids:
+            raise InputError("the text to embed is empty")
+        if most is not None and len(ids) > most:
+            raise PromptTooLong(f"the text has {len(ids)} tokens, and the model embeds {most}")
+        return ids
+
+    def params(
+        self, dimensions: int | None = None, prompt_name: str | None = None
+    ) -> EmbeddingParams:
+        pooling, skipped = self._pooling, 0
+        if dimensions is not None:
+            dimensions = checks.integer("dimensions", dimensions, 1, pooling.width)
+        if (instruction := self._instruction(prompt_name)) and not pooling.include_prompt:
+            ids = self._encode(instruction)
+            # A token that closes every text is no part of the instruction.
+            skipped = len(ids) - (0 if self._tokenizer.decode(ids[-1:]) else 1)
+        kept = dimensions or pooling.dimensions
+        return EmbeddingParams(pooling=pooling, dimensions=kept, skipped=skipped)
+
+    def _instruction(self, name: str | None) -> str:
+        prompts = self._pooling.prompts
+        if name is None and (name := self._pooling.default_prompt_name) is None:
+            return ""
+        if not prompts:
+            raise InputError(f"prompt_name is {name!r:.80}, but this model has no named prompts")
+        return prompts[checks.one_of("prompt_name", name, prompts)]
+
+    def _encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode_prompt(text.lower() if self._pooling.lowercase else text)
+
+
+class Pooler:
+    """Takes a text's rows one by one and in order, so that chunks change no bit."""
+
+    def __init__(self, params: EmbeddingParams, length: int) -> None:
+        self._params, self._mode = params, params.pooling.mode
+        first = length - 1 if self._mode == "lasttoken" else min(params.skipped, length - 1)
+        self.rows = range(first, first + 1 if self._mode == "cls" else length)
+        """The positions that count."""
+        self._total = np.full(params.pooling.width, -math.inf if self._mode == "max" else 0.0)
+        self._weight = 0
+
+    def add(self, position: int, row: Floats) -> None:
+        if self._mode == "max":
+            np.maximum(self._total, row, out=self._total)
+            return
+        weight = position + 1 if self._mode == "weightedmean" else 1
+        self._total += row.astype(np.float64) * weight
+        self._weight += weight
+
+    def vector(self) -> list[float]:
+        divisor = max(self._weight, 1) ** (0.5 if self._mode == "mean_sqrt_len_tokens" else 1)
+        vector = self._total[: self._params.dimensions] / divisor
+        if not np.isfinite(vector).all():
+            raise QSpecError("the embedding holds values that are not finite")
+        if self._params.pooling.normalize:
+            vector /= max(math.hypot(*vector), LEAST_NORM)
+        values: list[float] = vector.astype(np.float32).tolist()
+        return values
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class PooledSequence(Sequence):
+    """`unscored` is its first row that is still needed, which no cached page can give."""
+
+    pooler: Pooler
+
+    def __post_init__(self) -> None:
+        self.unscored = self.pooler.rows.start
+
+    def segment(self, count: int, drafts: list[int], skip: int = 0) -> Segment:
+        segment = Sequence.segment(self, count, drafts, skip)
+        segment.targets, segment.outputs = (), 0
+        segment.hidden = self.unscored is not None and self.verified + count > self.unscored
+        return segment
+
+    def take_hidden(self, start: int, rows: Floats) -> None:
+        """After a preemption, some of the rows come a second time."""
+        assert self.unscored is not None
+        end, wanted = start + len(rows), self.pooler.rows
+        for position in range(self.unscored, min(end, wanted.stop)):
+            self.pooler.add(position, rows[position - start])
+        self.unscored = end if end < wanted.stop else None
