@@ -207,5 +207,5 @@ def test_a_bad_engine_option_is_named_before_the_model_is_sought(option):
     "draft", ["a2", "a4+a8", "off+a4", "auto+lookup", "a4+a4", "", "a4+", None]
 )
 def test_an_impossible_draft_is_refused_with_the_valid_ones(draft):
-    with pytest.raises(InputError, match="auto, off or one of a4, a8, .*lookup, model"):
+    with pytest.raises(InputError, match=r"auto, off or one of a4, a8, .*lookup, model"):
         LLM("no such model", draft=draft)

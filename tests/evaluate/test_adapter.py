@@ -1,7 +1,10 @@
 """The adapter against the harness's own back ends."""
 
+import json
+
 import lm_eval
 import pytest
+import tiny
 from lm_eval.api.instance import Instance
 from lm_eval.api.registry import get_model
 from lm_eval.models.huggingface import HFLM
@@ -10,6 +13,7 @@ from server.harness import serve
 from support import COUNT, SMOL
 
 from qspec_llm import InputError
+from qspec_llm.cli import app
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.evaluate.adapter import QSpecLM
 from qspec_llm.evaluate.data import read_splits
@@ -109,3 +113,31 @@ def test_the_harness_s_client_gets_the_adapter_s_scores_from_the_server(smol_off
         client = LocalCompletionsAPI(base_url=f"{server.url}/v1/completions", model=SMOL)
         assert_same_scores(responses(adapter, piqa), responses(client, piqa), 1e-9)
         assert responses(adapter, gsm8k) == responses(client, gsm8k)
+
+
+@pytest.mark.slow
+def test_the_harness_s_usual_arguments_are_taken(tiny_model):
+    usual = {"batch_size": "auto", "max_batch_size": None, "device": "cuda:0"}
+    arguments = f"pretrained={tiny_model},dtype=auto,trust_remote_code=True"
+    model = get_model("qspec").create_from_arg_string(arguments, usual)
+    pairs = requests("loglikelihood", ("The sea", " is wide"))
+    assert model.loglikelihood(pairs) == QSpecLM(tiny_model).loglikelihood(pairs)
+    with pytest.raises(InputError, match="CUDA_VISIBLE_DEVICES"):
+        QSpecLM(tiny_model, device="cuda:1")
+
+
+@pytest.mark.slow
+def test_only_the_drafted_column_has_the_draft_model(tiny_model, data, tmp_path, capsys, caplog):
+    def drafted(draft_model):
+        flags = ["--data", data, "--output", tmp_path / "out", "--limit", 1, "--json"]
+        flags += ["--task", "gsm8k", "--precision", "w4a16", "--draft-model", draft_model]
+        app(["eval", *map(str, [tiny_model, *flags, "--spec-tokens", 2])], standalone_mode=False)
+        printed = capsys.readouterr()
+        return json.loads(printed.out)["results"][0]["scores"]["qspec"], printed.err
+
+    tiny.save_model(tmp_path / "small", num_hidden_layers=1)
+    (itself, _), (small, log) = drafted(tiny_model), drafted(tmp_path / "small")
+    assert itself["same_answers"] == small["same_answers"] == 1
+    assert itself["acceptance"] > 0.8 > small["acceptance"]
+    assert "w4a16: 1 of 1 from an earlier run" in log
+    assert "not loaded" not in caplog.text

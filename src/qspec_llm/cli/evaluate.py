@@ -9,7 +9,6 @@ from typing import Annotated
 
 import typer
 
-from qspec_llm.api.loading import cached_checkpoint, open_model
 from qspec_llm.cli.flags import Json, Model, with_flags
 from qspec_llm.core import checks
 from qspec_llm.core.errors import InputError, QSpecError
@@ -28,7 +27,10 @@ def evaluate(
     precision: Annotated[
         str | None, typer.Option(help="By default w16a16 (if unquantized), w4a16 and w4a4.")
     ] = None,
-    draft: Annotated[str, typer.Option(help="The QSpec column's drafts; off for none.")] = "a4",
+    draft: Annotated[
+        str | None,
+        typer.Option(help="The QSpec column's drafts, or off. By default a4, or the draft model."),
+    ] = None,
     data: Annotated[
         Path | None, typer.Option(help="A folder of data. By default, the hub.")
     ] = None,
@@ -43,8 +45,13 @@ def evaluate(
 ) -> None:
     """Compare quality at each precision and with drafts. Lists are joined by commas."""
     # Imported here to keep them out of the other commands' start-up.
+    from qspec_llm.api.engines import load_draft_model
+    from qspec_llm.api.loading import cached_checkpoint, load_model, open_model
     from qspec_llm.evaluate.data import read_splits
+    from qspec_llm.text.vocabulary import check_same_tokens
 
+    if draft is None:
+        draft = "model" if options.draft_model else "a4"
     options = replace(options, draft=draft)
     names = list(TASKS) if task == "all" else _listed("--task", task, TASKS)
     precisions = _listed("--precision", precision or "w4a16,w4a4", [UNQUANTIZED, *PRECISIONS])
@@ -58,9 +65,14 @@ def evaluate(
     if find_spec("lm_eval") is None:
         raise QSpecError("qspec eval needs the eval extra: pip install 'lm-eval[math]'")
     splits = {name: read_splits(name, data) for name in names}
-    if precision is None and open_model(model, options.revision).quantization is None:
+    if precision is None and open_model(model, options.revision, options.lora).quantization is None:
         precisions.insert(0, UNQUANTIZED)
-    checkpoint = cached_checkpoint(model, options.revision)
+    # A draft model that cannot be used is found now, and not after hours of other columns.
+    if draft_model := load_draft_model(options):
+        check_same_tokens(load_model(model, options.revision, options.lora), draft_model)
+    else:
+        options = replace(options, draft_model=None)
+    checkpoint = cached_checkpoint(model, options.revision, options.lora)
     folder = output or checkpoint.parent / "eval" / checkpoint.name
     try:
         folder.mkdir(parents=True, exist_ok=True)

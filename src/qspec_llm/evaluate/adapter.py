@@ -10,10 +10,11 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
+from qspec_llm.api.arguments import EngineArgs
 from qspec_llm.api.engines import open_engine
 from qspec_llm.api.loading import load_model, open_model
+from qspec_llm.api.requests import Seeds
 from qspec_llm.core.errors import InputError, ModelError, QSpecError
-from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.params import SamplingParams
 from qspec_llm.core.results import CompletionOutput, RequestOutput
 from qspec_llm.evaluate.catalog import UNQUANTIZED
@@ -41,15 +42,19 @@ class QSpecLM(TemplateLM):  # type: ignore[misc]
         precision: str = "w4a16",
         batch_size: object = None,
         max_batch_size: object = None,
+        device: str | None = None,
         **options: Any,
     ) -> None:
         """The harness passes batch sizes, which the engine has no use for."""
         super().__init__()
         unquantized = precision == UNQUANTIZED
-        chosen = EngineOptions.from_keywords(
+        options |= {"model": str(pretrained), "device": _device(device)}
+        arguments = EngineArgs.from_keywords(
             options if unquantized else {**options, "precision": precision}
         )
-        model = (open_model if unquantized else load_model)(str(pretrained), chosen.revision)
+        chosen, self._seeds = arguments.options, Seeds(arguments.seed)
+        load = open_model if unquantized else load_model
+        model = load(str(pretrained), chosen.revision, chosen.lora)
         if unquantized and model.quantization is not None:
             raise ModelError(f"{pretrained} is quantized, so it cannot run at {UNQUANTIZED}")
         self.engine = open_engine(model, chosen)
@@ -153,7 +158,7 @@ class QSpecLM(TemplateLM):  # type: ignore[misc]
             while True:
                 room = engine.options.max_num_seqs - len(running)
                 for index, (prompt, params) in itertools.islice(waiting, room):
-                    running[index] = engine.add(prompt, params)
+                    running[index] = engine.add(prompt, self._seeds.seeded(params))
                 if not running:
                     return
                 engine.step()
@@ -163,3 +168,12 @@ class QSpecLM(TemplateLM):  # type: ignore[misc]
                     yield index, running.pop(index)
         finally:
             engine.cancel(*running.values())
+
+
+def _device(name: str | None) -> str:
+    """The harness says cuda:0 unless it is told otherwise, also on a machine with no card."""
+    if name is None or name == "cuda:0":
+        return "auto"
+    if str(name).startswith("cuda:"):
+        raise InputError(f"device {name} cannot be used; choose a card with CUDA_VISIBLE_DEVICES")
+    return name

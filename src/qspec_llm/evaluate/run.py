@@ -44,14 +44,18 @@ class Study:
     ) -> dict[str, list[Sample]]:
         if not tasks:
             return {}
-        options = self.options if draft != "off" else replace(self.options, spec_tokens=None)
-        model = QSpecLM(self.model, **asdict(options) | {"precision": precision, "draft": draft})
+        options = self.options
+        if draft == "off":
+            options = replace(options, draft=draft, draft_model=None, spec_tokens=None)
+        model = QSpecLM(self.model, **asdict(options) | {"precision": precision})
         # The kernels decide the bits. The thread count, which follows their name, does not.
         kernels = model.engine.backend.name.split(",")[0]
-        entry = cache_entry(self.model, options.revision)
+        entry = cache_entry(self.model, options.revision, options.lora)
         model_files = entry.source_digest()
         limits = [options.spec_tokens, options.max_model_len]
         settings = [entry.folder.name, kernels, precision, draft, *limits, version("lm_eval")]
+        if options.draft_model is not None:  # It decides the acceptance that a sample records.
+            settings.append(cache_entry(options.draft_model).folder.name)
         found = {}
         for task in tasks:
             keys = [_key(settings, requests) for requests in task.samples]
