@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from qspec_llm.core.errors import InputError
-from qspec_llm.prompts.record_files import Row, json_rows, table_rows, unfenced
+from qspec_llm.prompts.field_names import by_key, either, field_key, found, with_body
+from qspec_llm.prompts.prompt_template import PromptTemplate
+from qspec_llm.prompts.record_files import Row, first_cells, json_rows, table_rows, unfenced
 from qspec_llm.prompts.text_files import read_text_file
 
 PROMPT_FIELDS = ("messages", "prompt", "question", "instruction", "problem", "input", "text")
@@ -22,21 +24,36 @@ TEXT_SUFFIXES = (".txt", ".text", ".md")
 Prompt = str | list[dict[str, Any]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class PromptRecord:
     prompt: Prompt
     line: int
     """Where the record starts in its file."""
     id: str | int | None = None
+    fields: Mapping[str, Any] | None = None
+    """As the file has them. None for a record that is only text or messages."""
+    columns: tuple[str, ...] = ()
+    """Of the table that it is a row of."""
+    sampling: Mapping[str, Any] | None = None
+    conversation: Mapping[str, Any] | None = None
+    """With the last, its own keywords of SamplingParams and of Conversation."""
 
 
-def read_prompts(path: Path, field: str | None = None) -> list[PromptRecord]:
-    """`field` names the key or column that holds the prompts, if it has none of the usual names."""
+def read_prompts(
+    path: Path, field: str | None = None, template: PromptTemplate | None = None
+) -> list[PromptRecord]:
+    """`field` names the key or column that holds the prompts, if it has none of the usual names.
+
+    A `template` builds them from several instead.
+    """
     text = read_text_file(path)
-    records = _records(path, text, field)
+    records = _records(path, text, field, template)
     if records is None:
-        lines = enumerate(text.split("\n"), 1)
-        records = [PromptRecord(line.strip(), number) for number, line in lines if line.strip()]
+        lines = enumerate(map(str.strip, text.split("\n")), 1)
+        try:
+            records = [_record(Row(number, line), (), template) for number, line in lines if line]
+        except InputError as error:
+            raise InputError(f"{path}, {error}") from None
     if not records:
         raise InputError(f"{path} holds no prompts")
     return records
@@ -52,29 +69,37 @@ def read_documents(path: Path, field: str | None = None) -> list[Prompt]:
     return [record.prompt for record in records]
 
 
-def _records(path: Path, text: str, field: str | None) -> list[PromptRecord] | None:
+def _records(
+    path: Path, text: str, field: str | None, template: PromptTemplate | None = None
+) -> list[PromptRecord] | None:
     """None for plain text."""
-    suffix, names = path.suffix.lower(), (_key(field),) if field else PROMPT_FIELDS
     if not text.strip():
         raise InputError(f"{path} is empty")
+    suffix, names = path.suffix.lower(), (field_key(field),) if field else PROMPT_FIELDS
+    wanted = template.keys if template else _with_plurals(names)
+    needs_fields = not template.takes_plain_text if template else bool(field)
     if suffix in TABLE_SUFFIXES + JSON_SUFFIXES:
         text = unfenced(text)
-    looks_like_json = re.match(r'\s*(\{\s*"|\[\s*["{\[])', text)
+    looks_like_json = suffix not in TABLE_SUFFIXES and re.match(r'\s*(\{\s*"|\[\s*["{\[])', text)
     try:
-        if suffix in TABLE_SUFFIXES:
-            rows = table_rows(text, lambda cell: _key(cell) in _with_plurals(names))
-            if rows is None:
-                raise InputError(
-                    f"line 1: no header with a column named {_either(names)}; "
-                    "add one, or name the column with --field"
-                )
-        elif suffix in JSON_SUFFIXES or (looks_like_json and (field or _is_json(suffix, text))):
-            rows = _unwrapped(json_rows(text), names)
-        elif field:
-            raise InputError("line 1: plain text has no fields; name a table .csv or .tsv")
+        rows: list[Row] | None
+        if suffix in JSON_SUFFIXES or (
+            looks_like_json and (needs_fields or _is_json(suffix, text))
+        ):
+            rows = _unwrapped(json_rows(text), template.keys if template else names)
+        elif suffix in TABLE_SUFFIXES or needs_fields:  # A pipe has no name to tell a table by.
+            rows = table_rows(text, lambda cell: field_key(cell) in wanted)
         else:
             return None
-        return [_record(row, names) for row in rows]
+        if rows is None:
+            advice = "add one, or name the column with --field"
+            if template:
+                names, advice = template.keys, "the template's fields must be columns"
+            raise InputError(
+                f"line 1: no header with a column named {either(names)} "
+                f"({found(first_cells(text))}); {advice}"
+            )
+        return [_record(row, names, template) for row in rows]
     except InputError as error:
         raise InputError(f"{path}, {error}") from None
 
@@ -94,39 +119,45 @@ def _unwrapped(rows: Iterator[Row], names: tuple[str, ...]) -> list[Row]:
         return [Row(listed[0].line, [row.value for row in listed])]
     if len(listed) == 1 and isinstance(whole := listed[0].value, dict):
         lists = [value for value in whole.values() if isinstance(value, list)]
-        if len(lists) == 1 and not any(_key(key) in (*names, "body") for key in whole):
+        if len(lists) == 1 and not any(field_key(key) in (*names, "body") for key in whole):
             return _unwrapped((Row(listed[0].line, value) for value in lists[0]), names)
     return listed
 
 
-def _record(row: Row, names: tuple[str, ...]) -> PromptRecord:
+def _record(row: Row, names: tuple[str, ...], template: PromptTemplate | None) -> PromptRecord:
     try:
         if not isinstance(row.value, dict):
-            return PromptRecord(_prompt(row.value), row.line)
-        fields = _fields(row.value)
-        if isinstance(fields.get("body"), dict):  # A request of OpenAI's batch format.
-            fields |= _fields(fields["body"])
-        present = [name for name in _with_plurals(names) if name in fields]
-        if not present:
-            found = ", ".join(map(repr, row.value))[:200] or "nothing"
-            raise InputError(
-                f"no field named {_either(names)} (found {found}); name one with --field"
-            )
-        name = next((name for name in present if fields[name]), present[0])
-        value = fields[name]
-        if name == "messages" and isinstance(value, str):
-            value = _embedded_json(value)
-        elif name == "instruction" and name != names[0] and fields.get("input"):
-            value = f"{value}\n\n{fields['input']}"  # Alpaca's layout.
-        prompt = _prompt(value)
-        if system := fields.get("system"):
+            prompt = _prompt(row.value)
+            if template is None:
+                return PromptRecord(prompt, row.line)
+            if not isinstance(prompt, str):
+                raise InputError("a list of messages has no fields to fill the template with")
+            return PromptRecord(template.fill_plain(prompt), row.line, fields={"text": prompt})
+        fields = with_body(row.value)
+        prompt = _prompt(template.fill(row.value) if template else _held(row, fields, names))
+        if (system := fields.get("system")) and not (template and "system" in template.keys):
             prompt = _prompt([{"role": "system", "content": system}, *as_messages(prompt)])
         label = next((fields[name] for name in ID_FIELDS if name in fields), None)
-        return PromptRecord(
-            prompt, row.line, label if isinstance(label, int | None) else str(label)
-        )
+        label = label if isinstance(label, int | None) else str(label)
+        return PromptRecord(prompt, row.line, label, row.value, row.columns)
     except InputError as error:
         raise InputError(f"line {row.line}: {error}") from None
+
+
+def _held(row: Row, fields: Mapping[str, Any], names: tuple[str, ...]) -> object:
+    """The value of the first of `names` that is filled in."""
+    present = [name for name in _with_plurals(names) if name in fields]
+    if not present:
+        raise InputError(
+            f"no field named {either(names)} ({found(row.value)}); name one with --field"
+        )
+    name = next((name for name in present if fields[name]), present[0])
+    value = fields[name]
+    if name == "messages" and isinstance(value, str):
+        return _embedded_json(value)
+    if name == "instruction" and name != names[0] and fields.get("input"):
+        return f"{value}\n\n{fields['input']}"  # Alpaca's layout.
+    return value
 
 
 def as_messages(prompt: Prompt) -> list[dict[str, Any]]:
@@ -144,9 +175,9 @@ def _prompt(value: object) -> Prompt:
     for number, item in enumerate(value, 1):
         if not _is_message(item):
             raise InputError(f"message {number} must be an object with a role, got {item!r:.80}")
-        message = _fields(item)
-        if (role := _key(str(message["role"]))) not in ROLES:
-            raise InputError(f"message {number} has the role {role!r:.40}; use {_either(ROLES)}")
+        message = by_key(item)
+        if (role := field_key(str(message["role"]))) not in ROLES:
+            raise InputError(f"message {number} has the role {role!r:.40}; use {either(ROLES)}")
         messages.append(message | {"role": role})
     return messages
 
@@ -161,24 +192,9 @@ def _embedded_json(cell: str) -> object:
 def _is_message(value: object) -> bool:
     if not isinstance(value, dict):
         return False
-    keys = set(map(_key, value))
+    keys = set(map(field_key, value))
     return "role" in keys and keys.isdisjoint(PROMPT_FIELDS)
-
-
-def _fields(record: Mapping[str, Any]) -> dict[str, Any]:
-    fields = {_key(key): value for key, value in record.items()}
-    if len(fields) < len(record):
-        raise InputError(f"two of the fields {', '.join(record):.200} have the same name")
-    return fields
-
-
-def _key(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().casefold())
 
 
 def _with_plurals(names: tuple[str, ...]) -> tuple[str, ...]:
     return (*names, *(f"{name}s" for name in names))
-
-
-def _either(names: tuple[str, ...]) -> str:
-    return " or ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

@@ -18,6 +18,8 @@ SPACE = re.compile(r"\s*")
 class Row(NamedTuple):
     line: int
     value: Any
+    columns: tuple[str, ...] = ()
+    """Of a table. A short row has values for only the first of them."""
 
 
 def unfenced(text: str) -> str:
@@ -29,10 +31,14 @@ def unfenced(text: str) -> str:
 
 def json_rows(text: str) -> Iterator[Row]:
     """The items of a file that is one array, or else the values that follow one another."""
-    values = list(_json_values(text, 0, len(text)))
+    values = json_values(text)
     if len(values) == 1 and isinstance(values[0].value, list):
         return _json_values(text, text.index("[") + 1, text.rindex("]"))
     return iter(values)
+
+
+def json_values(text: str) -> list[Row]:
+    return list(_json_values(text, 0, len(text)))
 
 
 def _json_values(text: str, position: int, end: int) -> Iterator[Row]:
@@ -77,12 +83,27 @@ def table_rows(text: str, is_wanted: Callable[[str], bool]) -> list[Row] | None:
         if fitting:
             separator = max(fitting, key=lambda s: len(splits[s]))
             names = [name.strip() for name in splits[separator]]
+            rows = list(_table(names, lines[index + 1 :], index + 2, separator))
+            used = {name for row in rows for name in row.value}
+            labels = zip(names, _labels(names), strict=True)
+            columns = tuple(label for name, label in labels if name or label in used)
             # A short row is not filled out to the header's width, which could be huge. It gets
-            # one wanted cell, so that its prompt is reported as empty and not as unnamed.
-            blank = {next(filter(is_wanted, names)): ""}
-            rows = _table(names, lines[index + 1 :], index + 2, separator)
-            return [Row(row.line, blank | row.value) for row in rows]
+            # the wanted cells, so that they count as empty and not as unnamed.
+            blank = dict.fromkeys(filter(is_wanted, names), "")
+            return [Row(row.line, blank | row.value, columns) for row in rows]
     return None
+
+
+def first_cells(text: str) -> list[str]:
+    """What is most likely the header, where no line has a wanted cell."""
+    lines = text.split("\n", HEADER_LINES)[:HEADER_LINES]
+    line = next((line for line in lines if line.strip(SEPARATORS + " ")), "")
+    return max((_cells(line, separator) for separator in SEPARATORS), key=len)
+
+
+def _labels(names: list[str]) -> list[str]:
+    """A column may have no name, as the index that pandas writes has none."""
+    return [name or f"column {number}" for number, name in enumerate(names, 1)]
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -95,6 +116,7 @@ def _table(names: list[str], lines: list[str], first: int, separator: str) -> It
     # With one column there is nothing to separate, so a bare comma is part of the prompt.
     delimiter = separator if len(names) > 1 else "\0"
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    labels = _labels(names)
     while True:
         line = first + reader.line_num
         try:
@@ -114,4 +136,5 @@ def _table(names: list[str], lines: list[str], first: int, separator: str) -> It
                 f"line {line}: {len(cells)} cells under a header of {len(names)}; "
                 f"put quotes around a cell that holds {separator!r}"
             )
-        yield Row(line, {name: cell for name, cell in zip(names, cells, strict=False) if name})
+        named = zip(names, labels, cells, strict=False)
+        yield Row(line, {label: cell for name, label, cell in named if name or cell})

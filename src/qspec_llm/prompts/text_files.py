@@ -4,12 +4,15 @@ import gzip
 import io
 import json
 import re
+import sys
 import zlib
+from contextlib import nullcontext
 from pathlib import Path
 
 from qspec_llm.core.errors import InputError
 
 MAX_FILE_BYTES = 1 << 30
+STDIN = Path("/dev/stdin")
 GZIP = b"\x1f\x8b"
 FOREIGN = {
     b"PK\x03\x04": "a ZIP archive or an office document",
@@ -53,7 +56,8 @@ def _read(path: Path) -> bytes:
     try:
         # A pipe has no size until it has been read.
         if path.stat().st_size <= MAX_FILE_BYTES:
-            with path.open("rb") as file:
+            # Some programs give a child a socket for its stdin, which cannot be opened by name.
+            with nullcontext(sys.stdin.buffer) if path == STDIN else path.open("rb") as file:
                 if len(data := file.read(MAX_FILE_BYTES + 1)) <= MAX_FILE_BYTES:
                     return data
     except OSError as error:

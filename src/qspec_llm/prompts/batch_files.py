@@ -1,0 +1,93 @@
+"""Reads OpenAI's batch files, in which a bad line is an error of that line alone."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from qspec_llm.core.errors import InputError
+from qspec_llm.prompts.field_names import by_key, either
+from qspec_llm.prompts.record_files import Row, json_rows, json_values, unfenced
+from qspec_llm.prompts.text_files import read_text_file
+
+ROUTES = (
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/responses",
+    "/v1/embeddings",
+    "/v1/messages",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    code: str
+    cause: str
+
+
+@dataclass(frozen=True, slots=True)
+class BatchRequest:
+    line: int
+    custom_id: str | int | None = None
+    url: str | None = None
+    body: dict[str, Any] | None = None
+    fault: Fault | None = None
+    """Why it cannot be sent to a route."""
+
+
+def read_batch(path: Path) -> list[BatchRequest]:
+    text = unfenced(read_text_file(path))
+    try:
+        rows = list(json_rows(text))
+    except InputError as error:
+        rows = list(_line_by_line(text))
+        # JSON that is spread over several lines has no requests to go on with.
+        if not any(isinstance(row.value, dict) and "body" in row.value for row in rows):
+            raise InputError(f"{path}, {error}") from None
+    if not rows:
+        raise InputError(f"{path} holds no requests")
+    lines_of_ids: dict[str | int, int] = {}
+    return [_request(row, lines_of_ids) for row in rows]
+
+
+def _line_by_line(text: str) -> Iterator[Row]:
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            yield from (Row(number, row.value) for row in json_values(line))
+        except InputError as error:
+            yield Row(number, Fault("invalid_json_line", str(error).removeprefix("line 1: ")))
+
+
+def _request(row: Row, lines_of_ids: dict[str | int, int]) -> BatchRequest:
+    if isinstance(row.value, Fault):
+        return BatchRequest(row.line, fault=row.value)
+    try:
+        if not isinstance(row.value, dict):
+            raise InputError(f"a request must be a JSON object, got {row.value!r:.80}")
+        fields = by_key(row.value)
+    except InputError as error:
+        return BatchRequest(row.line, fault=Fault("invalid_json_line", str(error)))
+    label = fields.get("custom_id")
+    if not isinstance(label, str | int):
+        cause = f"custom_id must be a string, got {label!r:.80}"
+        return BatchRequest(row.line, fault=Fault("invalid_custom_id", cause))
+    if label in lines_of_ids:
+        cause = f"the custom_id {label!r:.80} is also that of line {lines_of_ids[label]}"
+        return BatchRequest(row.line, label, fault=Fault("duplicate_custom_id", cause))
+    lines_of_ids[label] = row.line
+    if fault := _fault(fields):
+        return BatchRequest(row.line, label, fault=fault)
+    return BatchRequest(row.line, label, fields["url"], fields["body"])
+
+
+def _fault(fields: dict[str, Any]) -> Fault | None:
+    method, url, body = fields.get("method", "POST"), fields.get("url"), fields.get("body")
+    if str(method).upper() != "POST":
+        return Fault("invalid_method", f"method must be POST, got {method!r:.80}")
+    if url not in ROUTES:
+        return Fault("invalid_url", f"url must be {either(ROUTES)}, got {url!r:.80}")
+    if not isinstance(body, dict):
+        return Fault("invalid_request", f"body must be a JSON object, got {body!r:.80}")
+    if body.get("stream"):
+        return Fault("invalid_request", "stream must be false, since a line holds a whole answer")
+    return None

@@ -1,0 +1,80 @@
+"""`--template`: text with a {field} wherever a record's value goes."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from qspec_llm.core.errors import InputError
+from qspec_llm.prompts.field_names import field_key, found, with_body
+
+PLAIN_FIELDS = ("text", "prompt", "line", "input")
+"""A record that is only text answers to each of these."""
+# str.format would take an example in JSON for a field, and lets a name reach into Python objects.
+PIECE = re.compile(r"""\{(?P<field>[^{}"'\n]+)\}|(?P<json>\{\s*["'])|\{\{?|\}|[^{}]+""")
+
+
+class PromptTemplate:
+    def __init__(self, source: str) -> None:
+        self._texts, self._names = _parsed(source)
+        """A text comes before each name, and one after the last."""
+        if not self._names:
+            raise InputError("the template names no field; write one in braces, such as {text}")
+        self.keys = tuple(map(field_key, self._names))
+
+    @property
+    def takes_plain_text(self) -> bool:
+        return set(self.keys) <= set(PLAIN_FIELDS)
+
+    def fill(self, record: Mapping[str, Any]) -> str:
+        fields, parts = with_body(record), [self._texts[0]]
+        for name, key, text in zip(self._names, self.keys, self._texts[1:], strict=True):
+            if key not in fields:
+                raise InputError(
+                    f"the template names {{{name:.80}}}, but there is no such field "
+                    f"({found(record)})"
+                )
+            parts += [_as_text(fields[key]), text]
+        return "".join(parts)
+
+    def fill_plain(self, text: str) -> str:
+        for name, key in zip(self._names, self.keys, strict=True):
+            if key not in PLAIN_FIELDS:
+                raise InputError(
+                    f"the template names {{{name:.80}}}, but plain text has only the field {{text}}"
+                )
+        return text.join(self._texts)
+
+
+def _parsed(source: str) -> tuple[list[str], list[str]]:
+    texts, names, position, open_objects = [""], [], 0, 0
+    while piece := PIECE.match(source, position):
+        text, position = piece[0], piece.end()
+        if piece["field"]:
+            names.append(piece["field"])
+            texts.append("")
+            continue
+        if piece["json"]:
+            open_objects += 1
+        elif text == "}" and open_objects:
+            open_objects -= 1
+        elif text == "{{":
+            text = "{"
+        elif text == "}" and source.startswith("}", position):
+            position += 1
+        elif text in ("{", "}"):
+            raise InputError(
+                f"the template's {text} at character {position} belongs to no field; "
+                f"write {text * 2} for the brace itself"
+            )
+        texts[-1] += text
+    return texts, names
+
+
+def _as_text(value: object) -> str:
+    if value is None:
+        return ""  # What a blank cell becomes when a table is saved as JSON.
+    try:
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    except RecursionError:
+        raise InputError("a field nests too deeply") from None

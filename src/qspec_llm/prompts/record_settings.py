@@ -1,0 +1,132 @@
+"""The settings that a record has for itself, as JSON or a table's cells spell them."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from qspec_llm.core import checks
+from qspec_llm.core.errors import InputError
+from qspec_llm.core.params import FORMS, StructuredOutputsParams
+
+WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,20})([.,]00?)?")
+"""Tables write 12 as 12.0 in a column with gaps. 12.000 may mean thousands, so it is refused."""
+NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?")
+FORM_TYPES = ("text", "json_object", "json_schema")
+
+
+# Each reader leaves a value that it cannot convert as it is, for the setting's own check to name.
+
+
+def _integer(value: object) -> object:
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, str) and (number := WHOLE_NUMBER.fullmatch(value.strip())):
+        return int(number[1])
+    return value
+
+
+def _number(value: object) -> object:
+    # No such setting runs to thousands, so a comma is a decimal point.
+    if isinstance(value, str) and NUMBER.fullmatch(value.strip()):
+        return float(value.replace(",", "."))
+    return value
+
+
+def _flag(value: object) -> object:
+    if isinstance(value, str):
+        return {"true": True, "false": False}.get(value.strip().lower(), value)
+    return value
+
+
+def _same(value: object) -> object:
+    return value
+
+
+def _structure(value: object) -> object:
+    """A cell holds an object or a list as JSON text."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("{", "[")):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{value!r:.80} is not valid JSON: {error}") from None
+
+
+def _stop_cell(cell: str) -> object:
+    """One string, unless it starts as a list of strings does."""
+    return _structure(cell) if re.match(r"""\[\s*["'\]]""", cell) else cell
+
+
+def _response_format(value: object) -> StructuredOutputsParams | None:
+    form = _structure(value)
+    if not isinstance(form, dict):
+        form = {"type": form}
+    kind = checks.one_of("its type", form.get("type"), FORM_TYPES)
+    if kind == "text":
+        return None
+    if kind == "json_object":
+        return StructuredOutputsParams(json_object=True)
+    wrapper = form.get("json_schema")
+    if not isinstance(wrapper, dict) or wrapper.get("schema") is None:
+        raise InputError("json_schema.schema is missing")
+    return StructuredOutputsParams(json=wrapper["schema"], strict=wrapper.get("strict") or False)
+
+
+def _structured_outputs(value: object) -> StructuredOutputsParams:
+    form, kinds = _structure(value), StructuredOutputsParams.__dataclass_fields__
+    if not isinstance(form, dict) or not form.keys() <= kinds.keys():
+        raise InputError(f"it must be an object with one of {', '.join(FORMS)}, got {form!r:.80}")
+    return StructuredOutputsParams(**form)
+
+
+def _tool_choice(value: object) -> object:
+    choice = _structure(value)
+    if isinstance(choice, dict):
+        function = choice.get("function")
+        if isinstance(function, dict) and isinstance(function.get("name"), str):
+            return choice
+    elif choice in ("auto", "none", "required"):
+        return choice
+    raise InputError(f"it must be auto, none, required or a named function, got {choice!r:.80}")
+
+
+Reader = Callable[[object], object]
+SAMPLING_FIELDS: dict[str, tuple[str, Reader]] = {
+    **{name: (name, _integer) for name in ("max_tokens", "min_tokens", "top_k", "seed")},
+    **{name: (name, _number) for name in ("temperature", "top_p", "min_p")},
+    **{f"{k}_penalty": (f"{k}_penalty", _number) for k in ("presence", "frequency", "repetition")},
+    "max_completion_tokens": ("max_tokens", _integer),
+    "ignore_eos": ("ignore_eos", _flag),
+    "stop": ("stop", _same),
+    "stop_token_ids": ("stop_token_ids", _structure),
+    "response_format": ("structured_outputs", _response_format),
+    "structured_outputs": ("structured_outputs", _structured_outputs),
+}
+"""By a record's field: the keyword of SamplingParams that it sets, and how it is read."""
+CHAT_FIELDS: dict[str, tuple[str, Reader]] = {
+    "tools": ("tools", _structure),
+    "tool_choice": ("tool_choice", _tool_choice),
+    "parallel_tool_calls": ("parallel_tool_calls", lambda v: checks.flag("it", _flag(v))),
+    "reasoning_effort": ("reasoning_effort", str),
+    "chat_template_kwargs": ("variables", _structure),
+}
+"""The same for the fields of a Conversation."""
+
+
+def read_settings(
+    fields: Mapping[str, Any], known: Mapping[str, tuple[str, Reader]], *, cells: bool
+) -> dict[str, Any]:
+    """The keywords that the `known` fields set. One that is blank or null sets nothing."""
+    settings: dict[str, Any] = {}
+    for name, value in fields.items():
+        if name not in known or value is None or value == "":
+            continue
+        keyword, read = known[name]
+        try:
+            value = _stop_cell(value) if cells and name == "stop" else read(value)
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from None
+        if settings.setdefault(keyword, value) is not value and settings[keyword] != value:
+            raise InputError(f"{name} disagrees with another field that sets {keyword}")
+    return settings
