@@ -1,5 +1,6 @@
 """An entry of the cache: a checkpoint, and a record of the files that it was made from."""
 
+import glob
 import hashlib
 import json
 import re
@@ -11,8 +12,10 @@ from typing import Any
 
 import xxhash
 
+from qspec_llm.checkpoint import hub
 from qspec_llm.checkpoint.format import DESCRIPTION
-from qspec_llm.checkpoint.inventory import ORIGIN, read_origin
+from qspec_llm.checkpoint.inventory import NOTE_SUFFIX, ORIGIN, read_origin
+from qspec_llm.core.errors import InputError
 
 ENTRY_OF_PARTIAL = re.compile(r"\.(.*-[0-9a-f]{16})\.[0-9a-f]{8}\.partial")
 
@@ -60,8 +63,35 @@ class CacheEntry:
         """Of the hub model that the entry was made from."""
         return self._origin().get("commit")
 
+    def note(self, files: list[Path], commit: str | None) -> None:
+        """Lists a model that needs no entry, since its `files` are quantized already."""
+        place = files[0].parent if files[0].suffix == ".safetensors" else files[0]
+        size = sum(path.stat().st_size for path in files)
+        facts = {**self._about, "commit": commit, "path": str(place), "size_bytes": size}
+        self.folder.parent.mkdir(parents=True, exist_ok=True)
+        Path(f"{self.folder}{NOTE_SUFFIX}").write_text(json.dumps(facts) + "\n")
+
+    def remove(self) -> bool:
+        """Whether there was anything to remove. What a link points to is left alone."""
+        from qspec_llm.checkpoint.writer import OWN_FILES
+
+        folder, note = self.folder, Path(f"{self.folder}{NOTE_SUFFIX}")
+        if not any(folder.parent.glob(f"*{glob.escape(folder.name)}*")):
+            return False
+        with self.lock(wait=False):
+            existed = folder.exists() or note.exists()
+            if folder.is_symlink():
+                folder.unlink()
+            elif folder.exists():
+                for path in folder.iterdir():
+                    if path.is_dir() or not any(map(path.match, (*OWN_FILES, ".DS_Store"))):
+                        raise InputError(f"QSpec did not write {path}; move it away first")
+                self._discard()
+            note.unlink(missing_ok=True)
+        return existed
+
     @contextmanager
-    def lock(self) -> Iterator[None]:
+    def lock(self, wait: bool = True) -> Iterator[None]:
         # Imported here to keep them out of the start-up of a model that is ready.
         from filelock import FileLock, Timeout
 
@@ -74,20 +104,31 @@ class CacheEntry:
             if found := ENTRY_OF_PARTIAL.fullmatch(path.name):
                 with suppress(Timeout, OSError), FileLock(cache / f"{found[1]}.lock", timeout=0):
                     remove_abandoned(cache / found[1])
-        with FileLock(f"{self.folder}.lock"):
+        try:
+            held = FileLock(f"{self.folder}.lock").acquire(blocking=wait)
+        except Timeout:
+            message = f"another run is making {self.folder}; let it finish, or stop it first"
+            raise InputError(message) from None
+        with held:
             yield
 
     @contextmanager
     def remake(self, commit: str | None) -> Iterator[None]:
         """The caller holds the lock, and writes the checkpoint inside this block."""
-        from qspec_llm.checkpoint.writer import staging_folder
-
         # Taken first, so that a file that changes meanwhile is noticed at the next load.
         origin = {"stamps": self._stamps(), "digest": self.source_digest(), "commit": commit}
+        if (lora := self._about.get("lora")) and hub.HUB_ID.fullmatch(lora):
+            origin["lora_commit"] = hub.commit_at_hand(lora, None)
         if self.folder.exists():
-            shutil.rmtree(self.folder.rename(staging_folder(self.folder)))
+            self._discard()
         yield
         self._record(origin | self._about)
+
+    def _discard(self) -> None:
+        """Renamed first, so that an interruption leaves no half of an entry."""
+        from qspec_llm.checkpoint.writer import staging_folder
+
+        shutil.rmtree(self.folder.rename(staging_folder(self.folder)))
 
     def _stamps(self) -> list[list[object]]:
         """A file's size and time can be set back after a change, but its ctime cannot."""

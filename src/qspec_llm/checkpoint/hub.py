@@ -3,11 +3,13 @@
 import glob
 import logging
 import re
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from qspec_llm.checkpoint.gguf_file import PART, same_model
+from qspec_llm.checkpoint.gguf_file import PART, STRING, same_model
+from qspec_llm.checkpoint.gguf_model import ARCHITECTURES
 from qspec_llm.core.errors import ModelError
 
 log = logging.getLogger(__name__)
@@ -21,6 +23,9 @@ USUAL_TAGS = ("Q4_K_M", "Q8_0")
 """What llama.cpp looks for when no tag is given."""
 COMPANIONS = ("mmproj", "imatrix", "mtp-", "eagle3-", "dflash-", "dspark-")
 """GGUF files with these in their names go with a model: projectors, statistics and draft heads."""
+ASK_SECONDS = 10
+GGUF_START_BYTES = 4096
+"""Converters write the architecture as a file's first field."""
 
 
 def check_hub_id(model: str) -> None:
@@ -40,8 +45,40 @@ def download_gguf(model: str, revision: str | None) -> Path:
         raise ModelError(f"no GGUF file of {repository} matches {wanted}; it has: {names:.2000}")
     if len(found) > 1:
         log.warning("Taking %s; for another, name it as in %s:%s", found[0], repository, found[1])
+    _check_architecture(repository, revision, found[0])
     parts = [glob.escape(name) for name in files if same_model(name, found[0])]
     return download(repository, revision, parts) / found[0]
+
+
+def _check_architecture(repository: str, revision: str | None, name: str) -> None:
+    """Refuses a GGUF file by its first bytes. What they leave open is checked once it is here."""
+    snapshot = _snapshot(repository, revision)
+    if snapshot is not None and (snapshot / name).exists():
+        return
+    key = b"general.architecture" + struct.pack("<I", STRING)
+    _, found, rest = _first_bytes(repository, revision, name).partition(key)
+    length = int.from_bytes(rest[:8], "little")
+    kind = rest[8 : 8 + length].decode(errors="replace")
+    if found and 8 + length < len(rest) and kind not in ARCHITECTURES:
+        raise ModelError(
+            f"the architecture {kind!r:.80} of {repository}:{name} is not supported; QSpec runs "
+            f"GGUF files of these: {', '.join(ARCHITECTURES)}"
+        )
+
+
+def _first_bytes(repository: str, revision: str | None, name: str) -> bytes:
+    from huggingface_hub import get_session, hf_hub_url
+    from huggingface_hub.utils import build_hf_headers
+
+    url = hf_hub_url(repository, name, revision=revision)
+    headers = build_hf_headers() | {"Range": f"bytes=0-{GGUF_START_BYTES - 1}"}
+    try:
+        # Streamed, since a mirror may ignore the range and send the whole file.
+        request = get_session().stream("GET", url, headers=headers, timeout=ASK_SECONDS)
+        with _fetching(repository, revision), request as response:
+            return next(response.iter_bytes(GGUF_START_BYTES))
+    except ModelError:
+        return b""  # The download that follows says what is wrong.
 
 
 def matching_gguf(files: Sequence[str], wanted: str) -> list[str]:
@@ -102,6 +139,15 @@ def at_hand(model: str, revision: str | None) -> Path | None:
         return snapshot
     found = matching_gguf(_files_in(snapshot), wanted)
     return snapshot / found[0] if found else None
+
+
+def latest_commit(model: str, revision: str | None) -> str | None:
+    """Asks the hub."""
+    from huggingface_hub import repo_info
+
+    check_hub_id(model)
+    with _fetching(model, revision):
+        return repo_info(model.partition(":")[0], revision=revision, timeout=ASK_SECONDS).sha
 
 
 def commit_at_hand(model: str, revision: str | None) -> str | None:

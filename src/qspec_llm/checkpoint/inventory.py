@@ -29,6 +29,7 @@ class Holding:
     revision: str | None
     commit: str | None
     lora: str | None
+    lora_commit: str | None
     size_bytes: int
     modified: float
     id: str
@@ -78,6 +79,7 @@ def _holding(path: Path) -> Holding | None:
         revision=origin.get("revision"),
         commit=origin.get("commit"),
         lora=origin.get("lora"),
+        lora_commit=origin.get("lora_commit"),
         size_bytes=size,
         modified=path.stat().st_mtime,
         id=name,
