@@ -2,10 +2,16 @@
 
 import json
 import shutil
+from contextlib import nullcontext
+from types import SimpleNamespace
 
+import gguf
 import huggingface_hub
 import numpy as np
 import pytest
+import tiny
+from commands import invoke, refusal
+from foreign_files import save_gguf
 from foreign_models import as_first_release, edit_json
 from huggingface_hub.utils import filter_repo_objects
 from safetensors.numpy import save_file
@@ -23,8 +29,19 @@ class Repository:
 
     def __init__(self, root):
         self.remote, self.cache = root / "remote", root / "hub/models--owner--name"
-        self.local = self.cache / "snapshots" / COMMIT
-        self.online = True
+        self.commit, self.online = COMMIT, True
+
+    @property
+    def local(self):
+        return self.cache / "snapshots" / self.commit
+
+    def info(self, name, revision, timeout):
+        self.files(name, revision)
+        return SimpleNamespace(sha=self.commit)
+
+    def stream(self, method, url, headers, timeout):
+        data = (self.remote / url.partition("/resolve/main/")[2]).read_bytes()
+        return nullcontext(SimpleNamespace(iter_bytes=lambda size: iter([data[:size]])))
 
     def add(self, *names):
         for name in names:
@@ -44,7 +61,7 @@ class Repository:
             (self.local / file).parent.mkdir(exist_ok=True)
             shutil.copy(self.remote / file, self.local / file)
         (self.cache / "refs").mkdir(exist_ok=True)
-        (self.cache / "refs/main").write_text(COMMIT)
+        (self.cache / "refs/main").write_text(self.commit)
         return self.local
 
 
@@ -60,6 +77,8 @@ def repository(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(huggingface_hub, "snapshot_download", repository.download)
     monkeypatch.setattr(huggingface_hub, "list_repo_files", repository.files)
+    monkeypatch.setattr(huggingface_hub, "repo_info", repository.info)
+    monkeypatch.setattr(huggingface_hub, "get_session", lambda: repository)
     return repository
 
 
@@ -83,6 +102,7 @@ def test_only_data_files_are_fetched(with_model):
         ("config.json", {"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ("config.json", {"quantization": {"bits": 4, "group_size": 64}}, "MLX"),
         ("adapter_config.json", {"peft_type": "IA3"}, "adapter"),
+        ("config.json", {"model_type": "rwkv"}, "'rwkv' is not supported.* llama, "),
     ],
 )
 def test_unsupported_weights_are_not_fetched(with_model, file, fields, named):
@@ -169,6 +189,9 @@ def test_an_adapter_is_fetched_by_its_id(repository, tiny_model):
         assert np.array_equal(matrix(*arguments), matrix(str(tiny_model)) + 1)
         load_model(*arguments)
     assert names_in(repository.local) == ["adapter_config.json", "adapter_model.safetensors"]
+    assert "newer" not in invoke("pull", tiny_model, "--lora", NAME).stderr
+    repository.commit = "2" * 40
+    assert f"newer revision of {NAME}" in invoke("pull", tiny_model, "--lora", NAME).stderr
     repository.online = False
     shutil.rmtree(repository.cache)
     assert load_model(NAME).quantization == load_model(str(tiny_model), None, NAME).quantization
@@ -180,3 +203,52 @@ def test_an_embedding_models_pooling_is_fetched(with_model):
     (with_model.remote / "modules.json").write_text(json.dumps(modules))
     assert pooling_of(open_model(NAME).config).mode == "mean"
     assert not (with_model.local / "onnx").exists()
+
+
+def test_a_gguf_file_of_another_architecture_is_not_fetched(repository):
+    repository.add("README.md")
+    writer = gguf.GGUFWriter(repository.remote / "m-Q4_0.gguf", "rwkv7")
+    writer.add_name("m")
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    assert "files of these: llama, " in refusal("pull", f"{NAME}:Q4_0")
+    assert not list(repository.cache.rglob("*.gguf"))
+
+
+def listed():
+    return json.loads(invoke("list", "--json").stdout)
+
+
+def test_pull_follows_the_hub_and_keeps_what_works(with_model, caplog):
+    invoke("pull", NAME)
+    assert "newer" not in invoke("pull", NAME).stderr
+    assert [(entry["model"], entry["commit"]) for entry in listed()] == [(NAME, COMMIT)]
+
+    edit_json(with_model.remote / "generation_config.json", top_k=7)
+    with_model.commit, with_model.online = "2" * 40, False
+    assert "Could not look for a newer revision" in invoke("pull", NAME).stderr
+    with_model.online = True
+    assert "from 1111111 to 2222222" in invoke("pull", NAME).stderr
+    assert load_model(NAME).text.sampling_defaults == {"top_k": 7}
+    assert caplog.text.count("Quantizing") == 2
+
+    edit_json(with_model.remote / "config.json", model_type="rwkv")
+    with_model.commit = "3" * 40
+    assert "rwkv" in refusal("pull", NAME)
+    assert [entry["commit"] for entry in listed()] == ["2" * 40]
+
+
+def test_a_model_that_needs_no_quantizing_is_listed_and_left_to_the_hubs_cache(
+    repository, tmp_path
+):
+    repository.add("README.md")
+    weights = tiny.save_model(tmp_path / "model", num_hidden_layers=1)
+    path = save_gguf(repository.remote / "m-Q8_0.gguf", weights, "Q8_0")
+    invoke("pull", f"{NAME}:Q8_0")
+    (entry,) = listed()
+    assert (entry["model"], entry["in_cache"]) == (f"{NAME}:Q8_0", False)
+    assert entry["size_bytes"] == path.stat().st_size
+    assert f"hf cache rm model/{NAME}" in invoke("rm", f"{NAME}:Q8_0").stderr
+    assert not listed()
+    assert (repository.local / path.name).exists()

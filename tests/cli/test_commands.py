@@ -4,14 +4,16 @@ import re
 import pytest
 from support import COUNT, PARIS, SMOL, assert_refused, qspec
 
-from qspec_llm.cli.answer import VISIBLE
+from qspec_llm.cli.screen import VISIBLE
 
 
 def test_generate_streams_the_answer_then_reports(smol_off):
     flags = ["--chat", "--draft", "a4", "--max-tokens", 7]
     result = qspec("generate", SMOL, "-p", PARIS[0]["content"], *flags)
     assert result.stdout == "The capital of France is Paris.\n"
-    assert re.fullmatch(r"7 tokens, .* tokens/s, acceptance \d+% .*\n", result.stderr)
+    assert re.fullmatch(
+        r"7 tokens, .* tokens/s, acceptance \d+% .*, cut off by --max-tokens\n", result.stderr
+    )
 
 
 def test_sampling_flags_and_the_verbose_log(smol_off):

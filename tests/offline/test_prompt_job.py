@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import resource
 import shutil
 import signal
@@ -125,6 +126,7 @@ def test_a_file_of_the_first_release_is_resumed(tiny_model, generate, whole, tmp
     stamp = xxhash.xxh32_hexdigest(json.dumps(settings, sort_keys=True).encode())
     ending = b'"settings": "%s"}\n' % stamp.encode()
     lines = [line.partition(b'"settings": ')[0] + ending for line in whole.splitlines()]
+    lines[-1] = re.sub(rb'"content": "([^"\\]|\\.)*", (?="finish_reason")', b"", lines[-1])
     (tmp_path / "out").write_bytes(b"".join(lines[:5]) + lines[5][:-20])
     assert "after 5 of 13" in generate(tmp_path / "out").stderr
     assert (tmp_path / "out").read_bytes() == b"".join(lines)

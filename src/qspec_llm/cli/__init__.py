@@ -1,18 +1,25 @@
-"""The `qspec` command."""
+"""The `qspec` command.
+
+The modules that declare commands import what does the work only when a command runs, so that
+`--help`, `--version` and `list` load no model library.
+"""
 
 import logging
 import os
 import signal
 import sys
+from typing import Annotated
 
 import typer
 
+import qspec_llm
 from qspec_llm.cli.bench import bench
 from qspec_llm.cli.chat import chat
 from qspec_llm.cli.evaluate import evaluate
 from qspec_llm.cli.generate import generate
-from qspec_llm.cli.info import info
+from qspec_llm.cli.models import info, list_models, pull, remove
 from qspec_llm.cli.quantize import quantize
+from qspec_llm.cli.run_batch import run_batch
 from qspec_llm.cli.serve import serve
 from qspec_llm.core.errors import QSpecError
 
@@ -24,10 +31,30 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate, chat, quantize, serve, bench, info):
+for command in (generate, chat, serve, run_batch, pull):
+    app.command()(command)
+app.command("list")(list_models)
+app.command("rm")(remove)
+for command in (info, quantize, bench):
     app.command()(command)
 app.command("eval")(evaluate)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"qspec {qspec_llm.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

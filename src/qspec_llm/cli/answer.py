@@ -1,42 +1,53 @@
-"""Prints a streamed answer, then how fast it came."""
+"""Prints a streamed answer to stdout, and its reasoning and its speed to stderr."""
 
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import closing
 
 from qspec_llm.api.llm import LLM
 from qspec_llm.chat.template import Message
+from qspec_llm.cli.screen import counted, say, show
 from qspec_llm.core.params import SamplingParams
-
-# A model can be led to write escape sequences, which a terminal would obey.
-VISIBLE = {c: f"\\x{c:02x}" for c in (*range(32), *range(127, 160)) if chr(c) not in "\n\t"}
+from qspec_llm.core.results import Stats
 
 
 def stream_answer(llm: LLM, prompt: str | Sequence[Message], params: SamplingParams) -> Message:
     """Returns the reply to a conversation as its next message."""
     before, start = llm.stats(), time.perf_counter()
-    content, reasoning = "", ""
+    content, reasoning, ending = "", "", None
     tokens, first, first_tokens = 0, start, 0
-    for piece in llm.stream(prompt, params):
-        if not tokens:
-            first, first_tokens = time.perf_counter(), len(piece.token_ids)
-        content += piece.content
-        reasoning += piece.reasoning
-        tokens += len(piece.token_ids)
-        print(
-            piece.text.translate(VISIBLE) if sys.stdout.isatty() else piece.text, end="", flush=True
-        )
+    with closing(llm.stream(prompt, params)) as pieces:
+        for piece in pieces:
+            if not tokens:
+                first, first_tokens = time.perf_counter(), len(piece.token_ids)
+            tokens += len(piece.token_ids)
+            said, ending = (
+                piece.text if isinstance(prompt, str) else piece.content,
+                piece.finish_reason,
+            )
+            reasoning += piece.reasoning
+            show(piece.reasoning, sys.stderr, dim=True)
+            if reasoning and not content and (said or ending):
+                show("\n\n", sys.stderr)
+            content += said
+            show(said, sys.stdout)
     seconds = time.perf_counter() - first
-    print(flush=True)
+    show("\n", sys.stdout)
 
-    drafted, accepted = (llm.stats()[name] - before[name] for name in ("drafted", "accepted"))
-    report = [f"{tokens} token{'s' * (tokens != 1)}", f"first in {first - start:.2f} s"]
+    report = [counted(tokens, "token"), f"first in {first - start:.2f} s"]
     if tokens > first_tokens:
         report.append(f"{(tokens - first_tokens) / seconds:.1f} tokens/s")
-    report.append(
-        f"acceptance {accepted / drafted:.0%} ({accepted} of {drafted} drafts)"
-        if drafted
-        else "acceptance n/a (no drafts)"
-    )
-    print(", ".join(report), file=sys.stderr)
+    report.append(_acceptance(before, llm.stats()))
+    if ending == "length":
+        limit = "--max-tokens" if tokens == params.max_tokens else "the end of the context"
+        report.append(f"cut off by {limit}")
+    say(", ".join(report), dim=True)
     return {"role": "assistant", "content": content, "reasoning": reasoning or None}
+
+
+def _acceptance(before: Stats, after: Stats) -> str:
+    drafted, accepted = after.drafted - before.drafted, after.accepted - before.accepted
+    if not drafted:
+        return "acceptance n/a (no drafts)"
+    return f"acceptance {accepted / drafted:.0%} ({accepted} of {drafted} drafts)"

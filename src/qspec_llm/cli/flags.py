@@ -5,17 +5,22 @@ import inspect
 import logging
 from collections.abc import Callable
 from dataclasses import Field, dataclass, field, fields, is_dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from qspec_llm.core.errors import InputError
 from qspec_llm.core.options import option
-from qspec_llm.core.params import SamplingParams
+from qspec_llm.core.params import SamplingParams, StructuredOutputsParams
 
 Model = Annotated[
     str, typer.Argument(help="A hub id, a folder or a GGUF file.", show_default=False)
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+Revision = Annotated[str | None, typer.Option(help="The branch, tag or commit of a hub model.")]
+Lora = Annotated[str | None, typer.Option(help="A PEFT adapter's folder or hub id, to merge in.")]
+System = Annotated[str | None, typer.Option(help="The system message.")]
 
 
 @dataclass(frozen=True)
@@ -35,8 +40,34 @@ class SamplingFlags:
     frequency_penalty: float = option(0.0, "Subtracted once for each such use.")
     repetition_penalty: float = option(1.0, "Divides the logits of tokens seen so far.")
 
-    def params(self) -> SamplingParams:
-        return SamplingParams(**vars(self))
+    def params(self, form: StructuredOutputsParams | None = None) -> SamplingParams:
+        return SamplingParams(**vars(self), structured_outputs=form)
+
+
+@dataclass(frozen=True)
+class FormFlags:
+    choice: list[str] | None = field(
+        default=None, metadata={"help": "The answer is one of these. Repeat it for each."}
+    )
+    regex: str | None = option(None, "The answer matches this regular expression.")
+    json_schema: Path | None = option(None, "The answer is JSON that fits the schema in this file.")  # noqa: RUF009
+
+    def form(self) -> StructuredOutputsParams | None:
+        from qspec_llm.prompts.schema_files import read_schema
+
+        if sum(value is not None for value in vars(self).values()) > 1:
+            raise InputError("give only one of --choice, --regex and --json-schema")
+        if self.choice is not None:
+            if len(self.choice) == 1 and "," in self.choice[0]:
+                raise InputError("give --choice once for each answer, as in --choice A --choice B")
+            return StructuredOutputsParams(choice=self.choice)
+        if self.regex is not None:
+            return StructuredOutputsParams(regex=self.regex)
+        if self.json_schema is None:
+            return None
+        if str(self.json_schema).startswith("{"):
+            raise InputError("--json-schema takes the name of a file that holds the schema")
+        return read_schema(self.json_schema)
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:

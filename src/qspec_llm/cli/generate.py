@@ -3,9 +3,7 @@ from typing import Annotated
 
 import typer
 
-from qspec_llm.api.llm import LLM
-from qspec_llm.cli.answer import stream_answer
-from qspec_llm.cli.flags import Model, SamplingFlags, with_flags
+from qspec_llm.cli.flags import FormFlags, Model, SamplingFlags, with_flags
 from qspec_llm.cluster import ClusterOptions
 from qspec_llm.core.errors import InputError
 from qspec_llm.core.options import EngineOptions
@@ -14,36 +12,77 @@ from qspec_llm.core.options import EngineOptions
 @with_flags
 def generate(
     model: Model,
+    form: FormFlags,
     sampling: SamplingFlags,
     options: EngineOptions,
     cluster: ClusterOptions,
     prompt: Annotated[
-        str | None, typer.Option("--prompt", "-p", help="The text to continue.")
+        str | None, typer.Option("--prompt", "-p", help="The text to continue. Piped text follows.")
     ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send text as a user's message.")] = False,
+    system: Annotated[str | None, typer.Option(help="The system message. Implies --chat.")] = None,
     source: Annotated[
-        Path | None, typer.Option("--input", "-i", help="Prompts: text, JSON Lines, JSON or CSV.")
+        Path | None,
+        typer.Option("--input", "-i", help="Prompts: text, JSON Lines, JSON or CSV; - for stdin."),
     ] = None,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", help="JSON Lines, resumed if unfinished. Default: stdout."),
+        typer.Option("--output", "-o", help="JSON Lines or .csv, resumed if unfinished."),
     ] = None,
     field: Annotated[
         str | None, typer.Option(help="The key or column of --input that holds the prompts.")
     ] = None,
+    template: Annotated[
+        str | None, typer.Option(help="Builds each prompt from fields: 'Classify: {review}'.")
+    ] = None,
+    keep_fields: Annotated[
+        bool, typer.Option("--keep-fields", help="Copy the input's fields to the output.")
+    ] = False,
+    record_settings: Annotated[
+        bool, typer.Option(help="Use a record's own max_tokens, temperature, stop and the like.")
+    ] = True,
+    stdin: Annotated[
+        bool | None, typer.Option(help="Add stdin to the prompt. By default, if it is a pipe.")
+    ] = None,
 ) -> None:
-    """Stream an answer to stdout and its speed to stderr, or answer a file of prompts."""
-    params = sampling.params()
-    if (prompt is None) == (source is None):
-        raise InputError("give either --prompt or --input")
-    if source is not None:
-        from qspec_llm.cli.answer_file import answer_file  # Keeps a single prompt's start quick.
+    """Answer a prompt, piped text or a file of prompts."""
+    from qspec_llm.cli.piped import is_piped, with_piped_text
+    from qspec_llm.offline.questions import Asking
+    from qspec_llm.prompts.field_names import field_key
+    from qspec_llm.prompts.prompt_template import PromptTemplate
+    from qspec_llm.prompts.text_files import STDIN
 
-        answer_file(model, options, cluster, sampling, source, output, field=field, chat=chat)
+    if prompt is not None and source is not None:
+        raise InputError(
+            "give either --prompt or --input; --template puts words around each record"
+        )
+    if template is not None and field is not None:
+        raise InputError("give either --template or --field")
+    pattern = None if template is None else PromptTemplate(template)
+    data_fields = pattern.keys if pattern else [field_key(field or "")]
+    asking = Asking(sampling.params(form.form()), chat, system, record_settings, data_fields)
+
+    needs_records = output or field or keep_fields or cluster.replicas
+    if prompt is None and source is None:
+        if not (stdin or (stdin is None and is_piped())):
+            raise InputError("give either --prompt or --input, or pipe in some text")
+        if needs_records or (pattern and not pattern.takes_plain_text):
+            source = STDIN
+    if source is not None:
+        from qspec_llm.cli.answer_file import answer_file
+        from qspec_llm.prompts.prompt_files import read_prompts
+
+        source = STDIN if source == Path("-") else source
+        records = read_prompts(source, field, pattern)
+        answer_file(model, options, cluster, asking, records, source, output, keep_fields)
         return
-    if output is not None or field is not None or cluster.replicas is not None:
-        raise InputError("--output, --field and --replicas need --input")
-    if not prompt:
-        raise InputError("the prompt is empty")
-    llm = LLM(model, **vars(options))
-    stream_answer(llm, [{"role": "user", "content": prompt}] if chat else prompt, params)
+    if needs_records:
+        raise InputError("--output, --field, --keep-fields and --replicas need --input")
+    if not (text := with_piped_text(prompt, stdin)):
+        raise InputError("the prompt is empty; give --prompt or --input, or pipe in some text")
+    asked = asking.prompt(pattern.fill_plain(text) if pattern else text)
+
+    from qspec_llm.api.llm import LLM
+    from qspec_llm.cli.answer import stream_answer
+
+    stream_answer(LLM(model, **vars(options)), asked, asking.params)

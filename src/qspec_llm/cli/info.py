@@ -1,50 +1,40 @@
-import json
+"""The report of `qspec info`."""
+
 import platform
 from collections import Counter
 from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
-from qspec_llm.api.loading import cache_entry, cache_folder, locate, read_config
+from qspec_llm.api.loading import cache_entry, locate, read_config
 from qspec_llm.backends import cpu
 from qspec_llm.backends.cuda.driver import CudaError, find_card
 from qspec_llm.checkpoint import footprint
 from qspec_llm.checkpoint.gguf_file import is_gguf, open_gguf
 from qspec_llm.checkpoint.gguf_model import GgufWeights
+from qspec_llm.checkpoint.inventory import cache_folder
 from qspec_llm.checkpoint.packed import read_scheme
 from qspec_llm.checkpoint.reader import checking, is_checkpoint, read_description
 from qspec_llm.checkpoint.tensors import FLOATS
-from qspec_llm.cli.flags import Json
+from qspec_llm.cli.screen import size_text
 from qspec_llm.core import checks, machine
 from qspec_llm.core.program import Program
 from qspec_llm.core.rows import PAGE_TOKENS, pages_for
 from qspec_llm.models import build_program
 
 
-def info(
-    model: Annotated[
-        str | None, typer.Argument(help="A hub id, a folder, a GGUF file or a config.json.")
-    ] = None,
-    batch: Annotated[int, typer.Option(help="Sequences to size the memory for.")] = 1,
-    context: Annotated[
-        int | None,
-        typer.Option("--context", "--max-model-len", help="Tokens in each. By default, the most."),
-    ] = None,
-    revision: Annotated[str | None, typer.Option(help="Of a hub model.")] = None,
-    as_json: Json = False,
-) -> None:
-    """Show the machine, the kernels chosen, and a model's format and memory needs."""
+def info_report(
+    model: str | None, revision: str | None, lora: str | None, batch: int, context: int | None
+) -> dict[str, dict[str, Any]]:
     checks.integer("--batch", batch, 1, 2**16)
     report = {"machine": _machine()}
     if model is not None:
-        program, report["model"] = _model(model, revision)
+        program, report["model"] = _model(model, revision, lora)
         context = program.max_positions if context is None else context
         checks.integer("--context", context, 1, program.max_positions)
         report["memory"] = _memory(program, report["model"]["weight_bytes"], batch, context)
-    print(json.dumps(report, indent=2) if as_json else _as_text(report))
+    return report
 
 
 def _machine() -> dict[str, Any]:
@@ -68,8 +58,8 @@ def _gpu() -> dict[str, Any]:
     return {"gpu": str(card), "gpu_memory_bytes": card.memory}
 
 
-def _model(model: str, revision: str | None) -> tuple[Program, dict[str, Any]]:
-    entry = cache_entry(model, revision)
+def _model(model: str, revision: str | None, lora: str | None) -> tuple[Program, dict[str, Any]]:
+    entry = cache_entry(model, revision, lora)
     if entry.is_current() is False:
         path = locate(model, revision)
     else:
@@ -133,14 +123,13 @@ def _memory(program: Program, weights: int, batch: int, context: int) -> dict[st
     }
 
 
-def _as_text(report: Mapping[str, Mapping[str, Any]]) -> str:
+def as_text(report: Mapping[str, Mapping[str, Any]]) -> str:
     lines = []
     for section, facts in report.items():
         lines.append(section.capitalize())
         for name, value in facts.items():
             if "bytes" in name:
-                power = 3 if value >= 1e9 else 2 if value >= 1e6 else 1
-                value = f"{value / 1000**power:,.1f} {' kMG'[power]}B"
+                value = size_text(value)
             elif isinstance(value, bool):
                 value = "yes" if value else "no"
             elif name == "parameters":

@@ -4,8 +4,7 @@ from typing import Annotated
 
 import typer
 
-from qspec_llm.api.loading import open_model
-from qspec_llm.cli.flags import Model
+from qspec_llm.cli.flags import Lora, Model, Revision
 from qspec_llm.core.errors import InputError
 
 
@@ -28,10 +27,12 @@ def quantize(
     calibration_tokens: Annotated[
         int | None, typer.Option(help="The most to use. By default 8192, or 32768 with --gptq.")
     ] = None,
-    revision: Annotated[str | None, typer.Option(help="Of a hub model.")] = None,
+    revision: Revision = None,
+    lora: Lora = None,
 ) -> None:
     """Write a 4-bit checkpoint."""
     # Imported here to keep them out of the other commands' start-up.
+    from qspec_llm.api.loading import open_model
     from qspec_llm.checkpoint.writer import check_destination
     from qspec_llm.prompts.prompt_files import read_documents
     from qspec_llm.quantize import pipeline
@@ -46,6 +47,6 @@ def quantize(
         calibration_tokens=calibration_tokens,
     )
     check_destination(output)
-    pipeline.quantize(open_model(model, revision), output, options)
+    pipeline.quantize(open_model(model, revision, lora), output, options)
     size = sum(path.stat().st_size for path in output.iterdir())
     print(f"Wrote {output} ({size / 1e6:.1f} MB)", file=sys.stderr)

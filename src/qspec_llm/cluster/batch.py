@@ -20,7 +20,7 @@ from qspec_llm.core.errors import QSpecError
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.params import SamplingParams
 from qspec_llm.core.results import RequestOutput, Stats
-from qspec_llm.offline.prompt_job import EngineAnswerer
+from qspec_llm.offline.answerer import EngineAnswerer
 from qspec_llm.prompts.prompt_files import PromptRecord
 
 BATCHES_A_BLOCK = 4
@@ -37,7 +37,7 @@ def on_replicas(
     with connected(cluster.ray_address):
         options = resources.share(options, replicas)
         resources.check_room(options, replicas)
-        shared = SharedModel.of(model, load_model(model, options.revision), options)
+        shared = SharedModel.of(model, load_model(model, options.revision, options.lora), options)
         yield ClusterAnswerer(shared, params, replicas)
 
 
@@ -48,7 +48,7 @@ class ClusterAnswerer:
         self._model, self._params, self._replicas = model, params, replicas
         self._needs = resources.actor_options(model.options)
         self._identity: str | None = None
-        self._totals = Counter(generated_tokens=0, drafted=0, accepted=0)
+        self._totals = Counter(generated_tokens=0, drafted=0, accepted=0, cached_tokens=0)
 
     def check(self, records: Sequence[PromptRecord]) -> None:
         # Its process ends with it, which frees the weights.
@@ -64,8 +64,10 @@ class ClusterAnswerer:
                     f"the replicas would not answer alike: one has {self._identity}, and another "
                     f"{identity}; QSPEC_ISA gives all machines the same kernels"
                 )
-            for (output,) in (result.outputs for result in results):
+            for result in results:
+                (output,) = result.outputs
                 self._totals.update(
+                    cached_tokens=result.num_cached_tokens,
                     generated_tokens=len(output.token_ids),
                     drafted=output.drafted,
                     accepted=output.accepted,

@@ -1,1 +1,1 @@
-"""Jobs that answer a file of prompts."""
+"""Jobs that answer a file of prompts or of requests."""

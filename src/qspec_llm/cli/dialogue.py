@@ -1,0 +1,126 @@
+"""The conversation of `qspec chat`, and its commands."""
+
+import io
+import math
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+
+from qspec_llm.api.llm import LLM
+from qspec_llm.chat.template import Message
+from qspec_llm.cli.answer import stream_answer
+from qspec_llm.cli.screen import counted, say
+from qspec_llm.core.errors import InputError
+from qspec_llm.core.params import SamplingParams
+from qspec_llm.text.tokenizer import PromptTooLong
+
+GREETING = "/help lists the commands and keys. Ctrl-D leaves."
+HELP = """\
+/reset         Start a new conversation
+/system TEXT   Set the system message; with no text, remove it
+/help          Show this
+/exit          Leave, as Ctrl-D does
+
+Enter          Send. A paste of several lines is one message
+Alt-Enter      Start a new line
+Up, Ctrl-R     Recall or search what you typed before
+Ctrl-C         Stop an answer, or clear the line"""
+ALIASES = {"/clear": "/reset", "/?": "/help", "/quit": "/exit", "/bye": "/exit"}
+COMMAND = re.compile(r"/[a-z?]+")
+
+
+class Dialogue:
+    """When the context is full, the oldest turns are forgotten."""
+
+    def __init__(
+        self, llm: LLM, params: SamplingParams, system: str | None, cache_tokens: int | None
+    ) -> None:
+        self._llm, self._params, self._tokenizer = llm, params, llm.get_tokenizer()
+        longest = self._tokenizer.model_max_length
+        self._context: int = min(longest, cache_tokens or longest)
+        self.system = system
+        self.turns: list[tuple[Message, Message]] = []
+        self._length(self._messages([], "Hello"))  # Finds a missing template before any typing.
+
+    def answer(self, text: str) -> None:
+        """A message that is refused or stopped leaves the conversation as it was."""
+        params, turns = self._params, self.turns
+        wanted = params.max_tokens or self._context
+        most = self._context - min(wanted, self._context // 2)
+        while (length := self._length(self._messages(turns, text))) > most and turns:
+            turns = turns[1:]
+        if length >= self._context:
+            raise InputError(f"the message does not fit in a context of {self._context} tokens")
+        if forgotten := len(self.turns) - len(turns):
+            say(
+                f"The context of {self._context} tokens is full, so the model has forgotten the "
+                f"oldest {counted(forgotten, 'turn')}. /reset starts again."
+            )
+        if self._context < self._tokenizer.model_max_length:  # The cache must hold the answer.
+            room = min(wanted, self._context - int(length))
+            params = replace(params, max_tokens=room, min_tokens=min(params.min_tokens, room))
+        messages = self._messages(turns, text)
+        self.turns = [*turns, (messages[-1], stream_answer(self._llm, messages, params))]
+
+    def _messages(self, turns: list[tuple[Message, Message]], text: str) -> list[Message]:
+        opening = [] if self.system is None else [{"role": "system", "content": self.system}]
+        earlier = [message for turn in turns for message in turn]
+        return [*opening, *earlier, {"role": "user", "content": text}]
+
+    def _length(self, messages: list[Message]) -> float:
+        try:
+            return len(self._tokenizer.apply_chat_template(messages, add_generation_prompt=True))
+        except PromptTooLong:
+            return math.inf
+
+
+def converse(dialogue: Dialogue, read: Callable[[], str]) -> None:
+    """With a person, who can put a mistake right."""
+    say(GREETING)
+    while True:
+        try:
+            text = read()
+        except EOFError:
+            return
+        except KeyboardInterrupt:
+            say(GREETING)
+            continue
+        try:
+            if not _respond(dialogue, text):
+                return
+        except InputError as error:
+            say(f"Not sent: {error}")
+        except KeyboardInterrupt:
+            say("\nStopped. The model will not remember this turn.")
+
+
+def converse_by_pipe(dialogue: Dialogue) -> None:
+    """Each line is a message, and is answered as soon as it comes."""
+    assert isinstance(sys.stdin, io.TextIOWrapper)
+    sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape")
+    for line in sys.stdin:
+        if not _respond(dialogue, line, typos=False):
+            return
+
+
+def _respond(dialogue: Dialogue, text: str, typos: bool = True) -> bool:
+    """False when it is time to leave. With `typos`, an unknown command is not a message."""
+    line = text.strip()
+    command = ALIASES.get(line, line)
+    if command == "/exit":
+        return False
+    if command == "/reset":
+        dialogue.turns = []
+        say("Starting again.", dim=True)
+    elif command == "/help":
+        say(HELP)
+    elif line.split(maxsplit=1)[:1] == ["/system"]:
+        dialogue.system = line.removeprefix("/system").strip() or None
+        say(f"The system message is {'set' if dialogue.system else 'removed'}.", dim=True)
+    elif typos and COMMAND.fullmatch(line):
+        say(f"There is no command {line}. {GREETING}")
+    elif line:
+        # Pasted code keeps the indent of its first line.
+        dialogue.answer(text.rstrip().lstrip("\n") if "\n" in line else line)
+    return True

@@ -1,0 +1,92 @@
+"""What `qspec generate --input` and `qspec run-batch` share: settings, output and progress."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TextColumn
+
+from qspec_llm.cli.screen import say
+from qspec_llm.core.errors import InputError
+from qspec_llm.core.options import EngineOptions
+from qspec_llm.offline.job import Job
+
+LOG_SECONDS = 10
+"""Between lines of progress, where there is no terminal to draw a bar on."""
+FREE_OPTIONS = {
+    "device",
+    "draft",
+    "draft_model",
+    "spec_tokens",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "enable_prefix_caching",
+    "gpu_memory_utilization",
+    "kv_cache_tokens",
+    "threads",
+    "revision",
+    "lora",
+}
+"""They may differ on resuming: they change no answer, or else show in the model's name."""
+
+
+def engine_settings(name: str, options: EngineOptions) -> dict[str, Any]:
+    """An option at its default is left out, so that a job from before it existed still resumes."""
+    chosen = {
+        member.name: getattr(options, member.name)
+        for member in fields(options)
+        if member.name not in FREE_OPTIONS and getattr(options, member.name) != member.default
+    }
+    limits = {"precision": options.precision, "max_model_len": options.max_model_len}
+    return {"model": name, **limits, **chosen}
+
+
+@contextmanager
+def job_output(job: Job, source: Path, output: Path | None) -> Iterator[BinaryIO]:
+    if output is None or output == Path("-"):
+        yield sys.stdout.buffer
+        return
+    if output.is_file() and output.samefile(source):
+        raise InputError(f"{output} is both the input and the output")
+    with job.output(output) as file:
+        if job.done == job.total:
+            say(f"{output} already holds all {job.done} results")
+        elif job.done:
+            say(f"Resuming {output} after {job.done} of {job.total} results")
+        yield file
+
+
+class Meter(Progress):
+    def __init__(self, job: Job, file: BinaryIO, tokens: Callable[[], int]) -> None:
+        """`file` takes the results, and `tokens` counts those that this run has made."""
+        console = Console(stderr=True)
+        super().__init__(
+            *Progress.get_default_columns(),
+            MofNCompleteColumn(),
+            TextColumn("{task.fields[speed]}"),
+            console=console,
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=2,  # Drawing takes the interpreter from the engine.
+            disable=file.isatty() or not console.is_terminal,
+        )
+        self._job, self._tokens = job, tokens
+        self._start = self._logged = time.perf_counter()
+        self._task = self.add_task("Answering", total=job.total, completed=job.done, speed="")
+
+    def show(self) -> None:
+        self.update(self._task, completed=self._job.done, speed=self._speed())
+        if self.disable and time.perf_counter() > self._logged + LOG_SECONDS:
+            self._logged = time.perf_counter()
+            say(self.summary())
+
+    def summary(self) -> str:
+        return f"{self._job.done} of {self._job.total} results, {self._speed()}"
+
+    def _speed(self) -> str:
+        return f"{self._tokens() / (time.perf_counter() - self._start):.1f} tokens/s"

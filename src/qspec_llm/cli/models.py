@@ -1,0 +1,86 @@
+"""The commands that fetch, list, delete and describe models."""
+
+import json
+import sys
+from dataclasses import asdict
+from datetime import datetime
+from typing import Annotated
+
+import typer
+
+from qspec_llm.checkpoint.inventory import Holding, cache_folder, holdings
+from qspec_llm.cli.flags import Json, Lora, Model, Revision
+from qspec_llm.cli.screen import say, show, size_text
+
+
+def pull(model: Model, revision: Revision = None, lora: Lora = None) -> None:
+    """Fetch and quantize a model now, or bring it up to date."""
+    from qspec_llm.cli.stock import pull_model
+
+    pull_model(model, revision, lora)
+
+
+def list_models(as_json: Json = False) -> None:
+    """List the models in the cache, with their sizes."""
+    held = holdings()
+    if as_json:
+        print(json.dumps(list(map(_as_json, held)), indent=2))
+    elif held:
+        show(_as_table(held), sys.stdout)
+    else:
+        say(f"{cache_folder()} holds no models; qspec pull MODEL fetches one")
+
+
+def remove(
+    model: Annotated[
+        str, typer.Argument(help="A model, or the id of one entry.", show_default=False)
+    ],
+    revision: Annotated[str | None, typer.Option(help="Only the entries of this revision.")] = None,
+    lora: Annotated[str | None, typer.Option(help="Only the entries with this adapter.")] = None,
+) -> None:
+    """Delete a model from the cache. Its own files are never touched."""
+    from qspec_llm.cli.stock import remove_model
+
+    remove_model(model, revision, lora)
+
+
+def info(
+    model: Annotated[
+        str | None, typer.Argument(help="A hub id, a folder, a GGUF file or a config.json.")
+    ] = None,
+    batch: Annotated[int, typer.Option(help="Sequences to size the memory for.")] = 1,
+    context: Annotated[
+        int | None,
+        typer.Option("--context", "--max-model-len", help="Tokens in each. By default, the most."),
+    ] = None,
+    revision: Revision = None,
+    lora: Lora = None,
+    as_json: Json = False,
+) -> None:
+    """Show the machine, the kernels chosen, and a model's format and memory needs."""
+    from qspec_llm.cli.info import as_text, info_report
+
+    report = info_report(model, revision, lora, batch, context)
+    print(json.dumps(report, indent=2) if as_json else as_text(report))
+
+
+def _as_json(holding: Holding) -> dict[str, object]:
+    modified = datetime.fromtimestamp(holding.modified).astimezone().isoformat(timespec="seconds")
+    return asdict(holding) | {"path": str(holding.path), "modified": modified}
+
+
+def _as_table(held: list[Holding]) -> str:
+    rows = [("MODEL", "REVISION", "SIZE", "MODIFIED", "ID")]
+    for holding in held:
+        size = size_text(holding.size_bytes)
+        rows.append(
+            (
+                f"{holding.model} + {holding.lora}" if holding.lora else holding.model,
+                holding.revision or (holding.commit or "-")[:7],
+                size if holding.in_cache else f"{size} (hub cache)",
+                f"{datetime.fromtimestamp(holding.modified):%Y-%m-%d %H:%M}",
+                holding.id,
+            )
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "".join("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in rows)

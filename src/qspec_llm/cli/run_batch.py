@@ -1,0 +1,44 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from qspec_llm.cli.flags import Model, with_flags
+from qspec_llm.cluster import ClusterOptions
+from qspec_llm.core.options import EngineOptions
+
+
+@with_flags
+def run_batch(
+    model: Model,
+    options: EngineOptions,
+    cluster: ClusterOptions,
+    source: Annotated[
+        Path,
+        typer.Option("--input-file", "--input", "-i", help="OpenAI's batch input; - for stdin."),
+    ],
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output-file", "--output", "-o", help="Resumed if unfinished. Default: stdout."
+        ),
+    ] = None,
+    served_model_name: Annotated[
+        str | None, typer.Option(help="The model's name in the requests. By default, MODEL.")
+    ] = None,
+    chat_template: Annotated[
+        str | None, typer.Option(help="A Jinja file to use in place of the model's template.")
+    ] = None,
+) -> None:
+    """Answer a file of requests in OpenAI's batch format."""
+    from qspec_llm.cli.answer_batch import answer_batch
+    from qspec_llm.core.params import MAX_COUNT
+    from qspec_llm.prompts.text_files import STDIN
+    from qspec_llm.server.options import ServerOptions
+
+    server = ServerOptions(
+        served_model_name=served_model_name,
+        chat_template=chat_template,
+        max_queue=MAX_COUNT,  # The job holds its own lines back, so none is refused for load.
+    )
+    answer_batch(model, options, server, cluster, STDIN if source == Path("-") else source, output)

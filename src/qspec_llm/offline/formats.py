@@ -1,0 +1,125 @@
+"""How results are laid out in a file: as JSON Lines, or as a table."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+Result = Mapping[str, Any]
+
+# JSON allows these unescaped, but some readers split lines at them and terminals obey others.
+ESCAPES = {c: f"\\u{c:04x}" for c in (*range(127, 160), 0x2028, 0x2029)}
+FORMULA = re.compile(r"[\t\r]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
+"""What a spreadsheet would evaluate. Some also take the full-width signs."""
+NEGATIVE_NUMBER = re.compile(r"-[0-9]+([.,][0-9]+)?")
+
+
+class Format(Protocol):
+    header: bytes
+    newline: bytes
+
+    def encode(self, result: Result) -> bytes:
+        """One entry, with its newline."""
+
+    def entries(self, lines: Iterable[bytes]) -> Iterator[bytes]:
+        """The last may be cut short."""
+
+    def decode(self, entry: bytes) -> Result | None:
+        """None unless it is whole."""
+
+    def is_unfinished(self, entry: bytes) -> bool:
+        """Whether it may have been cut short."""
+
+    def opening(self, question: Result) -> bytes:
+        """What an entry starts with, whatever the answer."""
+
+    def stored(self, value: object) -> object:
+        """What `decode` gives back for this value."""
+
+
+class JsonLines:
+    header, newline = b"", b"\n"
+
+    def encode(self, result: Result) -> bytes:
+        text = json.dumps(result, ensure_ascii=False).translate(ESCAPES)
+        return text.encode(errors="backslashreplace") + self.newline
+
+    def entries(self, lines: Iterable[bytes]) -> Iterator[bytes]:
+        return iter(lines)
+
+    def decode(self, entry: bytes) -> Result | None:
+        try:
+            result = json.loads(entry)
+        except (ValueError, RecursionError):
+            return None
+        return result if isinstance(result, dict) else None
+
+    def is_unfinished(self, entry: bytes) -> bool:
+        return not entry.endswith(b"\n") and self.decode(entry) is None
+
+    def opening(self, question: Result) -> bytes:
+        return self.encode(question).removesuffix(b"}\n") + b", "
+
+    def stored(self, value: object) -> object:
+        return value
+
+
+class Table:
+    """CSV as in RFC 4180. Its last column is a hash, whose width shows that a row is whole."""
+
+    newline = b"\r\n"
+
+    def __init__(self, columns: Sequence[str], separator: str, last_width: int) -> None:
+        self._columns, self._separator, self._last_width = columns, separator, last_width
+        self._row_end = re.compile(rf"{separator}[0-9a-f]{{{last_width}}}\r?\n".encode())
+        self.header = self._row(columns)
+
+    def encode(self, result: Result) -> bytes:
+        return self._row(map(result.get, self._columns))
+
+    def entries(self, lines: Iterable[bytes]) -> Iterator[bytes]:
+        parts, quotes = [], 0
+        for line in lines:
+            parts.append(line)
+            quotes += line.count(b'"')
+            if quotes % 2 == 0:  # Otherwise the line ends inside a cell.
+                yield b"".join(parts)
+                parts = []
+        if parts:
+            yield b"".join(parts)
+
+    def decode(self, entry: bytes) -> Result | None:
+        csv.field_size_limit(max(csv.field_size_limit(), len(entry)))
+        try:
+            cells = next(csv.reader([entry.decode()], delimiter=self._separator, strict=True))
+        except (ValueError, csv.Error):
+            return None
+        if len(cells) != len(self._columns) or len(cells[-1]) != self._last_width:
+            return None
+        return dict(zip(self._columns, cells, strict=True))
+
+    def is_unfinished(self, entry: bytes) -> bool:
+        if entry.count(b'"') % 2:
+            # A stray quote would draw in the rows after it, which end as whole rows do.
+            return not self._row_end.search(entry)
+        return not entry.endswith(b"\n") and self.decode(entry) is None
+
+    def opening(self, question: Result) -> bytes:
+        leading = self._columns[: self._columns.index("text")]
+        return self._row([*map(question.get, leading), "x"]).removesuffix(b"x" + self.newline)
+
+    def stored(self, value: object) -> str:
+        if value is None:
+            return ""
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        is_number = isinstance(value, int | float) or NEGATIVE_NUMBER.fullmatch(text)
+        if FORMULA.match(text) and not is_number:
+            text = f"'{text}"
+        return text.encode(errors="backslashreplace").decode()
+
+    def _row(self, values: Iterable[object]) -> bytes:
+        text = io.StringIO()
+        csv.writer(text, delimiter=self._separator).writerow(map(self.stored, values))
+        return text.getvalue().encode()

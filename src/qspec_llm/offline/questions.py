@@ -1,0 +1,108 @@
+"""Brings together what a job's flags and a record's own fields ask."""
+
+import logging
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from qspec_llm.core.errors import InputError
+from qspec_llm.core.params import SamplingParams
+from qspec_llm.prompts.field_names import by_key, with_body
+from qspec_llm.prompts.prompt_files import (
+    PROMPT_FIELDS,
+    Prompt,
+    PromptRecord,
+    as_messages,
+)
+from qspec_llm.prompts.record_settings import CHAT_FIELDS, SAMPLING_FIELDS, read_settings
+
+log = logging.getLogger(__name__)
+
+SETTINGS = SAMPLING_FIELDS.keys() | CHAT_FIELDS.keys()
+IDLE_IN_BODY = {*PROMPT_FIELDS, "system", "model", "user", "metadata"}
+"""Read elsewhere, or of no bearing on the answer."""
+SERVER_ONLY = {"logprobs", "top_logprobs", "logit_bias", "best_of", "echo"}
+"""Settings wherever they stand. Others, such as `n`, may be data unless they are in a body."""
+
+
+class RecordError(InputError):
+    """Starts with the record's line. Whoever knows the file puts its name in front."""
+
+    @classmethod
+    def of(cls, record: PromptRecord, cause: object) -> "RecordError":
+        return cls(f"line {record.line}: {cause}")
+
+
+@dataclass(frozen=True)
+class Asking:
+    """What the flags say of every prompt. A record's own settings go before them."""
+
+    params: SamplingParams
+    chat: bool = False
+    system: str | None = None
+    record_settings: bool = True
+    data_fields: Collection[str] = ()
+    """They make the prompt, so they are no settings even if one is named `temperature`."""
+
+    def prompt(self, prompt: Prompt) -> Prompt:
+        if self.system is None:
+            return as_messages(prompt) if self.chat else prompt
+        messages = as_messages(prompt)
+        if messages[0]["role"] in ("system", "developer"):
+            return messages
+        return [{"role": "system", "content": self.system}, *messages]
+
+    def questions(self, records: Iterable[PromptRecord]) -> list[PromptRecord]:
+        """Checks each record's settings, and says which are used and which cannot be."""
+        questions, used, unused = [], set[str](), set[str]()
+        for record in records:
+            _check_route(record)
+            if self.record_settings and record.fields:
+                fields = self._candidates(record.fields)
+                used |= fields.keys() & SETTINGS
+                unused |= _unsupported(fields)
+                record = self._with_settings(record, fields)
+            prompt = as_messages(record.prompt) if record.conversation else record.prompt
+            questions.append(replace(record, prompt=self.prompt(prompt)))
+        if used:
+            log.warning("Using each record's own %s", ", ".join(sorted(used)))
+        if unused:
+            names = ", ".join(sorted(unused))
+            log.warning(
+                "Not using the records' %.200s; qspec run-batch takes whole requests", names
+            )
+        return questions
+
+    def _candidates(self, record: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in with_body(record).items()
+            if name not in self.data_fields and value not in (None, "")
+        }
+
+    def _with_settings(self, record: PromptRecord, fields: Mapping[str, Any]) -> PromptRecord:
+        if SETTINGS.isdisjoint(fields):
+            return record
+        try:
+            sampling = read_settings(fields, SAMPLING_FIELDS, cells=bool(record.columns))
+            conversation = read_settings(fields, CHAT_FIELDS, cells=bool(record.columns))
+            replace(self.params, **sampling)
+        except InputError as error:
+            advice = "if the field is data and not a setting, pass --no-record-settings"
+            raise RecordError.of(record, f"{error}; {advice}") from None
+        return replace(record, sampling=sampling or None, conversation=conversation or None)
+
+
+def _check_route(record: PromptRecord) -> None:
+    """A line of a batch file may ask for something that is not generated text."""
+    fields = record.fields or {}
+    url = fields.get("url")
+    is_request = isinstance(fields.get("body"), dict) and isinstance(url, str)
+    if is_request and str(url).startswith("/") and not str(url).endswith("/completions"):
+        raise RecordError.of(record, f"this is a request to {url:.80}; use qspec run-batch")
+
+
+def _unsupported(fields: Mapping[str, Any]) -> set[str]:
+    body = fields.get("body")
+    asked = by_key(body).keys() - IDLE_IN_BODY - SETTINGS if isinstance(body, dict) else set()
+    return (asked | SERVER_ONLY) & fields.keys()

@@ -1,0 +1,89 @@
+"""One prompt, from a flag or a pipe, with only the answer on stdout."""
+
+import json
+import os
+import re
+import sys
+
+import pytest
+from commands import invoke, refusal, thinking_model
+from support import greedy
+
+from qspec_llm import LLM
+from qspec_llm.cli import piped
+
+FLAGS = ("--max-tokens", 8, "--threads", 1)
+
+
+@pytest.fixture(scope="module")
+def reply(tiny_model):
+    llm = LLM(tiny_model, draft="off", threads=1)
+
+    def text(*contents, system=None):
+        roles = ("user", "assistant") * len(contents)
+        messages = [{"role": r, "content": c} for r, c in zip(roles, contents, strict=False)]
+        opening = [{"role": "system", "content": system}] if system else []
+        return llm.chat(opening + messages, greedy(8))[0].outputs[0].text + "\n"
+
+    return text
+
+
+def test_piped_text_follows_the_prompt(tiny_model, reply):
+    def answer(*flags):
+        notes = "\ufeffone\r\ntwo\r\n"
+        return invoke("generate", tiny_model, *FLAGS, *flags, input=notes).stdout
+
+    assert answer("--chat", "-p", "Summarize:") == reply("Summarize:\n\none\ntwo")
+    assert answer("--chat", "--no-stdin", "-p", "Summarize:") == reply("Summarize:")
+    assert answer("--system", "Be brief.") == reply("one\ntwo", system="Be brief.")
+    assert answer("--chat", "--template", "<{text}>") == reply("<one\ntwo>")
+    assert "empty" in refusal("generate", tiny_model, input="\n")
+
+
+def test_a_pipe_that_no_one_writes_to_is_not_waited_on_for_ever(monkeypatch, capsys):
+    monkeypatch.setattr(piped, "PATIENCE_SECONDS", 0.01)
+    reading, writing = os.pipe()
+    with os.fdopen(reading) as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        assert piped.with_piped_text("Hi", None) == "Hi"
+        assert "Nothing came on stdin" in capsys.readouterr().err
+        os.write(writing, b"there\n")
+        os.close(writing)
+        assert piped.with_piped_text("Hi", None) == "Hi\n\nthere"
+
+
+def test_one_prompt_takes_each_form_of_answer(tiny_model, tmp_path):
+    def answer(*flags):
+        return invoke("generate", tiny_model, "--threads", 1, *flags, input="Well?").stdout
+
+    (tmp_path / "schema.json").write_text('{"enum": [[1], [2]]}')
+    assert answer("--choice", "yes", "--choice", "no") in ("yes\n", "no\n")
+    assert re.fullmatch(r"\d{3}\n", answer("--chat", "--regex", "[0-9]{3}"))
+    assert json.loads(answer("--json-schema", tmp_path / "schema.json")) in ([1], [2])
+
+
+def test_chat_answers_each_line_of_a_pipe(tiny_model, reply):
+    said = "\ufeffhi\r\n\nmore\n/system Be brief.\n/reset\nhi"
+    result = invoke("chat", tiny_model, *FLAGS, input=said)
+    first = reply("hi")
+    assert result.stdout == (
+        first + reply("hi", first[:-1], "more") + reply("hi", system="Be brief.")
+    )
+
+
+def test_reasoning_stays_out_of_stdout(tiny_model):
+    model = thinking_model(tiny_model)
+    (output,) = LLM(model).chat([{"role": "user", "content": "hi"}], greedy(8))[0].outputs
+    for command in (("chat", model), ("generate", model, "--chat")):
+        result = invoke(*command, *FLAGS, input="hi\n")
+        assert result.stdout == "\n"
+        assert output.reasoning in result.stderr
+
+
+@pytest.mark.parametrize("limit", ["--max-model-len", "--kv-cache-tokens"])
+def test_a_full_context_loses_its_oldest_turns(tiny_model, reply, limit):
+    first, second = "one two three four " * 3, "five six seven eight " * 3
+    result = invoke("chat", tiny_model, *FLAGS, limit, 64, input=f"{first}\n{second}\n")
+    assert result.stdout == reply(first.strip()) + reply(second.strip())
+    assert "forgotten the oldest 1 turn" in result.stderr
+    assert "does not fit" in refusal("chat", tiny_model, limit, 64, input=first * 9)
