@@ -87,6 +87,12 @@ def test_stop_strings_apply_to_the_content(llm, script, opening, text, options, 
     assert (output.text, output.content, output.stop_reason) == (kept, content, params.stop[0])
 
 
+def test_a_stop_string_passes_over_a_call(llm, script):
+    script(f"{CALL} A city")
+    output = reply(llm, greedy(200, stop="city"), tools=TOOLS)
+    assert (output.content, len(output.tool_calls), output.stop_reason) == ("A ", 1, "city")
+
+
 def test_a_plain_prompt_has_no_reasoning(llm, script):
     script("<think>Answer</think>")
     (output,) = llm.generate("a", greedy(99, stop="Answer"))[0].outputs

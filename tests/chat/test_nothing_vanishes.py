@@ -85,7 +85,7 @@ def test_a_late_system_message_and_a_refusal_are_shown():
         (turns("{{ m.content[-30:] }}"), [user("A long question" * 3)], "message 0"),
         (turns("{{ m.content }}", "m.role == 'user'"), [user("a"), assistant("s")], "message 1"),
         ("template.jinja", [user("a")], "message 0"),
-        (LACKING["any role but two"], [system("a"), user("b")], "not here"),
+        (LACKING["any role but two"], [{"role": "critic", "content": "a"}], "not here"),
     ],
 )
 def test_what_cannot_be_shown_is_refused(template, messages, words):
@@ -94,30 +94,38 @@ def test_what_cannot_be_shown_is_refused(template, messages, words):
 
 
 def test_a_templates_own_objection_is_passed_on():
-    strict = "{% for m in messages %}" + refusing("m.tool_call_id == 'c'") + "{% endfor %}"
+    strict = "{% for m in messages %}" + refusing("'SNOW' in m.content") + "{% endfor %}"
     with pytest.raises(InputError, match="not here"):
         prompt_text(strict + PLAIN, HISTORY, tools=TOOLS)
 
 
 def test_documents():
     given = {"variables": {"documents": [{"title": "T", "text": "PAGE"}]}}
-    reading = "{% for d in documents %}{{ d.text }}{% endfor %}" + PLAIN
+    reading = "{% for d in documents or [] %}{{ d.text }}{% endfor %}" + PLAIN
     assert prompt_text(reading, [user("a")], **given).startswith("PAGE")
-    with pytest.raises(InputError, match="document 0"):
-        prompt_text(PLAIN, [user("a")], **given)
+    for template in (PLAIN, reading, LACKING["any role but two"]):
+        text = prompt_text(template, [user("a")], documents=["ONE</s>", {"body": "TWO"}])
+        assert "Document 1\nONE</s>\n\nDocument 2\nbody: TWO" in text
 
 
 def test_bad_input_is_named():
     chat, _ = chat_and_tokenizer(PLAIN)
     endless = []
     endless.append(endless)
-    unreadable = {"function": {"name": "f", "arguments": "{"}}
+    allowed = {"type": "allowed_tools", "mode": "auto", "tools": [tool("clock")]}
     for options, words in [
         ({"tools": TOOLS[0]}, "tools must be a list"),
         ({"tools": [{"type": "function"}]}, "tool 0"),
         ({"tools": TOOLS * 2}, "same name"),
         ({"messages": [assistant("", tool_calls=[5])]}, "tool_calls of message 0"),
-        ({"messages": [assistant("", tool_calls=[unreadable])]}, "not JSON"),
+        ({"tools": [{"type": "web_search", "name": "find"}]}, "tool 0"),
+        ({"tools": [{"type": "custom", "name": "a", "format": {"type": "b"}}]}, "format of tool 0"),
+        ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice must be"),
+        ({"tools": TOOLS, "tool_choice": {"type": "function"}}, "tool_choice must be"),
+        ({"tools": TOOLS, "tool_choice": allowed}, "not in tools: 'clock'"),
+        ({"tools": TOOLS, "tool_choice": allowed | {"mode": "none"}}, "needs a mode"),
+        ({"tool_choice": "required"}, "there is no tool"),
+        ({"documents": "text"}, "documents must be a list"),
         ({"messages": [user("\ud800")]}, "not valid Unicode"),
         ({"messages": [user("\ud800</s>")]}, "not valid Unicode"),
         ({"messages": HISTORY[:3], "continue_final_message": True}, "has tool calls"),

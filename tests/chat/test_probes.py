@@ -18,7 +18,7 @@ from qspec_llm.chat.conversation import Conversation
 from qspec_llm.chat.probes import Abilities
 from qspec_llm.chat.reasoning import Thinking
 from qspec_llm.chat.template import ChatTemplate
-from qspec_llm.chat.tools import HERMES, LLAMA, MISTRAL, MISTRAL_NAMED
+from qspec_llm.chat.tools import HERMES, LLAMA, MISTRAL, MISTRAL_NAMED, XML
 
 UNREACHED = "{% if false %}<tool_call> <think> developer reasoning_effort{% endif %}" + PLAIN
 SWITCHED = PLAIN + "{% if enable_thinking is false %}<think></think>{% endif %}"
@@ -36,7 +36,8 @@ OPENED = Thinking("<think>", "</think>", True)
         (COMPLETE["listed"], MISTRAL),
         (turns("{% for c in m.tool_calls %}[TOOL_CALLS]f[ARGS]{% endfor %}"), MISTRAL_NAMED),
         (turns("<|start_header_id|>{{ m.role | replace('tool', 'ipython') }}"), LLAMA),
-        (turns("{% for c in m.tool_calls %}<tool_call><function=f>{% endfor %}"), None),
+        (turns("{% for c in m.tool_calls %}<tool_call><function=f>{% endfor %}"), XML),
+        (turns("{% for c in m.tool_calls %}<tool_call>f<arg_key>{% endfor %}"), None),
         (UNREACHED, None),
     ],
 )
@@ -84,7 +85,22 @@ def test_the_developer_role_and_the_effort():
         prompt_text(UNREACHED, messages, reasoning_effort="low")
 
 
-def test_calls_in_no_known_format_are_refused_only_to_one_who_insists():
-    assert "weather" in prompt_text(PLAIN, [user("a")], tools=[tool("weather")])
-    with pytest.raises(InputError, match="no tool format"):
-        prompt_text(PLAIN, [user("a")], tools=[tool("weather")], tool_choice="auto")
+def test_an_effort_turns_on_the_reasoning_of_a_model_without_levels():
+    chat, tokenizer = chat_and_tokenizer(PLAIN + "{% if thinking %}<think>{% endif %}")
+    for options, on in [
+        ({}, False),
+        ({"reasoning_effort": "high"}, True),
+        ({"reasoning_effort": "none"}, False),
+        ({"thinking": True}, True),
+        ({"thinking": True, "variables": {"thinking": False}}, False),
+    ]:
+        assert tokenizer.decode(chat.encode([user("a")], **options)).endswith("<think>") == on
+    assert prompt_text(PLAIN, [user("a")], thinking=True) == "<s>user\na</s>\n<s>assistant\n"
+    with pytest.raises(InputError, match="no reasoning_effort 'hihg'"):
+        chat.encode([user("a")], reasoning_effort="hihg")
+
+
+@pytest.mark.parametrize("template", [PLAIN, COMPLETE["printed"]])
+def test_a_model_with_no_known_format_is_told_one(template):
+    text = prompt_text(template, [user("a")], tools=[tool("weather")], tool_choice="auto")
+    assert text.count("weather.") == text.count('<tool_call>[{"name": ') + text.count('[{\\"n') == 1

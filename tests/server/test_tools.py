@@ -86,9 +86,11 @@ def ask(server, favour=(), **options):
     for field in ("content", "reasoning", "reasoning_content"):
         assert joined(chunks, field) == (getattr(message, field, None) or "")
     streamed = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
-    assert [(c.index, c.function.to_dict()) for c in streamed] == [
-        (index, call.function.to_dict()) for index, call in enumerate(message.tool_calls or ())
-    ]
+    for index, call in enumerate(message.tool_calls or ()):
+        parts = [part.function for part in streamed if part.index == index]
+        assert "".join(part.name or "" for part in parts) == call.function.name
+        assert "".join(part.arguments or "" for part in parts) == call.function.arguments
+    assert {part.index for part in streamed} == set(range(len(message.tool_calls or ())))
     assert chunks[-1].choices[0].finish_reason == choice.finish_reason
     assert (choice.finish_reason == "tool_calls") <= bool(streamed)
     message.finish_reason = choice.finish_reason

@@ -20,8 +20,9 @@ from hypothesis import strategies as st
 from vocabularies import ADDED, KINDS, SPECIAL, small_tokenizer
 
 from qspec_llm import InputError, StructuredOutputsParams
+from qspec_llm.chat.call_grammar import reply_form
+from qspec_llm.chat.functions import Calling, Function
 from qspec_llm.chat.reasoning import Thinking
-from qspec_llm.chat.reply import Calling, reply_form
 from qspec_llm.chat.tools import HERMES, LLAMA
 from qspec_llm.core.assets import TextAssets
 from qspec_llm.text.grammar import Grammars, json_rule
@@ -41,9 +42,7 @@ class Writer:
         self.bytes = [self.grammars.tokens.decode_bytes([t]) for t in range(PADDED_VOCAB)]
 
     def start(self, strict=True, **form):
-        if not strict:
-            form = {"grammar": f"start: {json_rule(form['json'], strict=False)}"}
-        return self.grammars.constraint(StructuredOutputsParams(**form))
+        return self.grammars.constraint(StructuredOutputsParams(**form, strict=strict))
 
     def write(self, start, text):
         """Tokens for this text that the masks allow, the longest first. None if it is ruled out."""
@@ -153,7 +152,7 @@ def test_keys_come_in_any_order_once_each_and_with_the_required(writer, schema, 
 
 @pytest.mark.parametrize("form", [HERMES, LLAMA])
 def test_a_tools_arguments_come_in_any_order_beside_reasoning_and_an_answer(writer, form):
-    calling = Calling(form, [{"name": "f", "parameters": ABC}], False, True)
+    calling = Calling(form, [Function("f", ABC)])
     answer = StructuredOutputsParams(json=closed({"name": STRING, "x": INTEGER}, "x"))
     reply = reply_form(writer.grammars, answer, calling, Thinking("<think>", "</think>", False))
     start = writer.grammars.constraint(reply)

@@ -1,18 +1,23 @@
 """What a caller asks of a chat model, checked and put in the form that templates read."""
 
+import contextlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 from qspec_llm.chat.template import Message
 from qspec_llm.core import checks
 from qspec_llm.core.errors import InputError
-from qspec_llm.core.params import checked_schema
+from qspec_llm.text.schema import json_text
 
 Json = dict[str, Any]
 REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
 """Templates know a message's reasoning by any of these names."""
+CUSTOM_INPUT = "input"
+"""The one parameter of the function that stands for a tool that takes free text."""
+UNREAD_ARGUMENTS = "arguments"
+"""The key under which a past call's arguments are shown if they are no JSON object."""
 
 
 class ConversationError(InputError):
@@ -30,7 +35,7 @@ class Conversation:
     messages: Sequence[Message]
     tools: Sequence[Mapping[str, Any]] | None = None
     tool_choice: str | Mapping[str, Any] | None = None
-    """None is as "auto", except that it takes a template whose calls we cannot tell."""
+    """None is as "auto", except that it adds nothing to a prompt that already lists the tools."""
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     add_generation_prompt: bool | None = None
@@ -38,6 +43,9 @@ class Conversation:
     continue_final_message: bool = False
     variables: Mapping[str, Any] = field(default_factory=dict)
     """For the template."""
+    documents: Sequence[str | Mapping[str, Any]] | None = None
+    thinking: bool | None = None
+    """Switches reasoning on or off, if the template has a switch."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.variables, Mapping):
@@ -54,38 +62,34 @@ class Conversation:
 
 def plain_messages(messages: object) -> list[Json]:
     """Each with its content as one string, and the arguments of its calls as objects."""
-    if not _is_list(messages) or not messages:
+    if not is_list(messages) or not messages:
         raise InputError("a conversation must be a list of one or more messages")
-    assert isinstance(messages, Sequence)
     return [_message(message, index) for index, message in enumerate(messages)]
 
 
-def plain_tools(tools: object) -> list[Json]:
-    if tools is None:
-        return []
-    if not _is_list(tools):
-        raise ConversationError(f"tools must be a list, got {tools!r:.80}", "tools")
-    assert isinstance(tools, Sequence)
-    for index, tool in enumerate(tools):
-        if not _is_named(tool):
-            raise ConversationError(f"tool {index} must be a function with a name", "tools")
-        checked_schema(function_of(tool).get("parameters") or {})
-    if len({function_of(tool)["name"] for tool in tools}) < len(tools):
-        raise ConversationError("two tools have the same name", "tools")
-    # `strict` is for the grammar. No model was trained to read it.
-    return [
-        with_function(tool, {k: v for k, v in function_of(tool).items() if k != "strict"})
-        for tool in tools
-    ]
+def plain_documents(documents: object) -> list[Any]:
+    if not is_list(documents) or not all(isinstance(d, str | Mapping) for d in documents):
+        message = f"documents must be a list of texts or objects, got {documents!r:.80}"
+        raise ConversationError(message, "documents")
+    return list(documents)
 
 
 def function_of(item: Mapping[str, Any]) -> Any:
     """Of a tool or a call. Like templates, this takes one that lacks the wrapper."""
-    return item.get("function", item)
+    return item.get("function", item.get("custom", item))
 
 
 def with_function(item: Mapping[str, Any], function: Json) -> Json:
     return {**item, "function": function} if "function" in item else function
+
+
+def is_list(value: object) -> TypeGuard[Sequence[Any]]:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def is_named(item: object) -> bool:
+    function = function_of(item) if isinstance(item, Mapping) else None
+    return isinstance(function, Mapping) and isinstance(function.get("name"), str)
 
 
 def _message(message: object, index: int) -> Json:
@@ -93,26 +97,30 @@ def _message(message: object, index: int) -> Json:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InputError(f"message {index} must be an object with a role and content")
     plain = {key: value for key, value in message.items() if value is not None}
-    plain["content"] = _content(message, index)
+    # These two are how OpenAI's API had it before there were tools.
+    if plain["role"] == "function":
+        plain["role"] = "tool"
+    if (older := plain.pop("function_call", None)) and not plain.get("tool_calls"):
+        plain["tool_calls"] = [{"type": "function", "function": older}]
+    plain["content"] = _content(plain, index)
     if reasoning := next(filter(None, map(plain.get, REASONING_FIELDS)), None):
         plain |= dict.fromkeys(REASONING_FIELDS, reasoning)
     # Templates test for the key, so an empty list must go.
     if calls := plain.pop("tool_calls", None):
-        calls = list(map(_data, calls)) if _is_list(calls) else None
-        if not calls or not all(map(_is_named, calls)):
+        calls = list(map(_data, calls)) if is_list(calls) else None
+        if not calls or not all(map(is_named, calls)):
             raise InputError(f"the tool_calls of message {index} must be functions with names")
         plain["tool_calls"] = list(map(_call, calls))
     return plain
 
 
-def _content(message: Mapping[str, Any], index: int) -> str:
-    content = message.get("content")
-    if content is None and message["role"] == "assistant":
-        content = ""
+def _content(message: Json, index: int) -> str:
+    content = message.get("content", "" if message["role"] in ("assistant", "tool") else None)
     if isinstance(content, list | tuple):
-        if not all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
+        texts = list(map(_part_text, content))
+        if not all(isinstance(text, str) for text in texts):
             raise InputError(f"message {index} has a part that is not text; only text is supported")
-        content = "\n".join(part["text"] for part in content)
+        content = "\n".join(texts)
     refusal = message.get("refusal") or ""
     if not isinstance(content, str) or not isinstance(refusal, str):
         raise InputError(f"the content of message {index} must be text")
@@ -120,28 +128,33 @@ def _content(message: Mapping[str, Any], index: int) -> str:
     return "\n".join(filter(None, [content, refusal]))
 
 
+def _part_text(part: object) -> Any:
+    return part.get("text", part.get("refusal")) if isinstance(part, Mapping) else None
+
+
 def _call(call: Mapping[str, Any]) -> Json:
-    """Templates expect the arguments as an object, where OpenAI's API has their text."""
     function = function_of(call)
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
-            message = f"the arguments of the call to {function['name']!r:.80} are not JSON"
-            raise ConversationError(message, "messages") from None
-    return with_function(call, {**function, "arguments": arguments})
+    if call.get("type") != "custom":
+        arguments = _arguments(function.get("arguments"))
+        return with_function(call, {**function, "arguments": arguments})
+    kept = {"id": call["id"]} if "id" in call else {}
+    shown = {"name": function["name"], "arguments": {CUSTOM_INPUT: function.get("input") or ""}}
+    return {**kept, "type": "function", "function": shown}
+
+
+def _arguments(given: object) -> Mapping[str, Any]:
+    """Templates expect an object, where OpenAI's API has whatever text the model wrote."""
+    value = given
+    with contextlib.suppress(ValueError, RecursionError):
+        while isinstance(value, str):  # Some clients encode the text once more.
+            value = json.loads(value.strip() or "{}", strict=False)
+        if isinstance(given, str):
+            json_text(value).encode()  # An escape may have spelled half of a surrogate pair.
+        if isinstance(value, Mapping | None):
+            return value or {}
+    return {UNREAD_ARGUMENTS: given}
 
 
 def _data(value: Any) -> Any:
     """The openai package returns messages and calls as pydantic objects."""
     return value.model_dump() if hasattr(value, "model_dump") else value
-
-
-def _is_list(value: object) -> bool:
-    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
-
-
-def _is_named(item: object) -> bool:
-    function = function_of(item) if isinstance(item, Mapping) else None
-    return isinstance(function, Mapping) and isinstance(function.get("name"), str)

@@ -1,14 +1,21 @@
 """The forms that a conversation can take, for templates that cannot show the usual one."""
 
-import json
+import itertools
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from qspec_llm.chat.conversation import Json, function_of, with_function
 from qspec_llm.chat.tools import ToolFormat
+from qspec_llm.text.schema import json_text
 
 Placing = Literal["together", "apart", "text"]
+SystemPlace = Literal["anywhere", "first", "nowhere"]
+SYSTEM_PLACES: tuple[SystemPlace, ...] = ("anywhere", "first", "nowhere")
+SHORT_ID = re.compile("[A-Za-z0-9]{9}")
+"""The only kind that Mistral's templates take."""
+OTHER_SIDE = {"user": "assistant", "assistant": "user"}
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,14 @@ class Material:
         used = (m["role"] == "tool" or "tool_calls" in m for m in self.messages)
         return bool(self.tools) or any(used)
 
+    def with_documents_as_text(self) -> "Material":
+        variables = dict(self.variables)
+        listed = map(_document, variables.pop("documents"), itertools.count(1))
+        text = "\n\n".join(["Use these documents in your answer.", *listed])
+        system, *others = _with_system(self.messages)
+        system["content"] = _joined(system["content"], text, "\n\n")
+        return Material([system, *others], self.tools, variables)
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -31,41 +46,56 @@ class Layout:
 
     tools: Literal["variable", "field", "json_field", "text"] = "variable"
     """The fields are the system message's. Text goes into its content."""
+    explained: bool = False
+    """The system message says how to write a call, even if the tools are listed elsewhere."""
     calls: Literal["field", "field_alone", "text"] = "field"
     """Alone, they come with a content of None. Text is as the model writes a call."""
     json_arguments: bool = False
+    short_ids: bool = False
     several_calls: Placing = "together"
     """Apart, each call has a turn of its own, followed by its result."""
     words_and_calls: Placing = "together"
     """Apart, the words have a turn of their own before the calls."""
     results: Literal["tool", "user"] = "tool"
-    system: Literal["anywhere", "first", "nowhere"] = "anywhere"
+    system: SystemPlace = "anywhere"
     """Where a system message may stand. Elsewhere it becomes a user's."""
+    alternating: bool = False
+    """The user speaks first, and neither side twice running."""
 
     def arrange(self, material: Material, form: ToolFormat) -> Material:
-        messages = list(self._with_tools(material, form))
-        messages = [m for turn in _turns(messages) for m in self._with_calls(turn, form)]
+        turns = _turns(self._with_tools(material, form))
+        if self.short_ids:
+            ids = (f"call{number:05d}" for number in itertools.count())
+            turns = [_with_short_ids(turn, ids) for turn in turns]
+        messages = [m for turn in turns for m in self._with_calls(turn, form)]
         if self.results == "user":
             labelled = [_labelled(m) if m["role"] == "tool" else m for m in messages]
             messages = _as_users(labelled, lambda _, role: role == "tool")
         if self.system != "anywhere":
             kept = 1 if self.system == "first" else 0
+            messages = _with_one_system(messages)
             messages = _as_users(messages, lambda at, role: role == "system" and at >= kept)
+        if self.alternating:
+            messages = _alternating(messages)
         tools = material.tools if self.tools == "variable" else []
         return replace(material, messages=messages, tools=tools)
 
     def _with_tools(self, material: Material, form: ToolFormat) -> list[Json]:
-        messages, tools = material.messages, material.tools
-        if not tools or self.tools == "variable":
-            return messages
-        if messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": ""}, *messages]
-        system = dict(messages[0])
+        tools = material.tools
+        if not tools or (self.tools == "variable" and not self.explained):
+            return material.messages
+        system, *others = _with_system(material.messages)
+        lines = []
         if self.tools == "text":
-            system["content"] = _joined(system["content"], _description(tools, form))
-        else:
-            system["tools"] = tools if self.tools == "field" else _json(tools)
-        return [system, *messages[1:]]
+            lines += ["You can call these functions:", *(json_text(function_of(t)) for t in tools)]
+        elif self.tools != "variable":
+            system["tools"] = tools if self.tools == "field" else json_text(tools)
+        if self.tools == "text" or self.explained:
+            example = form.write([("function_name", {"parameter": "value"})])
+            lines += ["To call a function, reply in this form:", example]
+            lines.append("If no function is needed, or you have its result, answer in words.")
+            system["content"] = _joined(system["content"], "\n".join(lines), "\n\n")
+        return [system, *others]
 
     def _with_calls(self, turn: list[Json], form: ToolFormat) -> list[Json]:
         message, *results = turn
@@ -87,7 +117,9 @@ class Layout:
 
     def _calling(self, message: Json, calls: list[Json]) -> Json:
         if self.json_arguments:
-            functions = [f | {"arguments": _json(f["arguments"])} for f in map(function_of, calls)]
+            functions = [
+                f | {"arguments": json_text(f["arguments"])} for f in map(function_of, calls)
+            ]
             calls = list(map(with_function, calls, functions))
         if self.calls == "field_alone" and not message["content"]:
             message = message | {"content": None}
@@ -131,25 +163,67 @@ def _as_users(messages: list[Json], chosen: Callable[[int, str], bool]) -> list[
         else:
             runs.append([message])
         before = changed
-    return [
-        run[0] | {"content": "\n\n".join(m["content"] for m in run)} if run[1:] else run[0]
-        for run in runs
-    ]
+    return list(map(_merged, runs))
 
 
 def _labelled(result: Json) -> Json:
     return result | {"content": f"Result of the call:\n{result['content']}"}
 
 
-def _description(tools: list[Json], form: ToolFormat) -> str:
-    listed = [_json(function_of(tool)) for tool in tools]
-    example = form.write([("NAME", {"PARAMETER": "VALUE"})])
-    return "\n".join(["You can call these functions:", *listed, "Write a call as:", example])
+def _with_short_ids(turn: list[Json], ids: Iterator[str]) -> list[Json]:
+    message, *results = turn
+    if not message.get("tool_calls"):
+        return turn
+    calls, answers = [], []
+    for (call,), own in _paired(message["tool_calls"], results):
+        id = call["id"] if SHORT_ID.fullmatch(str(call.get("id"))) else next(ids)
+        calls.append(call | {"id": id})
+        answers += [result | {"tool_call_id": id} for result in own]
+    return [message | {"tool_calls": calls}, *answers]
 
 
-def _joined(first: str, second: str) -> str:
-    return f"{first}\n{second}" if first else second
+def _with_system(messages: list[Json]) -> list[Json]:
+    """The first is then a system message, and may be changed."""
+    if messages[0]["role"] == "system":
+        return [dict(messages[0]), *messages[1:]]
+    return [{"role": "system", "content": ""}, *messages]
 
 
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def _with_one_system(messages: list[Json]) -> list[Json]:
+    """Joins those at the start, of which agents send several."""
+    leading = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
+    return [_merged(leading), *messages[len(leading) :]] if leading else messages
+
+
+def _alternating(messages: list[Json]) -> list[Json]:
+    """Templates that insist on this pass over calls and their results."""
+    runs: list[list[Json]] = []
+    spoke = "assistant"
+    for message in messages:
+        role = message["role"]
+        if role not in OTHER_SIDE or "tool_calls" in message:
+            runs.append([message])
+        elif runs and runs[-1][0]["role"] == role and "tool_calls" not in runs[-1][0]:
+            runs[-1].append(message)
+        else:
+            if role == spoke:
+                runs.append([{"role": OTHER_SIDE[role], "content": ""}])
+            runs.append([message])
+            spoke = role
+    return list(map(_merged, runs))
+
+
+def _merged(run: list[Json]) -> Json:
+    if len(run) == 1:
+        return run[0]
+    return run[0] | {"content": "\n\n".join(filter(None, (m["content"] for m in run)))}
+
+
+def _document(document: str | Mapping[str, Any], number: int) -> str:
+    fields = document.items() if isinstance(document, Mapping) else ()
+    text = "\n".join(f"{name}: {value}" for name, value in fields) if fields else document
+    return f"Document {number}\n{text}"
+
+
+def _joined(first: str, second: str, between: str = "\n") -> str:
+    return f"{first}{between}{second}" if first else second

@@ -7,9 +7,9 @@ from typing import Any
 
 from qspec_llm.chat.conversation import REASONING_FIELDS, Json
 from qspec_llm.chat.layout import Layout, Material
-from qspec_llm.chat.reasoning import TAGS
+from qspec_llm.chat.reasoning import ANSWER_TAGS, TAGS
 from qspec_llm.chat.template import ChatTemplate, TemplateRefusal, TemplateRunaway
-from qspec_llm.chat.tools import LLAMA, ToolFormat, detect_format
+from qspec_llm.chat.tools import DESCRIBED, ToolFormat, detect_format
 from qspec_llm.chat.tracing import Traced
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -30,9 +30,9 @@ TOOL = {
 }
 
 
-def exchange(calls: int = 1, words: str = "") -> list[Json]:
+def exchange(calls: int = 1, words: str = "", prefix: str = "call") -> list[Json]:
     """A question, the calls that it leads to, and their results."""
-    ids = [f"call{number:05d}" for number in range(calls)]  # Mistral insists on nine characters.
+    ids = [f"{prefix}{number:05d}" for number in range(calls)]  # Mistral takes nine characters.
     function = {"name": "look", "arguments": {"city": "Oslo"}}
     made = [{"id": id, "type": "function", "function": function} for id in ids]
     results = [{"role": "tool", "tool_call_id": id, "content": "Rain."} for id in ids]
@@ -58,10 +58,10 @@ class Abilities:
     @cached_property
     def tool_format(self) -> ToolFormat | None:
         """None if the model writes calls in a way that we cannot read, or not at all."""
-        probe = Material(exchange(), [TOOL], {})
+        # One that fails on calls may still name its format beside the tools.
+        probes = [Material(messages, [TOOL], {}) for messages in (exchange(), [QUESTION])]
         layouts = (Layout(), Layout(tools="json_field", calls="field_alone", json_arguments=True))
-        shown = [self._try(layout.arrange(probe, LLAMA)) for layout in layouts]
-        shown.append(self._show([QUESTION], tools=[TOOL]))
+        shown = [self._try(layout.arrange(p, DESCRIBED)) for layout in layouts for p in probes]
         return detect_format("".join(shown)) or detect_format(self._comments)
 
     @cached_property
@@ -82,6 +82,15 @@ class Abilities:
         return None
 
     @cached_property
+    def answer_tags(self) -> tuple[str, str] | None:
+        shown = self._show([QUESTION], enable_thinking=True, thinking=True)
+        return ANSWER_TAGS if ANSWER_TAGS[0] in shown else None
+
+    def shows(self, documents: list[Any]) -> bool:
+        traced = Traced(Material([QUESTION], [], {"documents": documents}))
+        return not traced.lost(self._try(traced.material))
+
+    @cached_property
     def knows_developer(self) -> bool:
         """Whether it does more with that role than with one that is made up."""
         known, unknown = (
@@ -96,8 +105,11 @@ class Abilities:
         return self._reads("reasoning_effort", efforts, enable_thinking=True, thinking=True)
 
     @cached_property
-    def can_switch_thinking(self) -> bool:
-        return self._reads("enable_thinking", [True, False])
+    def thinking_switches(self) -> list[str]:
+        """The variables that turn reasoning on and off."""
+        return [
+            name for name in ("enable_thinking", "thinking") if self._reads(name, [True, False])
+        ]
 
     @cached_property
     def layout(self) -> Layout:
@@ -105,6 +117,8 @@ class Abilities:
         layout = Layout()
         places: list[Json] = [{"tools": p} for p in ("variable", "field", "json_field", "text")]
         layout = self._first(layout, [QUESTION], [*places, {"tools": "text", "system": "nowhere"}])
+        if layout.tools == "text" and not self.tool_format:
+            return _explained(layout)
         forms: list[Json] = [
             {"calls": calls, "json_arguments": as_json, "results": results}
             for calls in ("field", "field_alone", "text")
@@ -112,10 +126,17 @@ class Abilities:
             for as_json in (False, True)
         ]
         layout = self._first(layout, exchange(), forms)
+        foreign = exchange(prefix="another_servers_call_")
+        layout = self._first(layout, foreign, [{"short_ids": short} for short in (False, True)])
         placings = ("together", "apart", "text")
         layout = self._first(layout, exchange(2), [{"several_calls": p} for p in placings])
         said = [*exchange(words="I will look."), ANSWER, QUESTION]
         return self._first(layout, said, [{"words_and_calls": p} for p in placings])
+
+    @property
+    def explained_layout(self) -> Layout:
+        """For a model that must write calls in a format that is new to it."""
+        return _explained(self.layout)
 
     @cached_property
     def _comments(self) -> str:
@@ -134,8 +155,8 @@ class Abilities:
 
     @property
     def form(self) -> ToolFormat:
-        """How calls are written. Any model can be told to write Llama's, which has no tags."""
-        return self.tool_format or LLAMA
+        """How calls are written."""
+        return self.tool_format or DESCRIBED
 
     def _reads(self, variable: str, values: list[Any], **others: Any) -> bool:
         shown = {self._show([QUESTION], **others, **{variable: value}) for value in values}
@@ -150,3 +171,8 @@ class Abilities:
             return self.render(material)
         except (TemplateRefusal, TemplateRunaway):
             return ""
+
+
+def _explained(layout: Layout) -> Layout:
+    """Past calls then look as the explanation says, and results come in a role that it knows."""
+    return replace(layout, explained=True, calls="text", results="user")

@@ -6,12 +6,13 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
-from qspec_llm.chat.control import ControlTokens, map_strings, new_mark
 from qspec_llm.chat.conversation import ConversationError, Json
-from qspec_llm.chat.layout import ALL_TEXT, Layout, Material
+from qspec_llm.chat.layout import ALL_TEXT, SYSTEM_PLACES, Layout, Material
 from qspec_llm.chat.probes import Abilities
 from qspec_llm.chat.template import TemplateRefusal
 from qspec_llm.chat.tracing import Traced
+from qspec_llm.core.errors import InputError
+from qspec_llm.text.control import ControlTokens, map_strings, new_mark
 from qspec_llm.text.tokenizer import Tokenizer
 
 
@@ -20,15 +21,21 @@ class PromptWriter:
         self._tokenizer, self._abilities = tokenizer, abilities
 
     def write(
-        self, material: Material, continued: bool, limit: int | None = None
+        self, material: Material, *, continued: bool, explained: bool, limit: int | None = None
     ) -> tuple[str, list[int]]:
-        """If `continued`, the prompt ends inside the final message."""
+        """If `continued`, the prompt ends inside the final message.
+
+        If `explained`, it says how to write a call, whatever the template says of that.
+        """
         self._check_size(material, limit)
         # A template that never ends is found here, before each probe has waited for it in turn.
         with contextlib.suppress(TemplateRefusal):
             self._abilities.render(material)
+        documents = material.variables.get("documents")
+        if documents and not self._abilities.shows(documents):
+            material = material.with_documents_as_text()
         control, marked = self._control, self._marked(material)
-        layout = self._layout(marked)
+        layout = self._layout(marked, explained)
         text = self._render(marked, layout, continued)
         # A template that joins two texts, or takes a word out of one, can complete a token.
         if (cautious := self._marked(material, starts=True)) != marked:
@@ -81,32 +88,31 @@ class PromptWriter:
         messages = list(map(message, material.messages))
         return Material(messages, map_strings(material.tools, mark), variables)
 
-    def _layout(self, material: Material) -> Layout:
+    def _layout(self, material: Material, explained: bool) -> Layout:
         """The least changed one under which the template shows every part."""
-        traced, layout = Traced(material), Layout()
+        traced, abilities = Traced(material), self._abilities
 
-        def lost(layout: Layout) -> list[str]:
-            return traced.lost(self._render(traced.material, layout, False))
+        def fault(layout: Layout) -> InputError | None:
+            try:
+                lost = traced.lost(self._render(traced.material, layout, False))
+            except TemplateRefusal as refusal:
+                return refusal
+            if not lost:
+                return None
+            return ConversationError(f"the chat template leaves out {lost[0]}", "messages")
 
-        try:
-            if not (missing := lost(layout)):
-                return layout
-        except TemplateRefusal:
-            if not material.involves_tools:
-                raise
+        usual = Layout()
         if material.involves_tools:
-            # A refusal of the form that the template is known to take is about what was sent.
-            layout = self._abilities.layout
-            if not (missing := lost(layout)):
+            if not explained and not fault(usual):
+                return usual
+            usual = abilities.explained_layout if explained else abilities.layout
+        # A fault in the form that the template is known to take is the one to report.
+        if not (error := fault(usual)):
+            return usual
+        for layout in _fallbacks(usual, material.involves_tools):
+            if not fault(layout):
                 return layout
-        for base in (layout, replace(ALL_TEXT, tools=layout.tools), ALL_TEXT):
-            for other in (base, replace(base, system="first"), replace(base, system="nowhere")):
-                try:
-                    if not lost(other):
-                        return other
-                except TemplateRefusal:
-                    continue
-        raise ConversationError(f"the chat template leaves out {missing[0]}", "messages")
+        raise error
 
     def _render(self, material: Material, layout: Layout, continued: bool) -> str:
         # The format is probed for only if it will be used.
@@ -123,6 +129,21 @@ class PromptWriter:
             message = "the chat template leaves out the final message, so it cannot be continued"
             raise ConversationError(message, "continue_final_message")
         return text if rest.startswith(" ") else text.rstrip()
+
+
+def _fallbacks(usual: Layout, involves_tools: bool) -> list[Layout]:
+    """From the least changed to the most."""
+    bases = [usual]
+    if involves_tools:
+        text = replace(ALL_TEXT, explained=usual.explained)
+        bases += [replace(text, tools=usual.tools), text]
+    layouts = [
+        replace(base, system=system, alternating=alternating)
+        for base in bases
+        for system in SYSTEM_PLACES
+        for alternating in (False, True)
+    ]
+    return [layout for layout in dict.fromkeys(layouts) if layout != usual]
 
 
 def _characters(value: object) -> int:

@@ -6,7 +6,14 @@ from typing import Literal, Self
 from qspec_llm.chat.tags import TagFinder
 from qspec_llm.text.grammar import Grammars
 
-TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+TAGS = (
+    ("<think>", "</think>"),
+    ("[THINK]", "[/THINK]"),
+    ("<|channel>thought", "<channel|>"),
+    ("Here is my thought process:", "Here is my response:"),
+)
+ANSWER_TAGS = ("<response>", "</response>")
+"""What Granite puts around the answer that follows its reasoning."""
 
 
 @dataclass(frozen=True)
@@ -17,6 +24,8 @@ class Thinking:
     closing: str
     opened: bool
     """The template wrote the opening tag itself."""
+    wrapper: tuple[str, str] | None = None
+    """The tags around the answer, if the model writes any."""
 
     @classmethod
     def after(cls, tags: tuple[str, str], prompt: str) -> Self | None:
@@ -106,3 +115,14 @@ class AnswerFinder:
             return "", ""
         text, self._held = "".join(self._held), []
         return text[: len(text) - len(answer)], answer
+
+
+class Unwrapper:
+    """Takes away the tags around an answer, if it starts with the first."""
+
+    def __init__(self, opening: str, closing: str) -> None:
+        # Such an answer reads as reasoning does: tagged text at the start, then any other.
+        self._parser = ReasoningParser(Thinking(opening, closing, opened=False))
+
+    def push(self, text: str, *, last: bool = False) -> str:
+        return "".join(self._parser.push(text, last=last))

@@ -1,86 +1,113 @@
-"""The ways models write tool calls: how to tell them apart, write them and enforce them."""
+"""The ways models write tool calls: how to tell them apart, and how to write them."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, Literal
 
-from qspec_llm.text.grammar import Grammars, literal
+from qspec_llm.text.schema import json_text
+from qspec_llm.text.tagged_json import END_PARAMETER, PARAMETER
+
+FUNCTION, END_FUNCTION = "<function=", "</function>"
+ARGUMENTS_TAG = "[ARGS]"
+CALL_WORD, QUOTE_TAG = "call:", '<|"|>'
 
 
 @dataclass(frozen=True)
 class ToolFormat:
+    """After the opening tag comes a `body` of one of these kinds.
+
+    object  {"name": "f", "arguments": {"a": "b"}}
+    list    a list of those, for all the calls
+    named   f[ARGS]{"a": "b"}
+    xml     <function=f><parameter=a>b</parameter></function>
+    terse   call:f{a:<|"|>b<|"|>}
+    """
+
+    body: Literal["object", "list", "named", "xml", "terse"]
     opening: str
     closing: str = ""
-    """Without one, the calls run to the end of the reply."""
-    bare: bool = False
-    """The opening tag is optional, so the calls must be the whole reply."""
+    tag_is: Literal["needed", "usual", "rare"] = "needed"
+    """Unless it is needed, a reply may also start with a call that has no tag."""
     key: str = "arguments"
-    separator: str = ""
-    """Between a name and its arguments, where the two are not one JSON object."""
+    other_openings: tuple[str, ...] = ()
+    """What the model is known to write in place of its tag."""
+    waits_with: str = ""
+    """The token with which the model asks for the results, in place of ending its turn."""
+
+    @property
+    def openings(self) -> tuple[str, ...]:
+        return (self.opening, *self.other_openings)
 
     @property
     def tags(self) -> list[str]:
-        return [tag for tag in (self.opening, self.closing, self.separator) if tag]
+        inner = {"named": ARGUMENTS_TAG, "terse": QUOTE_TAG}.get(self.body)
+        return [tag for tag in (self.opening, self.closing, inner) if tag]
 
-    def write(self, calls: Sequence[tuple[str, object]]) -> str:
+    @property
+    def tags_each_call(self) -> bool:
+        return self.body != "list" and self.tag_is != "rare"
+
+    @property
+    def gap(self) -> str:
+        """On either side of a tag."""
+        return "\n" if self.body in ("object", "xml") else ""
+
+    def write(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
         """Names and arguments, as the model would write them."""
-        if self.separator:
-            return "".join(f"{self.opening}{n}{self.separator}{_json(a)}" for n, a in calls)
-        objects = [_json({"name": name, self.key: arguments}) for name, arguments in calls]
-        if self.closing:
-            return "\n".join(f"{self.opening}\n{text}\n{self.closing}" for text in objects)
-        return "; ".join(objects) if self.bare else f"{self.opening}[{', '.join(objects)}]"
+        bodies = [self._body(*call) for call in calls]
+        if self.tag_is == "rare":
+            return "; ".join(bodies)
+        if self.body == "list":
+            bodies = [f"[{', '.join(bodies)}]"]
+        gap = self.gap
+        return gap.join(f"{self.opening}{gap}{body}{gap}{self.closing}" for body in bodies)
 
-    def rules(self, grammars: Grammars, arguments: Mapping[str, str], parallel: bool) -> list[str]:
-        """Lark for `opening`, and for `calls`, which follows it. `arguments` is Lark, by name."""
-        rules = [f"arguments{i}: {rule}" for i, rule in enumerate(arguments.values())]
-        if self.separator:
-            separator = grammars.marker(self.separator)
-            heads, tail = [f"{literal(name)} {separator}" for name in arguments], ""
-        else:
-            # llguidance's lexer never backs up, so one long literal would shut out a JSON answer
-            # that starts as a call does.
-            parts = [
-                ("{", '"name"', ": ", json.dumps(name), ", ", f'"{self.key}"', ": ")
-                for name in arguments
-            ]
-            heads = [" ".join(map(literal, head)) for head in parts]
-            tail = '"}"'
-        calls = " | ".join(f"{head} arguments{i} {tail}" for i, head in enumerate(heads))
-        opening = grammars.marker(self.opening)
-        if self.closing:
-            before, after = r'"\n"', rf'"\n" {grammars.marker(self.closing)}'
-            between = rf'{after} "\n" opening {before}'
-        elif self.separator:
-            before, between, after = "", "opening", ""
-        elif self.bare:
-            before, between, after, opening = "", '"; "', "", '""'
-        else:
-            before, between, after = '" "? "["', '", "', '"]"'
-        more = f"({between} call)*" if parallel else ""
-        return [
-            f"opening: {opening}",
-            f"calls: {before} call {more} {after}",
-            f"call: {calls}",
-            *rules,
-        ]
+    def _body(self, name: str, arguments: Mapping[str, Any]) -> str:
+        if self.body == "named":
+            return f"{name}{ARGUMENTS_TAG}{json_text(arguments)}"
+        if self.body == "terse":
+            return f"{CALL_WORD}{name}{_terse(arguments)}"
+        if self.body == "xml":
+            lines = [f"{FUNCTION}{name}>"]
+            for key, value in arguments.items():
+                text = value if isinstance(value, str) else json_text(value)
+                lines += [f"{PARAMETER}{key}>", text, END_PARAMETER]
+            return "\n".join([*lines, END_FUNCTION])
+        return json_text({"name": name, self.key: arguments})
 
 
-HERMES = ToolFormat("<tool_call>", "</tool_call>")
-LLAMA = ToolFormat("<|python_tag|>", bare=True, key="parameters")
-MISTRAL = ToolFormat("[TOOL_CALLS]")
-MISTRAL_NAMED = ToolFormat("[TOOL_CALLS]", separator="[ARGS]")
+HERMES = ToolFormat("object", "<tool_call>", "</tool_call>")
+XML = ToolFormat("xml", "<tool_call>", "</tool_call>")
+LLAMA = ToolFormat("object", "<|python_tag|>", tag_is="rare", key="parameters")
+MISTRAL = ToolFormat("list", "[TOOL_CALLS]")
+MISTRAL_NAMED = ToolFormat("named", "[TOOL_CALLS]")
+GEMMA = ToolFormat("terse", "<|tool_call>", "<tool_call|>", waits_with="<|tool_response>")
+GRANITE = ToolFormat("list", "<|tool_call|>", tag_is="usual", other_openings=("<tool_call>",))
+PHI = ToolFormat(
+    "list", "<|tool_call|>", "<|/tool_call|>", tag_is="usual", other_openings=("functools[",)
+)
+DESCRIBED = ToolFormat("list", "<tool_call>", "</tool_call>", tag_is="usual")
+"""What a model is told to write if its template has no format that we read."""
 
 
 def detect_format(shown: str) -> ToolFormat | None:
     """From prompts that hold tools, calls and results."""
     if MISTRAL.opening in shown:
-        return MISTRAL_NAMED if MISTRAL_NAMED.separator in shown else MISTRAL
-    if HERMES.opening in shown:
-        # Some models write XML between the same tags.
-        return None if "<function=" in shown or "<arg_key>" in shown else HERMES
+        return MISTRAL_NAMED if ARGUMENTS_TAG in shown else MISTRAL
+    if GEMMA.opening in shown:
+        return GEMMA
+    if PHI.closing in shown or "<|/tool|>" in shown:  # Phi's own template shows only its tools.
+        return PHI
+    if GRANITE.opening in shown:
+        return GRANITE
+    if HERMES.opening in shown and "<arg_key>" not in shown:  # GLM has these tags too.
+        return XML if FUNCTION in shown else HERMES
     return LLAMA if "<|start_header_id|>" in shown and "ipython" in shown else None
 
 
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def _terse(value: object) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{_terse(member)}" for key, member in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_terse, value))}]"
+    return f"{QUOTE_TAG}{value}{QUOTE_TAG}" if isinstance(value, str) else json_text(value)

@@ -8,9 +8,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from qspec_llm.chat.control import new_mark
 from qspec_llm.chat.conversation import Json, function_of, with_function
 from qspec_llm.chat.layout import Material
+from qspec_llm.text.control import new_mark
 
 NUMBER_DIGITS = 8
 

@@ -1,27 +1,31 @@
 """The one way from a conversation to a prompt, and from the reply to its parts."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from qspec_llm.chat.call_grammar import reply_form
 from qspec_llm.chat.conversation import (
     Conversation,
     ConversationError,
-    function_of,
+    Json,
+    plain_documents,
     plain_messages,
-    plain_tools,
 )
+from qspec_llm.chat.functions import Calling, Function, read_choice, read_tools
 from qspec_llm.chat.layout import Material
 from qspec_llm.chat.probes import Abilities
 from qspec_llm.chat.prompt import PromptWriter
 from qspec_llm.chat.reasoning import Thinking
-from qspec_llm.chat.reply import Calling, ReplyParams, ReplyReader, reply_form
+from qspec_llm.chat.reply import ReplyParams, ReplyReader
 from qspec_llm.chat.template import ChatTemplate, Message
 from qspec_llm.core.errors import InputError
 from qspec_llm.core.params import SamplingParams
 from qspec_llm.text.grammar import Grammars
 from qspec_llm.text.tokenizer import Tokenizer
+
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 @dataclass(frozen=True)
@@ -33,14 +37,22 @@ class Turn:
     calling: Calling | None
     special_tags: bool
     """The reply is read by tags that are special tokens, so its text must keep those."""
+    end_tokens: tuple[int, ...] = ()
+    """What ends this reply, beside the model's usual end."""
 
     def params(self, asked: SamplingParams, grammars: Grammars) -> ReplyParams:
         """What the engine is to run, where `asked` speaks only of the reply's content."""
-        form = reply_form(grammars, asked.structured_outputs, self.calling, self.thinking)
+        calling = self.calling
+        if calling and (asked.ignore_eos or asked.min_tokens):  # These rule a grammar out.
+            calling = replace(calling, guided=False)
+        form = reply_form(grammars, asked.structured_outputs, calling, self.thinking)
+        ends = () if asked.ignore_eos else self.end_tokens
         changes: dict[str, Any] = {
             "structured_outputs": form,
             "skip_special_tokens": asked.skip_special_tokens and not self.special_tags,
+            "stop_token_ids": (*(asked.stop_token_ids or ()), *ends),
             "thinking": self.thinking,
+            "calling": calling if asked.stop else None,
         }
         return ReplyParams(**vars(asked) | changes)
 
@@ -66,19 +78,35 @@ class Chat:
     def turn(self, conversation: Conversation, limit: int | None = None) -> Turn:
         """A prompt of far more than `limit` tokens, by default max_model_len, is refused."""
         try:
-            material = self._material(conversation)
-            calling = self._calling(conversation)
-            text, prompt = self._writer.write(material, conversation.continue_final_message, limit)
+            tools, functions = read_tools(conversation.tools)
+            material = self._material(conversation, tools)
+            calling = self._calling(conversation, functions)
+            unknown_format = bool(tools) and self._abilities.tool_format is None
+            text, prompt = self._writer.write(
+                material,
+                continued=conversation.continue_final_message,
+                explained=unknown_format and conversation.tool_choice is not None,
+                limit=limit,
+            )
         except RecursionError:
             raise ConversationError("the conversation nests too deeply", "messages") from None
-        thinking, final = None, material.messages[-1]
-        if tags := self._abilities.reasoning_tags:
-            thinking = Thinking.after(tags, text)
-            if conversation.continue_final_message and final["content"].strip():
-                thinking = Thinking.within(tags, final["content"])
-        read = [calling.form.opening] if calling else []
+        said = material.messages[-1]["content"] if conversation.continue_final_message else ""
+        thinking, tokenizer = self._thinking(text, said), self._tokenizer
+        read = [*calling.form.tags] if calling else []
         read += [thinking.closing] if thinking else []
-        return Turn(prompt, thinking, calling, not self._tokenizer.special_tokens.isdisjoint(read))
+        end = tokenizer.added_tokens.get(calling.form.waits_with) if calling else None
+        return Turn(
+            prompt,
+            thinking,
+            calling,
+            special_tags=not tokenizer.special_tokens.isdisjoint(read),
+            end_tokens=() if end is None or end in tokenizer.eos_token_ids else (end,),
+        )
+
+    @property
+    def reasons(self) -> bool:
+        """Whether the model can reason before it answers."""
+        return self._abilities.reasoning_tags is not None
 
     @cached_property
     def _abilities(self) -> Abilities:
@@ -90,13 +118,17 @@ class Chat:
     def _writer(self) -> PromptWriter:
         return PromptWriter(self._tokenizer, self._abilities)
 
-    def _material(self, conversation: Conversation) -> Material:
+    def _material(self, conversation: Conversation, tools: list[Json]) -> Material:
         messages, variables = plain_messages(conversation.messages), dict(conversation.variables)
         for message in messages:
             if message["role"] == "developer" and not self._abilities.knows_developer:
                 message["role"] = "system"
+        if conversation.thinking is not None:
+            variables = self._switched(conversation.thinking) | variables
         if conversation.reasoning_effort:
             variables = self._effort(conversation.reasoning_effort) | variables
+        if documents := conversation.documents or variables.get("documents"):
+            variables["documents"] = plain_documents(documents)
         if conversation.add_generation_prompt is not None:
             variables["add_generation_prompt"] = conversation.add_generation_prompt
         if conversation.continue_final_message:
@@ -104,33 +136,37 @@ class Chat:
                 cause = "the final message has tool calls, so it cannot be continued"
                 raise ConversationError(cause, "continue_final_message")
             variables["add_generation_prompt"] = False
-        return Material(messages, plain_tools(conversation.tools), variables)
+        return Material(messages, tools, variables)
+
+    def _switched(self, on: bool) -> dict[str, Any]:
+        return dict.fromkeys(self._abilities.thinking_switches, on)
 
     def _effort(self, effort: str) -> dict[str, Any]:
-        abilities = self._abilities
-        if abilities.reads_effort:
+        """A model that has no levels reasons at any but "none"."""
+        if self._abilities.reads_effort:
             return {"reasoning_effort": effort}
-        if effort == "none" and (abilities.can_switch_thinking or not abilities.reasoning_tags):
-            return {"enable_thinking": False}
+        wanted = effort != "none"
+        if effort in EFFORTS and (self._abilities.thinking_switches or wanted == self.reasons):
+            return self._switched(wanted)
         message = f"this model's chat template has no reasoning_effort {effort!r:.40}"
         raise ConversationError(message, "reasoning_effort", unsupported=True)
 
-    def _calling(self, conversation: Conversation) -> Calling | None:
-        functions = [function_of(tool) for tool in conversation.tools or ()]
-        choice = conversation.tool_choice
-        required = choice not in (None, "auto", "none")
-        if choice == "none" or not (functions or required):
+    def _thinking(self, prompt: str, said: str) -> Thinking | None:
+        """`said` is the part of the reply that the prompt already holds."""
+        if not (tags := self._abilities.reasoning_tags):
             return None
-        if isinstance(choice, Mapping):
-            functions = [f for f in functions if f["name"] == function_of(choice)["name"]]
-        if not functions:
-            message = "tool_choice asks for a tool that is not in tools"
-            raise ConversationError(message, "tool_choice")
-        if choice == "auto" and self._abilities.tool_format is None:
-            raise ConversationError(
-                "this model's chat template has no tool format that is supported (Hermes, Llama 3 "
-                'or Mistral), so tool_choice must be "required", "none" or a named function',
-                "tool_choice",
-            )
-        parallel = conversation.parallel_tool_calls and not isinstance(choice, Mapping)
-        return Calling(self._abilities.form, functions, required, parallel)
+        thinking = Thinking.within(tags, said) if said.strip() else Thinking.after(tags, prompt)
+        return thinking and replace(thinking, wrapper=self._abilities.answer_tags)
+
+    def _calling(self, conversation: Conversation, offered: list[Function]) -> Calling | None:
+        choice = read_choice(conversation.tool_choice, offered)
+        if not choice.functions:
+            return None
+        return Calling(
+            self._abilities.form,
+            choice.functions,
+            choice.required,
+            parallel=conversation.parallel_tool_calls and not choice.single,
+            narrowed=len(choice.functions) < len(offered),
+            guided=self._abilities.tool_format is None,
+        )

@@ -5,8 +5,7 @@ import math
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from qspec_llm.chat.reasoning import AnswerFinder
-from qspec_llm.chat.reply import ReplyParams
+from qspec_llm.chat.stops import Stops
 from qspec_llm.core.errors import InputError, QSpecError
 from qspec_llm.core.matrix import Floats
 from qspec_llm.core.params import SamplingParams
@@ -23,7 +22,7 @@ from qspec_llm.core.rows import Choice, Constraint, Sampling
 from qspec_llm.engine.embedding import EmbeddingParams, PooledSequence, Pooler
 from qspec_llm.engine.prediction import PredictedSequence, Prediction
 from qspec_llm.engine.sequence import Sequence
-from qspec_llm.text.stream import Detokenizer, StopMatcher
+from qspec_llm.text.stream import Detokenizer
 from qspec_llm.text.tokenizer import Tokenizer
 
 MIN_TEMPERATURE = 1e-5
@@ -87,10 +86,7 @@ class Generation:
             self.sequence.unscored = start - 1 if start < len(prompt) else None
         self._text = tokenizer and Detokenizer(tokenizer, prompt, params.skip_special_tokens)
         self._texts: list[str] = []
-        self._stops = StopMatcher(params.stop or ())
-        self._answer: AnswerFinder | None = None
-        if params.stop and isinstance(params, ReplyParams) and params.thinking:
-            self._answer = AnswerFinder(params.thinking)
+        self._stops = Stops(params)
 
     def score_prompt(self, choices: list[Choice]) -> None:
         scores = self.request.prompt_logprobs
@@ -184,19 +180,16 @@ class Generation:
                 return "stop"
         return "length" if len(sequence.tokens) >= sequence.max_length else None
 
-    def _let_out(self, text: str, *, last: bool = False) -> str:
-        """Stop strings are sought after `min_tokens`, and after any reasoning."""
-        reasoning, answer = self._answer.push(text, last=last) if self._answer else ("", text)
-        stoppable = len(self.sequence.tokens) > self.sequence.sampling.banned_until
-        return reasoning + (self._stops.push(answer) if stoppable else answer)
+    def _let_out(self, text: str) -> str:
+        """Stop strings are sought only after `min_tokens`."""
+        armed = len(self.sequence.tokens) > self.sequence.sampling.banned_until
+        return self._stops.push(text, armed=armed)
 
     def _close(self) -> str:
         if not self._text or self._stops.matched is not None:
             return ""
-        undecided = self._let_out("", last=True)
-        if self._stops.matched is not None:
-            return undecided
-        return undecided + self._stops.flush() + self._text.flush()
+        held = self._stops.flush()
+        return held if self._stops.matched is not None else held + self._text.flush()
 
 
 def predicted_ids(params: SamplingParams, vocab: int, tokenizer: Tokenizer | None) -> list[int]:

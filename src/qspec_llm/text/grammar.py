@@ -2,6 +2,8 @@
 
 import functools
 import json
+import logging
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,18 +14,22 @@ from numpy.typing import NDArray
 from qspec_llm.core.errors import InputError, QSpecError
 from qspec_llm.core.params import StructuredOutputsParams
 from qspec_llm.core.rows import Constraint
-from qspec_llm.text.json_grammar import json_grammar
+from qspec_llm.text.json_grammar import JsonWriter
 from qspec_llm.text.lark import ANY_TEXT, MAX_UNORDERED, Rules, brief, literal, regex
+from qspec_llm.text.schema import Schema
 from qspec_llm.text.token_views import tagged_view, text_view
 from qspec_llm.text.tokenizer import Tokenizer
 
 __all__ = ["ANY_TEXT", "GrammarState", "Grammars", "answer_rule", "json_rule", "literal"]
+
+log = logging.getLogger(__name__)
 
 MAX_FIELD_LENGTH = 1 << 20
 """Characters in a schema, a regular expression or all the choices."""
 MAX_GRAMMAR_LENGTH = 4 * MAX_FIELD_LENGTH
 """A grammar may have been written from those, which makes it longer."""
 CACHED_GRAMMARS = 32
+REMEMBERED_WARNINGS = 256
 # llguidance's defaults give out at some hundreds of properties or a few thousand choices.
 PARSER_LIMITS = llguidance.LLParserLimits(
     max_items_in_row=3 * MAX_UNORDERED,
@@ -34,13 +40,28 @@ PARSER_LIMITS = llguidance.LLParserLimits(
 )
 
 
-def json_rule(schema: Mapping[str, Any], *, strict: bool = True) -> str:
+def json_rule(
+    schema: Mapping[str, Any],
+    *,
+    strict: bool = True,
+    writer: Callable[[Schema], JsonWriter] = JsonWriter,
+) -> str:
     """Lark for a value of this schema. Unless `strict`, what cannot be enforced is let through."""
     _check_length("the JSON schema", len(json.dumps(schema)), MAX_FIELD_LENGTH)
-    return json_grammar(schema, strict)
+    read = Schema(schema, strict)
+    lark = writer(read).grammar()
+    if read.passed_over:
+        _warn_once(read.passed_over[0])
+    return lark
 
 
-def answer_rule(form: StructuredOutputsParams, *, strict: bool = True) -> str:
+@functools.lru_cache(REMEMBERED_WARNINGS)
+def _warn_once(message: str) -> None:
+    """A job or an agent sends the same schema over and over."""
+    log.warning("Passed over, since the schema is not strict: %r", message)
+
+
+def answer_rule(form: StructuredOutputsParams) -> str:
     """Lark for any form but a whole grammar."""
     if form.regex is not None:
         _check_length("regex", len(form.regex), MAX_FIELD_LENGTH)
@@ -52,7 +73,7 @@ def answer_rule(form: StructuredOutputsParams, *, strict: bool = True) -> str:
         rules = Rules()
         return rules.nested(rules.one_of(form.choice))
     schema = form.json if isinstance(form.json, Mapping) else {"type": "object"}
-    return json_rule(schema, strict=strict)
+    return json_rule(schema, strict=form.strict)
 
 
 def _check_length(field: str, length: int, limit: int) -> None:
@@ -87,9 +108,12 @@ class Grammars:
 
     def marker(self, text: str) -> str:
         """Lark for a tag such as <tool_call>, which may be a token that no text can spell."""
-        ids = self._tokenizer.encode(text, add_special_tokens=False)
-        special = len(ids) == 1 and self.tokens.is_special_token(ids[0])
-        return f"<[{ids[0]}]>" if special else literal(text)
+        # The token may have a word after it, as in <|channel>thought.
+        tag = found[0] if (found := re.match("<[^>]+>", text)) else text
+        token = self._tokenizer.added_tokens.get(tag)
+        if token is None or not self.tokens.is_special_token(token):
+            return literal(text)
+        return f"<[{token}]> {literal(text[len(tag) :])}" if tag != text else f"<[{token}]>"
 
     def text_until(self, name: str, tag: str) -> str:
         """A Lark rule for any text up to and including the first `tag`."""

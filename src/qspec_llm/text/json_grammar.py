@@ -6,7 +6,7 @@ numbers are left to llguidance.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from qspec_llm.core.errors import InputError
@@ -46,18 +46,11 @@ class Values(NamedTuple):
     rules: Sequence[str] = ()
 
 
-def json_grammar(schema: Mapping[str, Any], strict: bool) -> str:
-    try:
-        return _Writer(Schema(schema, strict)).grammar()
-    except RecursionError:
-        raise _too_deep() from None
-
-
 def _too_deep() -> InputError:
     return InputError(f"the JSON schema nests deeper than the limit of {MAX_NESTING}, with $ref")
 
 
-class _Writer:
+class JsonWriter:
     """Where a method returns Lark, the empty string means that no value fits."""
 
     def __init__(self, schema: Schema) -> None:
@@ -69,18 +62,36 @@ class _Writer:
         self._dead_end = "no text fits it"
 
     def grammar(self) -> str:
-        start = self._value([self._schema.root])
+        try:
+            start = self._start()
+        except RecursionError:
+            raise _too_deep() from None
         if not start:
             raise InputError(f"the JSON schema cannot be met: {self._dead_end}")
         for name, body in PUNCTUATION.items():
             self._rules.define(name, body)
         return self._rules.nested(start)
 
+    def _start(self) -> str:
+        return self._value([self._schema.root])
+
+    def _constants(self, texts: Sequence[str]) -> str:
+        """For any of these, which are JSON."""
+        return self._rules.one_of(texts)
+
+    def _key(self, name: str) -> str:
+        return literal(json_text(name))
+
+    def _other_key(self, tests: list[str], names: Collection[str]) -> str:
+        """A terminal's body, for a key that passes all the tests and is none of the names."""
+        key = f"{QUOTE} ({UNESCAPED}* & {' & '.join(tests)}) {QUOTE}" if tests else KEY
+        return f"{key} & ~{self._rules.one_of(map(json_text, names))}" if names else key
+
     def _value(self, nodes: list[Node]) -> str:
         shapes = tuple(self._schema.shapes(nodes))
         if shapes not in self._unions:
             constants, rules = self._union(shapes)
-            options = [self._rules.one_of(constants), *rules] if constants else rules
+            options = [self._constants(constants), *rules] if constants else rules
             self._unions[shapes] = self._either(options)
         return self._unions[shapes]
 
@@ -167,7 +178,7 @@ class _Writer:
         """For patterns that llguidance does not take. The string will hold no escapes."""
         self._schema.spend(REGEX_STEPS * len(shape.all("pattern")))
         patterns = [Pattern(source).lark for source in shape.all("pattern")]
-        text = " & ".join([_repeat(UNESCAPED, *shape.bounds("Length")), *patterns])
+        text = " & ".join([repeat(UNESCAPED, *shape.bounds("Length")), *patterns])
         listed = shape.constants()
         among = "" if listed is None else f" & {self._rules.one_of(listed)}"
         return self._rules.terminal(f"{QUOTE} ({text}) {QUOTE}{among}")
@@ -206,7 +217,7 @@ class _Writer:
     def _sets(self, constants: Sequence[str], least: int, most: int | None) -> list[str]:
         if least > len(constants):
             return []
-        members = [Member(literal(text)) for text in constants]
+        members = [Member(self._constants([text])) for text in constants]
         form = f"ARRAY {self._rules.any_order(members, 'COMMA', max(least, 1), most)} END_ARRAY"
         return [form] if least else [form, 'ARRAY "]"']
 
@@ -223,9 +234,7 @@ class _Writer:
             self._schema.spend(len(shape.parts) + sum(len(part.patterns) for part in shape.parts))
             value = self._value(shape.value_of(name)) if name in names else ""
             if value:
-                members.append(
-                    Member(f"{literal(json_text(name))} COLON {value}", name in required)
-                )
+                members.append(Member(f"{self._key(name)} COLON {value}", name in required))
             elif name in required:
                 return []
         if most is not None and max(least, len(required)) > most:
@@ -300,9 +309,7 @@ class _Writer:
             if not (value := self._value(nodes)):
                 continue
             tests = [name if source == matched else f"~{name}" for source, name in patterns.items()]
-            key = f"{QUOTE} ({UNESCAPED}* & {' & '.join(tests)}) {QUOTE}" if tests else KEY
-            if names:
-                key += f" & ~{self._rules.one_of(map(json_text, names))}"
+            key = self._other_key(tests, names)
             options.append(self._rules.rule(f"{self._rules.terminal(key)} COLON {value}"))
         return self._either(options)
 
@@ -324,8 +331,8 @@ def _more(member: str, begun: int, least: int, most: int | None) -> str:
     """Lark for the members after the first `begun`, to make from `least` to `most` in all."""
     if most == begun:
         return ""
-    return _repeat(f"(COMMA {member})", max(least - begun, 0), most and most - begun)
+    return repeat(f"(COMMA {member})", max(least - begun, 0), most and most - begun)
 
 
-def _repeat(lark: str, least: int, most: int | None) -> str:
+def repeat(lark: str, least: int, most: int | None) -> str:
     return f"{lark}{{{least},{'' if most is None or most > MAX_REPEATS else most}}}"

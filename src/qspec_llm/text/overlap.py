@@ -17,7 +17,7 @@ def overlapping(schema: Schema, shapes: list[Shape]) -> Part | None:
         for union, branch in shape.branches:
             unions[union].append((branch, shape))
     for (union, options), kind in itertools.product(unions.items(), TYPES):
-        alike = [(branch, shape) for branch, shape in options if kind in _types(shape)]
+        alike = [(branch, shape) for branch, shape in options if kind in shape.value_types()]
         if len(alike) < 2 or _tagged(schema, [shape for _, shape in alike], kind):
             continue
         for (i, one), (j, other) in itertools.combinations(alike, 2):
@@ -51,7 +51,7 @@ def _distinct(shapes: Iterable[Shape]) -> bool:
 
 def _is_empty(schema: Schema, shape: Shape, kind: str, depth: int) -> bool:
     """Whether it is sure that no value of this type has the shape."""
-    if kind not in _types(shape):
+    if kind not in shape.value_types():
         return True
     if kind != "object" or not depth:
         return False
@@ -59,12 +59,7 @@ def _is_empty(schema: Schema, shape: Shape, kind: str, depth: int) -> bool:
         all(
             _is_empty(schema, value, inner, depth - 1)
             for value in schema.shapes(shape.value_of(name))
-            for inner in _types(value)
+            for inner in value.value_types()
         )
         for name in shape.required()
     )
-
-
-def _types(shape: Shape) -> Iterable[str]:
-    constants = shape.constants()
-    return shape.types() if constants is None else set(constants.values())

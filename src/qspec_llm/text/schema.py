@@ -1,5 +1,6 @@
 """Reads a JSON schema into shapes: what is left when $ref, allOf, anyOf and oneOf are resolved."""
 
+import contextlib
 import itertools
 import json
 from collections.abc import Iterable, Mapping
@@ -103,6 +104,11 @@ class Shape(NamedTuple):
             if kind in types and all(text in other for other in listed)
         }
 
+    def value_types(self) -> set[str]:
+        """As `types`, less those that `enum` has no value of."""
+        constants = self.constants()
+        return set(self.types() if constants is None else constants.values())
+
     def required(self) -> dict[str, None]:
         return dict.fromkeys(itertools.chain(*self.all("required")))
 
@@ -121,6 +127,8 @@ class Schema:
     def __init__(self, root: Mapping[str, Any], strict: bool) -> None:
         self.root = Node(dict(root), "#")
         self.strict = strict
+        self.passed_over: list[str] = []
+        """What would have been refused under `strict`."""
         self._steps = 0
         self._read: dict[int, tuple[Node, list[Shape]]] = {}  # The node keeps its id in use.
 
@@ -132,8 +140,10 @@ class Schema:
             )
 
     def cannot_enforce(self, what: str, place: str) -> None:
+        message = f"the JSON schema cannot be enforced at {place}: {what}"
         if self.strict:
-            raise InputError(f"the JSON schema cannot be enforced at {place}: {what}")
+            raise InputError(message)
+        self.passed_over.append(message)
 
     def shapes(self, nodes: Iterable[Node]) -> list[Shape]:
         """A value fits all of these schemas if it has one of the shapes."""
@@ -215,6 +225,17 @@ class Schema:
                 message = f"the JSON schema's $ref {reference!r:.120} points to nothing"
                 raise InputError(message) from None
         return node
+
+
+def property_types(root: Mapping[str, Any], name: str) -> set[str]:
+    """Those that an object's value may have under this key. All, if the schema does not tell."""
+    schema, types = Schema(root, strict=False), set[str]()
+    with contextlib.suppress(InputError, RecursionError):
+        shapes = schema.shapes([schema.root])
+        # A branch that does not know the key allows it any value, which says nothing.
+        for nodes in filter(None, (shape.value_of(name) for shape in shapes)):
+            types.update(*(value.value_types() for value in schema.shapes(nodes)))
+    return types or set(TYPES)
 
 
 def json_text(value: object) -> str:

@@ -60,9 +60,9 @@ class ControlTokens:
     def unmarked(self, text: str) -> str:
         return text.replace(self._mark, "")
 
-    def encode(self, text: str, limit: int | None = None) -> list[int]:
+    def encode(self, text: str, limit: int | None = None, field: str = "messages") -> list[int]:
         plain = self.unmarked(text)
-        self._tokenizer.check_fits(plain, limit, "messages")
+        self._tokenizer.check_fits(plain, limit, field)
         if plain == text:
             ids = self._tokenizer.encode(text, add_special_tokens=False)
             # A normalizer can make one out of other characters, such as full-width brackets.

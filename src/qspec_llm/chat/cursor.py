@@ -1,0 +1,110 @@
+"""Lets a parser of text that comes in pieces be written as if the text were all there.
+
+Such a parser is a generator, and yields when it has to wait for more. No step here decides
+before the text does, so the result is the same wherever the text is cut.
+"""
+
+import re
+from collections.abc import Callable, Generator, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+Waiting = Generator[None, None, T]
+Write = Callable[[str], object]
+
+SPACES = re.compile(r"\s*")
+
+
+class Malformed(Exception):
+    """The text is not what was expected, or ends too soon."""
+
+
+class Cursor:
+    """Never goes back, so each character is read once."""
+
+    def __init__(self) -> None:
+        self._text, self._at, self._ended = "", 0, False
+        self._passed: list[str] = []
+
+    def feed(self, text: str, last: bool) -> None:
+        self._text, self._at, self._ended = self._text[self._at :] + text, 0, last
+
+    def passed(self) -> str:
+        """The text that was read since this was last asked."""
+        passed, self._passed = self._passed, []
+        return "".join(passed)
+
+    def peek(self) -> Waiting[str]:
+        """The next character, or nothing at the end."""
+        while self._at == len(self._text) and not self._ended:
+            yield
+        return self._text[self._at : self._at + 1]
+
+    def next(self) -> Waiting[str]:
+        if not (yield from self.peek()):
+            raise Malformed
+        return self._advance(self._at + 1)
+
+    def sees(self, *texts: str) -> Waiting[str]:
+        """The first of these that comes next, or nothing."""
+        for text in texts:
+            while (ahead := self._text[self._at : self._at + len(text)]) != text:
+                if self._ended or not text.startswith(ahead):
+                    break
+                yield
+            else:
+                return text
+        return ""
+
+    def take(self, *texts: str) -> Waiting[str]:
+        text = yield from self.sees(*texts)
+        return self._advance(self._at + len(text))
+
+    def expect(self, *texts: str) -> Waiting[None]:
+        """Reads each of these in turn, and any whitespace before it."""
+        for text in texts:
+            yield from self.run(SPACES)
+            if not (yield from self.take(text)):
+                raise Malformed
+
+    def run(self, characters: re.Pattern[str]) -> Waiting[str]:
+        """Reads as far as a pattern of the form [...]* goes."""
+        parts: list[str] = []
+        yield from self.copy(characters, parts.append)
+        return "".join(parts)
+
+    def copy(self, characters: re.Pattern[str], write: Write) -> Waiting[None]:
+        """As `run`, but hands the text on as it comes."""
+        while True:
+            if (found := characters.match(self._text, self._at)) and found[0]:
+                write(self._advance(found.end()))
+            if self._at < len(self._text) or self._ended:
+                return
+            yield
+
+    def copy_until(self, tags: Sequence[str], write: Write) -> Waiting[str]:
+        """Hands on the text before the first tag. Reads that tag and returns it, if one comes."""
+        pattern = re.compile("|".join(map(re.escape, tags)))
+        while True:
+            found = pattern.search(self._text, self._at)
+            end = found.start() if found else len(self._text) - self._begun(tags)
+            if end > self._at:
+                write(self._advance(end))
+            if found:
+                return self._advance(found.end())
+            if self._ended:
+                return ""
+            yield
+
+    def _begun(self, tags: Sequence[str]) -> int:
+        """How many of the last characters may yet become a tag."""
+        longest = 0 if self._ended else min(max(map(len, tags)), len(self._text) - self._at)
+        for count in range(longest, 0, -1):
+            if any(tag.startswith(self._text[-count:]) for tag in tags):
+                return count
+        return 0
+
+    def _advance(self, end: int) -> str:
+        text, self._at = self._text[self._at : end], end
+        self._passed.append(text)
+        return text

@@ -1,0 +1,44 @@
+"""What a reply is made of, in the order in which it is written."""
+
+from dataclasses import dataclass
+
+from qspec_llm.core.results import ToolCall
+
+
+@dataclass(frozen=True, slots=True)
+class Reasoning:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Content:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallStart:
+    """Nothing but this call's deltas comes before its end."""
+
+    index: int
+    id: str
+    name: str
+    custom: bool
+    """The deltas are free text, not JSON."""
+
+
+@dataclass(frozen=True, slots=True)
+class CallDelta:
+    index: int
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallEnd:
+    index: int
+    call: ToolCall
+    """Its arguments, or its input, are the deltas joined."""
+    whole: bool
+    """False if it was cut off or turned out malformed. It should then not be run."""
+
+
+Event = Reasoning | Content | CallStart | CallDelta | CallEnd

@@ -1,0 +1,139 @@
+"""The tools that a caller offers, and which of them a reply may call."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from qspec_llm.chat.conversation import (
+    CUSTOM_INPUT,
+    ConversationError,
+    Json,
+    function_of,
+    is_list,
+    is_named,
+    with_function,
+)
+from qspec_llm.chat.tools import ToolFormat
+from qspec_llm.core.params import checked_schema
+
+FUNCTION_TYPES = ("function", "custom")
+
+
+class Function(NamedTuple):
+    name: str
+    parameters: Json | None = None
+    strict: bool = False
+    custom: bool = False
+    """It takes free text, which the model is to write as its one parameter."""
+
+
+@dataclass(frozen=True)
+class Calling:
+    """The calls that a reply may make."""
+
+    form: ToolFormat
+    functions: Sequence[Function]
+    required: bool = False
+    parallel: bool = True
+    narrowed: bool = False
+    """The prompt lists more tools than these."""
+    guided: bool = False
+    """The model was never taught the format, so a grammar is to help it where it can."""
+
+    @property
+    def enforced(self) -> bool:
+        return self.required or self.narrowed or any(f.strict for f in self.functions)
+
+
+class Choice(NamedTuple):
+    functions: list[Function]
+    required: bool = False
+    single: bool = False
+
+
+def read_tools(tools: object) -> tuple[list[Json], list[Function]]:
+    """As a template is to show them, and as the reply is held to them."""
+    if tools is None:
+        return [], []
+    if not is_list(tools):
+        raise ConversationError(f"tools must be a list, got {tools!r:.80}", "tools")
+    pairs = [_tool(tool, index) for index, tool in enumerate(tools)]
+    functions = [function for _, function in pairs]
+    if len({function.name for function in functions}) < len(functions):
+        raise ConversationError("two tools have the same name", "tools")
+    return [shown for shown, _ in pairs], functions
+
+
+def read_choice(choice: object, offered: list[Function]) -> Choice:
+    if choice is None or choice in ("auto", "none"):
+        return Choice([] if choice == "none" else offered)
+    if choice == "required":
+        return Choice(_named(offered, [{"name": f.name} for f in offered]), required=True)
+    if is_named(choice):
+        return Choice(_named(offered, [choice]), required=True, single=True)
+    if isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
+        allowed = choice.get("allowed_tools", choice)
+        mode = allowed.get("mode", "auto") if isinstance(allowed, Mapping) else None
+        if mode not in ("auto", "required") or not is_list(tools := allowed.get("tools")):
+            message = 'allowed_tools needs a mode of "auto" or "required", and a list of tools'
+            raise ConversationError(message, "tool_choice")
+        if not tools and mode == "auto":
+            return Choice([])
+        return Choice(_named(offered, tools), required=mode == "required")
+    raise ConversationError(
+        'tool_choice must be "auto", "none", "required", a named tool or allowed_tools, '
+        f"got {choice!r:.80}",
+        "tool_choice",
+    )
+
+
+def _named(offered: list[Function], wanted: Sequence[Any]) -> list[Function]:
+    if not wanted:
+        raise ConversationError("tool_choice requires a call, but there is no tool", "tool_choice")
+    known = {function.name for function in offered}
+    for tool in wanted:
+        name = function_of(tool)["name"] if is_named(tool) else tool
+        if not is_named(tool) or name not in known:
+            message = f"tool_choice asks for a tool that is not in tools: {name!r:.80}"
+            raise ConversationError(message, "tool_choice")
+    names = {function_of(tool)["name"] for tool in wanted}
+    return [function for function in offered if function.name in names]
+
+
+def _tool(tool: Any, index: int) -> tuple[Json, Function]:
+    if not is_named(tool) or tool.get("type", "function") not in FUNCTION_TYPES:
+        raise ConversationError(f"tool {index} must be a function with a name", "tools")
+    given = function_of(tool)
+    if tool.get("type") == "custom":
+        return _custom_tool(given, index)
+    parameters = checked_schema(given["parameters"]) if given.get("parameters") else None
+    # `strict` is for the grammar. No model was trained to read it.
+    shown = {key: value for key, value in given.items() if key != "strict"}
+    if shown.pop("type", None):  # The flat shape of the Responses API, which no template knows.
+        tool = {"type": "function", "function": shown}
+    function = Function(given["name"], parameters, bool(given.get("strict")))
+    return with_function(tool, shown), function
+
+
+def _custom_tool(given: Mapping[str, Any], index: int) -> tuple[Json, Function]:
+    """No template knows these, so each is shown as a function of one string."""
+    text = {"type": "string", "description": "The input, as free text."}
+    form = given.get("format") or {"type": "text"}
+    if not isinstance(form, Mapping) or form.get("type") != "text":
+        grammar = form.get("grammar", form) if isinstance(form, Mapping) else None
+        if not (
+            isinstance(grammar, Mapping)
+            and grammar.get("syntax") in ("regex", "lark")
+            and isinstance(definition := grammar.get("definition"), str)
+        ):
+            message = f"the format of tool {index} must be text, or a regex or lark grammar"
+            raise ConversationError(message, "tools")
+        if grammar["syntax"] == "regex":
+            text["pattern"] = f"^(?:{definition})$"
+        else:
+            text["description"] = f"The input, which must follow this Lark grammar:\n{definition}"
+    parameters = {"type": "object", "properties": {CUSTOM_INPUT: text}, "required": [CUSTOM_INPUT]}
+    name, description = given["name"], given.get("description") or ""
+    shown = {"name": name, "description": description, "parameters": parameters}
+    function = Function(name, parameters, strict="pattern" in text, custom=True)
+    return {"type": "function", "function": shown}, function
