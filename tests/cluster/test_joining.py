@@ -13,6 +13,7 @@ import openai
 import pytest
 import yaml
 from cluster.processes import replicas
+from server.embedding import save_embedding_model
 from server.harness import Client, free_port, wait_until
 from support import COUNT, SMOL, assert_refused, greedy, qspec
 
@@ -196,6 +197,8 @@ def test_the_config_file_scales_up_and_moves_no_stream_to_other_kernels(
     (application,) = config["applications"]
     args = application["args"]
     args |= {"model": str(tiny_model), "threads": 1, "max_num_seqs": 1, "replica_timeout": 1}
+    (tmp_path / "embedding").mkdir()
+    args["embedding_model"] = str(save_embedding_model(tmp_path / "embedding"))
     args["autoscaling"] |= {"max_replicas": 2, "target_ongoing_requests": 1, "upscale_delay_s": 0}
     args["autoscaling"] |= {"metrics_interval_s": 0.2, "look_back_period_s": 0.5}
     (tmp_path / "sitecustomize.py").write_text(CHOOSE_KERNELS)
@@ -219,6 +222,13 @@ def test_the_config_file_scales_up_and_moves_no_stream_to_other_kernels(
         (expected,) = LLM(tiny_model, draft="off").generate(COUNT, greedy())
         assert front.complete().choices[0].text == expected.outputs[0].text
         assert front.send("/v1/models")[0] == 401
+        said, options = front.chat().choices[0].message.content, {"temperature": 0}
+        response = front.respond(max_output_tokens=24, stream=True, **options)[-1].response
+        assert front.client.responses.retrieve(response.id).output_text == said
+        assert front.message(max_tokens=24, extra_body=options).content[0].text == said
+        (embedded,) = LLM(args["embedding_model"]).embed(COUNT)
+        found = front.client.embeddings.create(model=args["embedding_model"], input=[COUNT] * 70)
+        assert [entry.embedding for entry in found.data] == [embedded.outputs.embedding] * 70
         with front.start_stream(n=64) as stream:
             next(stream)
         front.wait_until_idle()

@@ -2,6 +2,7 @@ import warnings
 
 import pytest
 from server.harness import serve
+from server.scripted import scripted_server
 from support import SMOL
 
 
@@ -9,6 +10,19 @@ from support import SMOL
 def completions_are_still_served():
     """`openai` marks each call to /v1/completions as deprecated."""
     warnings.filterwarnings("ignore", "deprecated", DeprecationWarning, "server.harness")
+
+
+@pytest.fixture(scope="session")
+def scripted_routes():
+    with scripted_server() as server:
+        yield server
+
+
+@pytest.fixture
+def scripted(scripted_routes):
+    """Says "Hello" until it is given another script."""
+    scripted_routes.script("Hello")
+    return scripted_routes
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,8 @@
-"""Starts `qspec serve` as a user would, and checks all that it says against `openai`'s types."""
+"""Starts `qspec serve` as a user would, and checks all that it says against its clients' types."""
 
 import contextlib
 import copy
+import functools
 import http.client
 import json
 import os
@@ -13,9 +14,11 @@ import tempfile
 import time
 from pathlib import Path
 
+import anthropic
 import openai
 from openai.types import Completion, ErrorObject
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from openai.types.responses import Response
 from prometheus_client.parser import text_string_to_metric_families
 from support import COUNT, PARIS
 
@@ -61,6 +64,30 @@ class Client:
             max_retries=0,
             http_client=openai.DefaultHttpxClient(trust_env=False),
         )
+
+    @functools.cached_property
+    def anthropic(self):
+        return anthropic.Anthropic(
+            base_url=self.url,
+            api_key=self.client.api_key,
+            max_retries=0,
+            http_client=anthropic.DefaultHttpxClient(trust_env=False),
+        )
+
+    def respond(self, input=PARIS, **options):
+        """A response, or its events."""
+        answer = self.client.responses.create(input=input, **{"model": self.name} | options)
+        if options.get("stream"):
+            return [type(e).model_validate(e.to_dict(), strict=True) for e in answer]
+        return Response.model_validate(answer.to_dict(), strict=True)
+
+    def message(self, messages=PARIS, **options):
+        """One of Anthropic's, or its events."""
+        options = {"model": self.name, "max_tokens": 1000} | options
+        answer = self.anthropic.messages.create(messages=messages, **options)
+        if options.get("stream"):
+            return [type(e).model_validate(e.to_dict(), strict=True) for e in answer]
+        return anthropic.types.Message.model_validate(answer.to_dict(), strict=True)
 
     def chat(self, messages=PARIS, **options):
         options = {"model": self.name, "temperature": 0, "max_tokens": 24} | options

@@ -19,14 +19,15 @@ def nested(levels):
     return functools.reduce(lambda inner, _: {"items": inner}, range(levels - 1), {})
 
 
-def schema(definition):
-    return {"response_format": {"type": "json_schema", "json_schema": {"schema": definition}}}
+def schema(definition, **fields):
+    form = {"type": "json_schema", "json_schema": {"schema": definition, **fields}}
+    return {"response_format": form}
 
 
 @pytest.mark.parametrize(
     ("path", "fields", "words"),
     [
-        (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "only text"),
+        (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "'image_url' is not supp"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": [{"role": "king", "content": "a"}]}, "messages.0.role"),
         (CHAT, {"messages": [{"role": "user"}]}, "content"),
@@ -35,17 +36,23 @@ def schema(definition):
         (CHAT, {"reasoning_effort": "high"}, "reasoning_effort"),
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),
         (CHAT, {"logprobs": True, "top_logprobs": 21}, "20"),
-        (CHAT, {"tools": [TOOL]}, "no tool format"),
-        (CHAT, {"tool_choice": "required"}, "not in tools"),
+        (CHAT, {"tool_choice": "required"}, "no tool"),
         (CHAT, {"tools": [TOOL, TOOL]}, "same name"),
-        (CHAT, {"tools": [{"type": "custom", "custom": {}}]}, "tools.0"),
+        (CHAT, {"tools": [{"type": "custom", "custom": {}}]}, "tools.0.custom.name"),
+        (CHAT, {"tools": [{"type": "web_search"}]}, "'web_search' is not supported"),
+        (CHAT, {"suffix": "x"}, "suffix is not supported"),
+        (CHAT, {"prompt_logprobs": 1, "stream": True}, "cannot be streamed"),
+        (CHAT, {f"field{number}": 0 for number in range(128)}, "the limit is 128"),
         (CHAT, {"chat_template_kwargs": nested(128)}, "limit of 128"),
         (TEXT, {"best_of": 2}, "best_of is not supported"),
-        (TEXT, {"suffix": "x"}, "suffix is not supported"),
-        (TEXT, {"temprature": 0}, "temprature is not supported"),
+        (TEXT, {"suffix": "x"}, "fill"),
+        (TEXT, {"suffix": "x", "echo": True}, "no echo"),
+        (TEXT, {"guided_json": {}}, "guided_json is not supported"),
+        (TEXT, {"tools": [TOOL]}, "tools is not supported"),
         (TEXT, {"temperature": "0"}, "temperature"),
         (TEXT, {"max_tokens": 0}, "max_tokens"),
         (TEXT, {"seed": 2**64}, "seed"),
+        (TEXT, {"prompt": ["a"] * 1025}, "1024"),
         (TEXT, {"n": 129}, "128"),
         (TEXT, {"n": 128, "prompt": ["a"] * 9}, "limit is 1088"),
         (TEXT, {"n": 128, "echo": True, "logprobs": 20, "prompt": [[5] * 60] * 30}, "echo"),
@@ -59,10 +66,11 @@ def schema(definition):
         (TEXT, {"logit_bias": {"403": 1}}, "402"),
         (TEXT, schema(None), "schema is missing"),
         (TEXT, schema(nested(65)), "limit of 64"),
-        (TEXT, schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
+        (TEXT, schema({"type": "array", "uniqueItems": True}, strict=True), "uniqueItems"),
         (TEXT, schema({}) | {"ignore_eos": True}, "ignore_eos"),
         (TEXT, schema({}) | {"structured_outputs": {"regex": "a"}}, "not both"),
         (TEXT, {"structured_outputs": {"regex": "(a"}, "stream": True}, "unclosed group"),
+        ("/v1/embeddings", {"input": "a"}, "--embedding-model"),
         ("/tokenize", {}, "prompt or messages"),
         ("/detokenize", {"tokens": [403]}, "402"),
     ],
@@ -127,7 +135,6 @@ def test_models_and_routes(tiny):
     with pytest.raises(openai.BadRequestError) as caught:
         tiny.chat(PARIS * 9, stream=True)
     assert caught.value.code == "context_length_exceeded"
-    assert (tiny.send("/v1/embeddings", {})[0], tiny.send(CHAT)[0]) == (404, 405)
 
 
 @pytest.mark.slow

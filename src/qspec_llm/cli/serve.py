@@ -28,7 +28,7 @@ def serve(
         str | None, typer.Option(envvar=API_KEY_VARIABLE, help="Clients must send this key.")
     ] = None,
 ) -> None:
-    """Serve OpenAI's API, and a chat page at /."""
+    """Serve OpenAI's and Anthropic's APIs, and a chat page at /."""
     checks.integer("port", port, 0, 65535)
     check_api_key(api_key)
 
@@ -56,16 +56,12 @@ def open_service(
 
     `place` tells this run from the others on this machine, as an address and a port do.
     """
-    from qspec_llm.api.engines import open_engine
-    from qspec_llm.server.engine_host import EngineHost
-    from qspec_llm.server.served import ServedModel
+    if cluster.replicas is None:
+        from qspec_llm.server.local import open_local
 
-    if cluster.replicas is not None:
-        with ray_extra():
-            from qspec_llm.cluster.serving import on_replicas
-        with on_replicas(model, options, server, cluster, place) as front:
-            yield front
+        yield open_local(model, options, server)
         return
-    engine = open_engine(server.load_model(model, options.revision), options)
-    served = ServedModel.of(server.served_model_name or model, engine)
-    yield served, lambda: EngineHost(engine, served.grammars, served.name, server.max_queue)
+    with ray_extra():
+        from qspec_llm.cluster.serving import on_replicas
+    with on_replicas(model, options, server, cluster, place) as front:
+        yield front

@@ -19,7 +19,9 @@ from qspec_llm.core import checks
 from qspec_llm.core.assets import TextAssets
 from qspec_llm.core.errors import InputError
 from qspec_llm.core.options import EngineOptions
+from qspec_llm.core.pooling import has_head
 from qspec_llm.server.app import build_app
+from qspec_llm.server.embedding_model import EmbeddingModel, load_beside
 from qspec_llm.server.options import API_KEY_VARIABLE, ServerOptions, check_api_key
 from qspec_llm.server.served import ServedModel
 from qspec_llm.text.tokenizer import Tokenizer
@@ -38,13 +40,23 @@ class Service:
     model: SharedModel
     text: TextAssets
     server: ServerOptions
+    generates: bool
+    embedding: EmbeddingModel | None
+    beside: SharedModel | None
+    """The embedding model, if it is a second one. Each replica loads both."""
 
     @classmethod
     def of(cls, model: str, options: EngineOptions, server: ServerOptions) -> "Service":
-        assets = server.load_model(model, options.revision)
+        assets = server.load_model(model, options)
         assert assets.text is not None
         shared = SharedModel.of(model, assets, options)
-        return cls(server.served_model_name or model, shared, assets.text, server)
+        name, beside = server.served_model_name or model, None
+        if server.embedding_model is None:
+            embedding = EmbeddingModel.of(name, assets, shared.max_model_len, options.max_num_seqs)
+        else:
+            embedding, its_assets, its_options = load_beside(server.embedding_model, options)
+            beside = SharedModel.of(server.embedding_model, its_assets, its_options)
+        return cls(name, shared, assets.text, server, has_head(assets.config), embedding, beside)
 
     def replicas(self, **options: Any) -> serve.Application:
         deployment = serve.deployment(
@@ -54,7 +66,7 @@ class Service:
             health_check_period_s=HEALTH_SECONDS,
             **self.common_options() | options,
         )
-        return deployment.bind(self.model, self.name, self.server.max_queue)
+        return deployment.bind(self.model, self.beside, self.name, self.server.max_queue)
 
     def common_options(self) -> dict[str, Any]:
         return {
@@ -66,7 +78,15 @@ class Service:
     def served_model(self) -> ServedModel:
         longest = self.model.max_model_len
         tokenizer = Tokenizer(self.text, longest)
-        return ServedModel(self.name, tokenizer, self.model.vocab, longest, self.model.options)
+        return ServedModel(
+            self.name,
+            tokenizer,
+            self.model.vocab,
+            longest,
+            self.model.options,
+            self.embedding,
+            self.generates,
+        )
 
     def host(self, replicas: DeploymentHandle[Any]) -> ClusterHost:
         return ClusterHost(replicas, self.name, self.server.replica_timeout)
@@ -82,7 +102,9 @@ class Front:
     def __serve_build_asgi_app__(self) -> FastAPI:
         # Not an argument, since Serve writes those to its logs.
         check_api_key(key := os.environ.get(API_KEY_VARIABLE))
-        return build_app(self._service.served_model(), self._service.host(self._replicas), key)
+        service = self._service
+        host = service.host(self._replicas)
+        return build_app(service.served_model(), host, key, service.server.allowed_origins)
 
 
 def build(args: Mapping[str, Any]) -> serve.Application:

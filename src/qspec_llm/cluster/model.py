@@ -39,10 +39,10 @@ class SharedModel:
     @classmethod
     def of(cls, model: str, assets: ModelAssets, options: EngineOptions) -> Self:
         """`assets` come from `load_model`, which has quantized the model if it had to."""
-        source, draft_source = _source(model, options.revision, assets), None
+        source, draft_source = _source(model, assets, options.revision, options.lora), None
         if options.draft_model and (draft_model := load_draft_model(options)):
             check_same_tokens(assets, draft_model)
-            draft_source = _source(options.draft_model, None, draft_model)
+            draft_source = _source(options.draft_model, draft_model)
         # An engine left to itself would fit this to its own free memory, and they must all agree.
         program = build_program(assets.config, options.max_model_len)
         longest = options.max_model_len or program.max_positions
@@ -79,8 +79,10 @@ class SharedModel:
         return replace(options, kv_cache_tokens=int(min(fitting, options.max_num_seqs * longest)))
 
 
-def _source(model: str, revision: str | None, assets: ModelAssets) -> Source:
-    cached, path = cached_checkpoint(model, revision), Path(model).expanduser()
+def _source(
+    model: str, assets: ModelAssets, revision: str | None = None, lora: str | None = None
+) -> Source:
+    cached, path = cached_checkpoint(model, revision, lora), Path(model).expanduser()
     if cached.exists():
         return Shipment.of(cached, assets)
     if not path.exists():

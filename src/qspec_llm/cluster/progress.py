@@ -29,7 +29,9 @@ class Progress:
         """The job for the next engine. `moved` says that another has accepted it before."""
         self._before_move = dict(self._latest)
         begun = {index: list(tokens) for index, tokens in self._tokens.items()}
-        return replace(self._job, begun=begun, ended=frozenset(self._ended), moved=moved)
+        return replace(
+            self._job, begun=begun, ended=frozenset(self._ended), moved=moved or self._job.moved
+        )
 
     def record(self, update: Update) -> None:
         """Also corrects `update` for what the engines before its own have done."""

@@ -14,9 +14,10 @@ from typing import Any
 from qspec_llm.cluster.model import SharedModel
 from qspec_llm.cluster.placement import Route
 from qspec_llm.cluster.runtime import listen_on_node_address
-from qspec_llm.server.engine_host import SWITCH_SECONDS, EngineHost
+from qspec_llm.server.engine_host import SWITCH_SECONDS
 from qspec_llm.server.errors import ApiError
 from qspec_llm.server.host import Job, Update
+from qspec_llm.server.local import host_of
 from qspec_llm.server.served import ServedModel
 
 HEARTBEAT_SECONDS = 1
@@ -49,11 +50,14 @@ class Replica:
     Values go as plain pickles, which cost less than Ray's own, and errors as values.
     """
 
-    async def __init__(self, model: SharedModel, name: str, max_queue: int) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, model: SharedModel, beside: SharedModel | None, name: str, max_queue: int
+    ) -> None:
+        """`beside` is a second model, for embeddings."""
         listen_on_node_address()
+        second = None if beside is None else (await asyncio.to_thread(beside.load))[0]
         self._engine, self._identity = await asyncio.to_thread(model.load)
-        grammars = ServedModel.of(name, self._engine).grammars
-        self._host = EngineHost(self._engine, grammars, name, max_queue)
+        self._host = host_of(ServedModel.of(name, self._engine), self._engine, second, max_queue)
         self._name = secrets.token_hex(8)
         self._outboxes = defaultdict[str, _Outbox](_Outbox)
         sys.setswitchinterval(SWITCH_SECONDS)

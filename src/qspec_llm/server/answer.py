@@ -1,20 +1,23 @@
 """Sends a job's answer, and stops the work when the client leaves."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import aclosing
+from typing import Any
 
 from pydantic_core import to_json
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from qspec_llm.server.errors import ApiError
 from qspec_llm.server.guard import LOG_NOTES
 from qspec_llm.server.host import Host, Update
-from qspec_llm.server.writer import Json, Writer
+from qspec_llm.server.writer import Writer
 
 INLINE_UPDATES = 128
 """A larger backlog is written on another thread, since the loop has other streams to feed."""
+WAITING_SECONDS = 10
+"""Between signs of life while a prompt is queued or read, which can take minutes on a CPU."""
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -30,23 +33,10 @@ class Answer(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         notes = scope[LOG_NOTES]
         notes["id"] = self._writer.id
-        work = asyncio.create_task(self._run(scope, receive, send))
-        gone = asyncio.create_task(_disconnect(receive))
         try:
-            await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
+            await while_connected(self._run(scope, receive, send), receive)
         finally:
-            gone.cancel()
-            work.cancel()
-            await asyncio.wait([work])
-            usage = self._writer.usage()
-            notes.update(
-                prompt_tokens=usage["prompt_tokens"],
-                cached_tokens=usage["prompt_tokens_details"]["cached_tokens"],
-                completion_tokens=usage["completion_tokens"],
-                accepted_drafts=usage["completion_tokens_details"]["accepted_prediction_tokens"],
-            )
-        if not work.cancelled():
-            work.result()
+            notes.update(self._writer.counts()._asdict())
 
     async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
         writer = self._writer
@@ -60,23 +50,50 @@ class Answer(Response):
         return await Response(body, media_type="application/json")(scope, receive, send)
 
     async def _stream(self, news: AsyncIterator[list[Update]], scope: Scope, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        writer, encode = self._writer, self._writer.encode
+        # A list of its own, since middleware adds to it.
+        await send({"type": "http.response.start", "status": 200, "headers": [*STREAM_HEADERS]})
+        if first := writer.first_chunks():
+            await send(_part(encode(first)))
+        waiting = asyncio.create_task(self._show_life(send))
         try:
             async for updates in news:
-                chunks = self._writer.chunks(updates)
+                waiting.cancel()
+                chunks = writer.chunks(updates)
                 long = len(updates) > INLINE_UPDATES or any(u.prompt_logprobs for u in updates)
-                body = await asyncio.to_thread(_events, chunks) if long else _events(chunks)
-                await send({"type": "http.response.body", "body": body, "more_body": True})
-            last = self._writer.last_chunks()
+                if body := await asyncio.to_thread(encode, chunks) if long else encode(chunks):
+                    await send(_part(body))
+            last = writer.last_chunks()
         except Exception as cause:
             error = ApiError.of(cause)
             scope[LOG_NOTES]["stream_error"] = error.status_code
-            last = [error.body()]
-        await send({"type": "http.response.body", "body": _events(last) + b"data: [DONE]\n\n"})
+            last = writer.error_chunks(error)
+        finally:
+            waiting.cancel()
+        await send({"type": "http.response.body", "body": encode(last) + writer.STREAM_END})
+
+    async def _show_life(self, send: Send) -> None:
+        while True:
+            await asyncio.sleep(WAITING_SECONDS)
+            if chunks := self._writer.waiting_chunks():
+                await send(_part(self._writer.encode(chunks)))
 
 
-def _events(chunks: Iterable[Json]) -> bytes:
-    return b"".join(b"data: %b\n\n" % to_json(chunk) for chunk in chunks)
+async def while_connected(answering: Coroutine[Any, Any, None], receive: Receive) -> None:
+    """Runs `answering`, and cancels it if the client leaves first."""
+    work, gone = asyncio.create_task(answering), asyncio.create_task(_disconnect(receive))
+    try:
+        await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        gone.cancel()
+        work.cancel()
+        await asyncio.wait([work])
+    if not work.cancelled():
+        work.result()
+
+
+def _part(body: bytes) -> Message:
+    return {"type": "http.response.body", "body": body, "more_body": True}
 
 
 async def _disconnect(receive: Receive) -> None:

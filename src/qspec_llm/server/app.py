@@ -1,30 +1,43 @@
 """The routes."""
 
 import asyncio
+from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse
+from fastapi.routing import APIRoute
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
+from qspec_llm.engine.embedding import Embedder
 from qspec_llm.server.answer import Answer
 from qspec_llm.server.bodies import (
     MAX_TOKENIZED,
     ChatBody,
     CompletionBody,
     DetokenizeBody,
+    ModelBody,
     TokenizeBody,
 )
-from qspec_llm.server.chat import ChatWriter, conversation_of
+from qspec_llm.server.chat import ChatWriter, chat_conversation
 from qspec_llm.server.completions import CompletionWriter, detokenize
+from qspec_llm.server.embeddings import EmbeddingBody, Embeddings
 from qspec_llm.server.errors import ApiError
 from qspec_llm.server.guard import Guard, LimitedRoute
 from qspec_llm.server.host import Host
+from qspec_llm.server.ignored import IgnoredLog
+from qspec_llm.server.messages.request import MessagesBody
+from qspec_llm.server.messages.writer import MessageWriter
 from qspec_llm.server.page import load_page
+from qspec_llm.server.responses.request import ResponsesBody
+from qspec_llm.server.responses.store import Store
+from qspec_llm.server.responses.writer import ResponseWriter
 from qspec_llm.server.served import ServedModel
+from qspec_llm.text.tokenizer import Tokenizer
 
 
 class ErrorDetail(BaseModel):
@@ -39,11 +52,16 @@ class ErrorBody(BaseModel):
 
 
 ANSWER: dict[int | str, dict[str, Any]] = {
-    200: {"description": "As in OpenAI's API.", "content": {"text/event-stream": {}}}
+    200: {"description": "As the protocol defines it.", "content": {"text/event-stream": {}}}
 }
 
 
-def build_app(model: ServedModel, host: Host, api_key: str | None = None) -> FastAPI:
+def build_app(
+    model: ServedModel,
+    host: Host,
+    api_key: str | None = None,
+    allowed_origins: Sequence[str] | None = None,
+) -> FastAPI:
     # FastAPI's own documentation pages load scripts from elsewhere, so they are off.
     app = FastAPI(
         title="QSpec",
@@ -55,54 +73,85 @@ def build_app(model: ServedModel, host: Host, api_key: str | None = None) -> Fas
     app.state.large_body = asyncio.Lock()
     app.router.route_class = LimitedRoute
     app.add_middleware(Guard, api_key=api_key)
+    if allowed_origins:
+        # Outside the guard: a preflight has no key, and a page must be able to read a refusal.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=allowed_origins,
+            allow_methods=["GET", "POST", "DELETE"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After"],
+        )
     for kind in (HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _error_response)
-    card = {
-        "id": model.name,
-        "object": "model",
-        "created": model.created,
-        "owned_by": "qspec",
-        "max_model_len": model.max_model_len,
-    }
-    page, page_headers = load_page()
+    ignored = IgnoredLog()
+    _add_model_routes(app, model, host, ignored)
+    _add_embedding_route(app, model, host, ignored)
+    _add_status_routes(app, model, host)
+    return app
 
-    # FastAPI runs the routes that are not async on other threads, so that templates and
-    # tokenizers do not hold up the loop.
+
+def _add_model_routes(app: FastAPI, model: ServedModel, host: Host, ignored: IgnoredLog) -> None:
+    """These are not async, so FastAPI keeps their templates and tokenizers off the loop."""
+    store = Store()
+    most_counted = max(MAX_TOKENIZED, 2 * model.max_model_len)
+
+    def accept(request: Request, body: ModelBody) -> None:
+        model.check_name(body.model)
+        route = request.scope["route"].path
+        ignored.add(route, body.left_out())
+        if isinstance(body, ResponsesBody | MessagesBody):
+            ignored.add(route, body.unheeded(model.chat.reasons))
 
     @app.post("/v1/chat/completions", responses=ANSWER)
-    def chat_completions(body: ChatBody) -> Response:
-        model.check_name(body.model)
+    def chat_completions(request: Request, body: ChatBody) -> Response:
+        accept(request, body)
         return Answer(host, ChatWriter(model, body))
 
     @app.post("/v1/completions", responses=ANSWER)
-    def completions(body: CompletionBody) -> Response:
-        model.check_name(body.model)
+    def completions(request: Request, body: CompletionBody) -> Response:
+        accept(request, body)
         return Answer(host, CompletionWriter(model, body))
 
-    @app.get("/v1/models")
-    async def list_models() -> Response:
-        return JSONResponse({"object": "list", "data": [card]})
+    @app.post("/v1/responses", responses=ANSWER)
+    def responses(request: Request, body: ResponsesBody) -> Response:
+        accept(request, body)
+        return Answer(host, ResponseWriter(model, body, store))
 
-    @app.get("/v1/models/{name:path}")
-    async def retrieve_model(name: str) -> Response:
-        model.check_name(name)
-        return JSONResponse(card)
+    @app.post("/v1/responses/input_tokens")
+    def count_input_tokens(request: Request, body: ResponsesBody) -> Response:
+        accept(request, body)
+        items = store.items(body)
+        conversation = body.conversation(items, body.toolbox(items), model.chat.reasons)
+        count = len(model.chat.turn(conversation, most_counted).prompt)
+        return JSONResponse({"object": "response.input_tokens", "input_tokens": count})
+
+    @app.get("/v1/responses/{id}")
+    def retrieve_response(id: str, stream: bool = False) -> Response:
+        if stream:
+            raise ApiError(400, "a stored response cannot be streamed", "stream")
+        return Response(store.response(id), media_type="application/json")
+
+    @app.delete("/v1/responses/{id}")
+    def delete_response(id: str) -> Response:
+        store.delete(id)
+        return JSONResponse({"id": id, "object": "response", "deleted": True})
+
+    @app.post("/v1/messages", responses=ANSWER)
+    def messages(request: Request, body: MessagesBody) -> Response:
+        accept(request, body)
+        return Answer(host, MessageWriter(model, body))
+
+    @app.post("/v1/messages/count_tokens")
+    def count_tokens(request: Request, body: MessagesBody) -> Response:
+        accept(request, body)
+        turn = model.chat.turn(body.conversation(model.chat.reasons), most_counted)
+        return JSONResponse({"input_tokens": len(turn.prompt)})
 
     @app.post("/tokenize")
-    def tokenize(body: TokenizeBody) -> Response:
-        model.check_name(body.model)
-        limit = max(MAX_TOKENIZED, 2 * model.max_model_len)
-        if body.messages and body.prompt is None:
-            ids = model.chat.turn(conversation_of(body.messages, body), limit).prompt
-            if body.add_special_tokens:
-                ids = model.tokenizer.with_special_tokens(ids)
-        elif body.prompt is not None and not body.messages:
-            special = body.add_special_tokens is not False
-            ids = model.tokenizer.encode_prompt(
-                body.prompt, add_special_tokens=special, limit=limit
-            )
-        else:
-            raise ApiError(400, "give either prompt or messages")
+    def tokenize(request: Request, body: TokenizeBody) -> Response:
+        accept(request, body)
+        ids = _tokenize(model, body, most_counted)
         return JSONResponse(
             {
                 "count": len(ids),
@@ -113,14 +162,55 @@ def build_app(model: ServedModel, host: Host, api_key: str | None = None) -> Fas
         )
 
     @app.post("/detokenize", name="detokenize")
-    def decode(body: DetokenizeBody) -> Response:
-        model.check_name(body.model)
+    def decode(request: Request, body: DetokenizeBody) -> Response:
+        accept(request, body)
         return JSONResponse({"prompt": detokenize(model, body.tokens)})
+
+
+def _add_embedding_route(app: FastAPI, model: ServedModel, host: Host, ignored: IgnoredLog) -> None:
+    served = model.embedding
+    embedder = served and Embedder(served.pooling, Tokenizer(served.text, served.max_model_len))
+
+    @app.post("/v1/embeddings")
+    def embeddings(body: EmbeddingBody) -> Response:
+        embedding = model.embedding_model(body.model)
+        assert embedder is not None
+        ignored.add("/v1/embeddings", body.left_out())
+        return Embeddings(host, embedding, embedder, body)
+
+
+def _add_status_routes(app: FastAPI, model: ServedModel, host: Host) -> None:
+    cards = {
+        served.name: {
+            "id": served.name,
+            "object": "model",
+            "created": model.created,
+            "owned_by": "qspec",
+            "max_model_len": served.max_model_len,
+        }
+        for served in (model, model.embedding)
+        if served is not None
+    }
+    page, page_headers = load_page()
+
+    @app.get("/v1/models")
+    async def list_models() -> Response:
+        return JSONResponse({"object": "list", "data": list(cards.values())})
+
+    @app.get("/v1/models/{name:path}")
+    async def retrieve_model(name: str) -> Response:
+        if name not in cards:
+            model.check_name(name)
+        return JSONResponse(cards[name or model.name])
 
     @app.get("/health")
     async def health() -> Response:
         await host.check_health()
         return JSONResponse({"status": "ok"})
+
+    @app.get("/version")
+    async def version() -> Response:
+        return JSONResponse({"version": app.version})
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
@@ -130,8 +220,26 @@ def build_app(model: ServedModel, host: Host, api_key: str | None = None) -> Fas
     async def chat_page() -> Response:
         return HTMLResponse(page, headers=page_headers)
 
-    return app
+
+def _tokenize(model: ServedModel, body: TokenizeBody, limit: int) -> list[int]:
+    if body.messages and body.prompt is None:
+        ids = model.chat.turn(chat_conversation(body, tool_choice="auto"), limit).prompt
+        return model.tokenizer.with_special_tokens(ids) if body.add_special_tokens else ids
+    if body.prompt is not None and not body.messages:
+        special = body.add_special_tokens is not False
+        return model.tokenizer.encode_prompt(body.prompt, add_special_tokens=special, limit=limit)
+    raise ApiError(400, "give either prompt or messages")
 
 
-async def _error_response(_: Request, error: Exception) -> Response:
-    return ApiError.of(error).response()
+async def _error_response(request: Request, cause: Exception) -> Response:
+    error = ApiError.of(cause)
+    if error.status_code in (404, 405) and not isinstance(cause, ApiError):
+        routes = [
+            f"{method} {route.path_format}"
+            for route in request.app.routes
+            if isinstance(route, APIRoute)
+            for method in route.methods
+        ]
+        asked = f"{request.method} {request.scope['path']:.100}"
+        error.detail = f"there is no route {asked}; the routes are {', '.join(routes)}"
+    return error.response(request.scope)

@@ -1,9 +1,8 @@
-"""Request bodies. A field that is not named here is refused."""
+"""The bodies of chat, completions and tokenizing, and the fields that other protocols share."""
 
-import itertools
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field
 
 from qspec_llm.core.params import (
     BIAS_RANGE,
@@ -13,6 +12,7 @@ from qspec_llm.core.params import (
     MAX_STOPS,
     NUMBER_RANGES,
 )
+from qspec_llm.server.fields import Body, ByType, Object, Text, ToolName
 
 MAX_N = 128
 MAX_TOP_LOGPROBS = 20
@@ -24,7 +24,6 @@ MAX_STOP_IDS = 1024
 MAX_DETOKENIZED = 1 << 18
 MAX_TOKENIZED = 1 << 17
 """Or twice max_model_len, if that is more: clients count a prompt to learn how much to cut."""
-MAX_FIELDS = 128
 
 
 def _ranged(name: str, most: int | None = None) -> Any:
@@ -41,46 +40,9 @@ MaxTokens = Annotated[int, _ranged("max_tokens")]
 TopCount = Annotated[int, _ranged("logprobs", MAX_TOP_LOGPROBS)]
 Bias = Annotated[float, Field(ge=BIAS_RANGE.low, le=BIAS_RANGE.high)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
-# Without fail_fast, a long list of the wrong type costs an error for each member.
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
-Object = dict[str, Any]
-
-
-class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-    IGNORED: ClassVar[tuple[str, ...]] = ()
-    """Fields that have no bearing on the output."""
-    NEUTRAL: ClassVar[Object] = {}
-    """Fields that are not supported, each with the value that asks for nothing."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_idle_fields(cls, given: object) -> object:
-        if not isinstance(given, dict):
-            return given
-        kept = {
-            name: value
-            for name, value in given.items()
-            if value is not None and name not in cls.IGNORED and value != cls.NEUTRAL.get(name)
-        }
-        # So many fields cannot all be known, and each unknown one would cost an error.
-        return dict(itertools.islice(kept.items(), MAX_FIELDS))
-
-
-class TextPart(Body):
-    IGNORED = ("cache_control", "prompt_cache_breakpoint", "annotations")
-    type: Literal["text"]
-    text: str
-
-    @model_validator(mode="before")
-    @classmethod
-    def _only_text(cls, given: object) -> object:
-        if isinstance(given, dict) and given.get("type") == "refusal":  # An assistant's words.
-            return {"type": "text", "text": given.get("refusal")}
-        if isinstance(given, dict) and given.get("type", "text") != "text":
-            raise ValueError(f"only text is supported, not a part of type {given['type']!r:.40}")
-        return given
+Stops = Annotated[list[Stop], Field(max_length=MAX_STOPS)]
 
 
 class CalledFunction(Body):
@@ -96,13 +58,30 @@ class PastCall(Body):
     function: CalledFunction
 
 
+class CalledCustom(Body):
+    name: str
+    input: str = ""
+
+
+class PastCustomCall(Body):
+    IGNORED = ("index",)
+    id: str | None = None
+    type: Literal["custom"]
+    custom: CalledCustom
+
+
 class Message(Body):
     # Clients send an earlier answer back with all that their library added to it.
     IGNORED = ("annotations", "parsed", "cache_control", "provider_specific_fields")
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[TextPart], Field(fail_fast=True)] | None = None
+    NEUTRAL: ClassVar[Object] = {"audio": None, "images": []}
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Text | None = None
     name: str | None = None
-    tool_calls: Annotated[list[PastCall], Field(fail_fast=True)] | None = None
+    tool_calls: (
+        Annotated[list[Annotated[PastCall | PastCustomCall, ByType()]], Field(fail_fast=True)]
+        | None
+    ) = None
+    function_call: CalledFunction | None = None
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
@@ -110,21 +89,36 @@ class Message(Body):
 
 
 class Function(Body):
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
+    name: ToolName
     description: str | None = None
     parameters: Object | None = None
     strict: bool | None = None
 
 
-class Tool(Body):
+class FunctionTool(Body):
     IGNORED = ("cache_control",)
     type: Literal["function"]
     function: Function
 
 
+class Custom(Body):
+    """A tool that takes free text."""
+
+    name: ToolName
+    description: str | None = None
+    format: Object | None = None
+
+
+class CustomTool(Body):
+    IGNORED = ("cache_control",)
+    type: Literal["custom"]
+    custom: Custom
+
+
 class JsonSchema(Body):
-    IGNORED = ("name", "description", "strict")
+    IGNORED = ("name", "description")
     definition: Object | None = Field(None, alias="schema")
+    strict: bool | None = None
 
 
 class ResponseFormat(Body):
@@ -133,6 +127,7 @@ class ResponseFormat(Body):
 
 
 class StructuredOutputs(Body):
+    NEUTRAL: ClassVar[Object] = dict.fromkeys(["grammar", "structural_tag", "whitespace_pattern"])
     definition: Object | str | None = Field(None, alias="json")
     regex: str | None = None
     choice: Texts | None = None
@@ -145,32 +140,70 @@ class StreamOptions(Body):
     continuous_usage_stats: bool | None = None
 
 
+class Prediction(Body):
+    type: Literal["content"]
+    content: Text
+
+
 class ModelBody(Body):
     model: str | None = None
 
 
-class GenerationBody(ModelBody):
+class SamplingBody(ModelBody):
+    """What every route that generates takes."""
+
     IGNORED = (
         "user",
         "metadata",
-        "store",
         "service_tier",
         "safety_identifier",
-        "prediction",
         "prompt_cache_key",
         "prompt_cache_options",
         "prompt_cache_retention",
     )
     NEUTRAL: ClassVar[Object] = {
-        "best_of": 1,
+        # Those that only some of the routes have:
+        "n": 1,
+        "echo": False,
         "suffix": "",
-        "modalities": ["text"],
-        "verbosity": "medium",
-        "functions": [],
-        "function_call": "none",
+        "tools": [],
+        "documents": [],
+        "logprobs": False,
+        "top_logprobs": 0,
         "continue_final_message": False,
+        "response_format": {"type": "text"},
+        "structured_outputs": None,
+        "prompt_logprobs": None,
+        "reasoning_effort": None,
+        # OpenAI's:
+        "audio": None,
+        "best_of": 1,
+        "function_call": "none",
+        "functions": [],
+        "modalities": ["text"],
+        "moderation": None,
+        "verbosity": "medium",
+        "web_search_options": None,
+        # vLLM's:
+        "allowed_token_ids": None,
+        "bad_words": [],
+        "cache_salt": None,
+        "chat_template": None,
+        "guided_choice": None,
+        "guided_grammar": None,
+        "guided_json": None,
+        "guided_regex": None,
+        "include_reasoning": True,
         "include_stop_str_in_output": False,
+        "length_penalty": 1,
+        "logits_processors": [],
+        "prompt_embeds": None,
+        "return_tokens_as_token_ids": False,
+        "truncate_prompt_tokens": None,
         "use_beam_search": False,
+        # llama.cpp's:
+        "grammar": "",
+        "json_schema": None,
     }
     max_tokens: MaxTokens | None = None
     min_tokens: Annotated[int, _ranged("min_tokens")] | None = None
@@ -179,8 +212,7 @@ class GenerationBody(ModelBody):
     top_k: Annotated[int, _ranged("top_k")] | None = None
     min_p: Annotated[float, _ranged("min_p")] | None = None
     seed: Annotated[int, _ranged("seed")] | None = None
-    n: Annotated[int, _ranged("n", MAX_N)] | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS)] | None = None
+    stop: Stop | Stops | None = None
     stop_token_ids: Annotated[TokenIds, Field(max_length=MAX_STOP_IDS)] | None = None
     ignore_eos: bool | None = None
     presence_penalty: Annotated[float, _ranged("presence_penalty")] | None = None
@@ -189,9 +221,18 @@ class GenerationBody(ModelBody):
     logit_bias: Annotated[dict[str, Bias], Field(max_length=MAX_BIASES)] | None = None
     skip_special_tokens: bool | None = None
     draft: bool | None = Field(None, description="False keeps this request out of drafting.")
+    prediction: Prediction | None = None
+    stream: bool | None = None
+
+
+class GenerationBody(SamplingBody):
+    """What chat and completions share."""
+
+    IGNORED = (*SamplingBody.IGNORED, "store")
+    n: Annotated[int, _ranged("n", MAX_N)] | None = None
+    prompt_logprobs: TopCount | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
-    stream: bool | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
     return_token_sources: bool | None = Field(
@@ -200,15 +241,17 @@ class GenerationBody(ModelBody):
 
 
 Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+Tool = Annotated[FunctionTool | CustomTool, ByType()]
+Tools = Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)]
+ToolChoice = Literal["none", "auto", "required"] | Object
 
 
 class TemplateFields(Body):
-    """What a chat template takes beside the messages."""
+    """What a chat template takes beside the messages and the tools."""
 
-    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    documents: Annotated[list[Object], Field(fail_fast=True)] | None = None
+    documents: Annotated[list[Object | str], Field(fail_fast=True)] | None = None
     chat_template_kwargs: Object | None = None
 
 
@@ -217,7 +260,8 @@ class ChatBody(GenerationBody, TemplateFields):
     max_completion_tokens: MaxTokens | None = None
     logprobs: bool | None = None
     top_logprobs: TopCount | None = None
-    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    tools: Tools | None = None
+    tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
 
@@ -229,14 +273,17 @@ class CompletionBody(GenerationBody):
         | Annotated[Texts, Field(max_length=MAX_PROMPTS)]
         | Annotated[list[TokenIds], Field(max_length=MAX_PROMPTS, fail_fast=True)]
     )
+    suffix: str | None = None
     echo: bool | None = None
     logprobs: TopCount | None = None
     add_special_tokens: bool | None = None
 
 
 class TokenizeBody(ModelBody, TemplateFields):
+    NEUTRAL: ClassVar[Object] = {"chat_template": None}
     prompt: str | None = None
     messages: Messages | None = None
+    tools: Tools | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
 

@@ -3,52 +3,65 @@
 import codecs
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from qspec_llm.core import checks
 from qspec_llm.core.results import TokenLogprobs
 from qspec_llm.server.bodies import CompletionBody
+from qspec_llm.server.choices import ChoiceWriter
 from qspec_llm.server.errors import ApiError
 from qspec_llm.server.host import Update
-from qspec_llm.server.jobs import answer_form, build_job, check_prompt, sampling_params
+from qspec_llm.server.jobs import (
+    answer_form,
+    build_job,
+    check_echoed,
+    check_prompt,
+    sampling_params,
+)
 from qspec_llm.server.served import ServedModel
-from qspec_llm.server.writer import Json, Writer, finite
+from qspec_llm.server.writer import Json, finite
+from qspec_llm.text.infill import infill
 
 DEFAULT_MAX_TOKENS = 16
-MAX_ECHOED = 1 << 22
-"""Tokens and alternatives, over all choices."""
 
 
-class CompletionWriter(Writer):
+class CompletionWriter(ChoiceWriter):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, model: ServedModel, body: CompletionBody) -> None:
         given: Any = body.prompt
         many = isinstance(given, list) and given and not isinstance(given[0], int)
         prompts: list[str | list[int]] = given if many else [given]
-        if not all(prompts):
+        if body.suffix and (body.echo or not all(isinstance(p, str) for p in prompts)):
+            raise ApiError(400, "suffix needs prompts that are text, and no echo", "suffix")
+        if not (body.suffix or all(prompts)):
             raise ApiError(400, "the prompt is empty", "prompt")
-        # The engine takes a request for no tokens only as one to score the prompt.
-        scored = body.echo and (body.logprobs is not None or body.max_tokens == 0)
         params = sampling_params(
             model,
             body,
+            n=body.n or 1,
             max_tokens=body.max_tokens,
             logprobs=body.logprobs,
-            prompt_logprobs=(body.logprobs or 0) if scored else None,
+            prompt_logprobs=_prompt_alternatives(body),
             structured_outputs=answer_form(body),
         )
-        special, ids = body.add_special_tokens is not False, []
+        special, ids, ends = body.add_special_tokens is not False, [], set[int]()
         for prompt in prompts:
-            if isinstance(prompt, str):
+            if isinstance(prompt, str) and body.suffix:
+                gap = infill(model.tokenizer, prompt, body.suffix)
+                prompt = gap.prompt
+                ends.update(gap.end_tokens)
+            elif isinstance(prompt, str):
                 prompt = model.tokenizer.encode_prompt(prompt, add_special_tokens=special)
             check_prompt(model, prompt, params, "prompt")
             ids.append(prompt)
-        echoed = sum(map(len, ids)) * params.n * (1 + (body.logprobs or 0))
-        if body.echo and echoed > MAX_ECHOED:
-            message = f"echo would return {echoed} tokens; the limit is {MAX_ECHOED}"
-            raise ApiError(400, message, "echo")
-        super().__init__(model, body, build_job(model, ids, params, DEFAULT_MAX_TOKENS))
+        if ends and not params.ignore_eos:
+            params = replace(params, stop_token_ids=[*(params.stop_token_ids or ()), *ends])
+        job = build_job(model, ids, params, DEFAULT_MAX_TOKENS)
+        if body.echo:
+            check_echoed(job, body.logprobs or 0, "echo")
+        super().__init__(model, body, job)
         self._echoes = (
             [p if isinstance(p, str) else detokenize(model, p) for p in prompts]
             if body.echo
@@ -60,6 +73,8 @@ class CompletionWriter(Writer):
         piece, number = update.piece, update.index // self.job.params.n
         echo = self._echoes[number] if first and self._echoes else None
         choice: Json = {"text": (echo or "") + piece.text, "logprobs": None}
+        if self.body.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = self.scored_prompt(update)
         if piece.logprobs is None:
             return choice
         ids, counter = piece.token_ids, self._offsets[update.index]
@@ -68,7 +83,7 @@ class CompletionWriter(Writer):
         if echo is not None:
             offsets = counter.of_prompt(self.job.prompts[number], echo)
             ids = self.job.prompts[number] + ids
-            scores = [*(update.prompt_logprobs or ()), *scores]
+            scores = [*self.prompt_scores(update, self.job.params.logprobs or 0), *scores]
         name = self.model.token_text
         choice["logprobs"] = {
             "tokens": list(map(name, ids)),
@@ -83,6 +98,14 @@ class CompletionWriter(Writer):
             "text_offset": offsets + counter.of(piece.token_ids),
         }
         return choice
+
+
+def _prompt_alternatives(body: CompletionBody) -> int | None:
+    """How many the engine is to give for each token of a prompt. None if it is not scored."""
+    # The engine takes a request for no tokens only as one to score the prompt.
+    if body.echo and (body.logprobs is not None or body.max_tokens == 0):
+        return max(body.logprobs or 0, body.prompt_logprobs or 0)
+    return body.prompt_logprobs
 
 
 class Offsets:

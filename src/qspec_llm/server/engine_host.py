@@ -250,6 +250,7 @@ class EngineHost:
                 output.stop_reason,
                 request.num_cached_tokens,
                 None if piece.index in prompt.started else scores,
+                (output.accepted_prediction_tokens, output.rejected_prediction_tokens),
             )
             prompt.started.add(piece.index)
             prompt.ended += piece.finish_reason is not None

@@ -1,20 +1,29 @@
-"""Errors in OpenAI's shape."""
+"""Errors, in the shape of the protocol that was spoken."""
 
 import logging
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
+from starlette.types import Scope
 
 from qspec_llm.chat.conversation import ConversationError
 from qspec_llm.core.errors import QSpecError
+from qspec_llm.server.fields import UNSUPPORTED
 from qspec_llm.text.tokenizer import PromptTooLong
 
 log = logging.getLogger(__name__)
 
 TOO_LONG = "context_length_exceeded"
 TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+ANTHROPIC_TYPES = TYPES | {
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -54,8 +63,19 @@ class ApiError(HTTPException):
             "error": {"message": self.detail, "type": kind, "param": self.param, "code": self.code}
         }
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status_code, self.headers)
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = ANTHROPIC_TYPES.get(self.status_code, "invalid_request_error")
+        # Anthropic's errors have no code, so its clients know this one by its first words.
+        message = f"prompt is too long: {self.detail}" if self.code == TOO_LONG else self.detail
+        error: dict[str, Any] = {"type": kind, "message": message}
+        if self.param == "thread":  # With this, clients go on by sending whole conversations.
+            error["details"] = {"error_code": "thread_unsupported_request"}
+        return {"type": "error", "error": error}
+
+    def response(self, scope: Scope) -> JSONResponse:
+        anthropic = "/v1/messages" in scope["path"] or "anthropic-version" in Headers(scope=scope)
+        body = self.anthropic_body() if anthropic else self.body()
+        return JSONResponse(body, self.status_code, self.headers)
 
 
 def _invalid(errors: list[Any]) -> ApiError:
@@ -63,13 +83,14 @@ def _invalid(errors: list[Any]) -> ApiError:
     field = errors[0]["loc"][:2]
     error = max(
         (e for e in errors if e["loc"][:2] == field),
-        key=lambda e: (len(e["loc"]), not e["type"].endswith("_type")),
+        key=lambda e: (e["type"] == "too_long", len(e["loc"]), not e["type"].endswith("_type")),
     )
-    branches = ("str", "constrained-str", "Tool")
+    branches = ("str", "constrained-str")
     steps = [str(s) for s in error["loc"][1:] if s not in branches and "[" not in str(s)]
-    path = ".".join(steps)[:200]
-    if not path:
-        return ApiError(400, "the body must be a JSON object, sent as application/json")
-    if error["type"] == "extra_forbidden":
+    if error["type"] == UNSUPPORTED:
+        path = ".".join([*steps, error["ctx"]["field"]])
         return ApiError(400, f"{path} is not supported", path, "unsupported_parameter")
-    return ApiError(400, f"{path}: {error['msg'].removeprefix('Value error, ')}", path)
+    path, cause = ".".join(steps)[:200], error["msg"].removeprefix("Value error, ")
+    if not path and error["type"] != "value_error":
+        return ApiError(400, "the body must be a JSON object, sent as application/json")
+    return ApiError(400, f"{path or 'the body'}: {cause}", path or None)

@@ -27,7 +27,7 @@ LARGE_BODY_BYTES = 64 << 10
 MAX_JSON_DEPTH = 128
 MAX_JSON_CONTAINERS = 1 << 18
 JSON_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
-OPEN_PATHS = ("/", "/health", "/metrics", "/openapi.json")
+OPEN_PATHS = ("/", "/health", "/metrics", "/version", "/openapi.json")
 LOG_NOTES = "qspec.log_notes"
 """The key, in a request's scope, of what its log line should add."""
 CLIENT_LEFT = 499
@@ -57,7 +57,7 @@ class Guard:
         except Exception as error:
             if status:
                 raise
-            await ApiError.of(error).response()(scope, receive, watched)
+            await ApiError.of(error).response(scope)(scope, receive, watched)
         finally:
             log.info(
                 "%s %s %d %.3fs%s",
@@ -72,9 +72,10 @@ class Guard:
     def _check_key(self, scope: Scope) -> None:
         if not self._key or scope["path"] in OPEN_PATHS:
             return
-        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-        matches = secrets.compare_digest(given.strip().encode("latin-1"), self._key)
-        if scheme.lower() != "bearer" or not matches:
+        headers = Headers(scope=scope)
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        given = [headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""]
+        if not any(secrets.compare_digest(k.strip().encode("latin-1"), self._key) for k in given):
             raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
 

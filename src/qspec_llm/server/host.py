@@ -17,7 +17,7 @@ class Job:
     seeds: Sequence[int] = ()
     """One for each prompt, in place of that of `params`."""
     moved: bool = False
-    """Another engine accepted it, so a full queue does not refuse it."""
+    """Its request was accepted before, here or elsewhere, so a full queue does not refuse it."""
     begun: Mapping[int, list[int]] = field(default_factory=dict)
     """By `Update.index`, the tokens made there. They are not sent again."""
     ended: frozenset[int] = frozenset()
@@ -42,6 +42,8 @@ class Update:
     cached_tokens: int
     prompt_logprobs: list[TokenLogprobs | None] | None
     """Only with a choice's first piece."""
+    predicted: tuple[int, int] = (0, 0)
+    """The tokens of a prediction that were used, and those that were not."""
 
     def follow(self, earlier: "Update") -> None:
         """Takes in the update before this one of the same choice, which is then spent."""

@@ -69,7 +69,7 @@ def run_server(
     async def run() -> None:
         with closing(open_host()) as host:
             config = uvicorn.Config(
-                build_app(model, host, api_key),
+                build_app(model, host, api_key, options.allowed_origins),
                 http="h11",
                 ws="none",
                 lifespan="off",

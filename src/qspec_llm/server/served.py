@@ -12,6 +12,7 @@ from qspec_llm.core.errors import ModelError
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.rows import PAGE_TOKENS, pages_for
 from qspec_llm.engine.loop import Engine
+from qspec_llm.server.embedding_model import EmbeddingModel
 from qspec_llm.server.errors import ApiError
 from qspec_llm.text.grammar import Grammars
 from qspec_llm.text.tokenizer import Tokenizer
@@ -25,7 +26,10 @@ class ServedModel:
         vocab: int,
         max_model_len: int,
         options: EngineOptions,
+        embedding: EmbeddingModel | None = None,
+        generates: bool = True,
     ) -> None:
+        self.embedding, self.generates = embedding, generates
         self.name, self.tokenizer = name, tokenizer
         self.vocab, self.max_model_len = vocab, max_model_len
         self.sampling_defaults = options.sampling_defaults(tokenizer.assets)
@@ -43,16 +47,38 @@ class ServedModel:
             self._tokens = self.grammars.tokens
 
     @classmethod
-    def of(cls, name: str, engine: Engine) -> Self:
+    def of(
+        cls,
+        name: str,
+        engine: Engine,
+        embedding: EmbeddingModel | None = None,
+        generates: bool = True,
+    ) -> Self:
         assert engine.tokenizer is not None
         vocab = engine.backend.program.vocab
         options = replace(engine.options, kv_cache_tokens=engine.kv_cache_tokens)
-        return cls(name, engine.tokenizer, vocab, engine.max_model_len, options)
+        return cls(
+            name, engine.tokenizer, vocab, engine.max_model_len, options, embedding, generates
+        )
 
     def check_name(self, name: str | None) -> None:
         if name and name != self.name:
-            message = f"the model {name!r:.80} is not served here; {self.name!r} is"
-            raise ApiError(404, message, "model", "model_not_found")
+            if self.embedding and name == self.embedding.name:
+                raise ApiError(400, f"{name} is served only for embeddings", "model")
+            raise _not_served(name, self.name)
+
+    def check_generates(self) -> None:
+        if not self.generates:
+            message = f"{self.name} is an embedding model with no output head; it cannot generate"
+            raise ApiError(400, message, "model")
+
+    def embedding_model(self, name: str | None) -> EmbeddingModel:
+        if self.embedding is None:
+            message = f"{self.name} is no embedding model; serve one with --embedding-model"
+            raise ApiError(400, message, "model")
+        if name and name != self.embedding.name:
+            raise _not_served(name, self.embedding.name)
+        return self.embedding
 
     def token_bytes(self, token: int) -> bytes:
         if self._tokens is None:
@@ -66,3 +92,8 @@ class ServedModel:
             return data.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def _not_served(name: str, served: str) -> ApiError:
+    message = f"the model {name!r:.80} is not served here; {served!r} is"
+    return ApiError(404, message, "model", "model_not_found")

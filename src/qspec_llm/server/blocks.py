@@ -1,0 +1,121 @@
+"""What responses and messages share: one reply, as blocks that begin, grow and end in turn."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+
+from pydantic_core import to_json
+
+from qspec_llm.chat.events import CallDelta, CallEnd, CallStart, Content, Reasoning
+from qspec_llm.chat.turns import Turn
+from qspec_llm.core.params import SamplingParams
+from qspec_llm.core.results import Piece
+from qspec_llm.server.conversations import reply_job
+from qspec_llm.server.host import Update
+from qspec_llm.server.served import ServedModel
+from qspec_llm.server.writer import Json, Writer
+
+
+@dataclass
+class Block:
+    index: int
+    start: Reasoning | Content | CallStart
+    """The event that began it, which tells its kind."""
+    texts: list[str] = field(default_factory=list)
+    logprobs: list[Json] = field(default_factory=list)
+    whole: bool = True
+
+    @property
+    def text(self) -> str:
+        return "".join(self.texts)
+
+
+class BlockWriter(Writer):
+    """A whole answer is what its stream would have built, so the two cannot differ."""
+
+    def __init__(
+        self,
+        model: ServedModel,
+        turn: Turn,
+        asked: SamplingParams,
+        messages_field: str,
+        id: str,
+        stream: bool,
+    ) -> None:
+        # Agents ask for as much as their makers' models give, and mean only "no more than".
+        room = model.max_length - len(turn.prompt)
+        if asked.max_tokens is not None and asked.max_tokens > room > asked.min_tokens:
+            asked = replace(asked, max_tokens=room)
+        super().__init__(model, reply_job(model, turn, asked, messages_field), id, stream)
+        self.reply = turn.reader()
+        self.reasoning_tokens = 0
+        self._tokens_read = self._blocks = 0
+        self._open: Block | None = None
+        self._scored: list[Json] = []
+        """The tokens whose text the reader has yet to give."""
+
+    @abstractmethod
+    def begin(self, block: Block) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def grow(self, block: Block, text: str, logprobs: list[Json]) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def end(self, block: Block) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def result(self) -> Json:
+        """The answer, once all its blocks have ended."""
+
+    def chunks(self, updates: list[Update]) -> Iterator[Json]:
+        for update in updates:
+            self.record(update)
+            yield from self._read(update.piece)
+
+    def whole(self) -> Json:
+        for _ in self._read(self.latest[0].piece):
+            pass
+        return self.result()
+
+    def encode(self, chunks: Iterable[Json]) -> bytes:
+        return b"".join(
+            b"event: %b\ndata: %b\n\n" % (chunk["type"].encode(), to_json(chunk))
+            for chunk in chunks
+        )
+
+    def _read(self, piece: Piece) -> Iterator[Json]:
+        """Token by token, so that what is counted does not depend on the drafts."""
+        for at, token in enumerate(piece.token_ids):
+            self._tokens_read += 1
+            if piece.logprobs is not None:
+                self._scored.append(self.scored_token(token, piece.logprobs[at]))
+            yield from self._follow(piece.token_texts[at], last=False)
+        if piece.finish_reason:
+            yield from self._follow("" if piece.token_ids else piece.text, last=True)
+            yield from self._close(whole=piece.finish_reason == "stop")
+
+    def _follow(self, text: str, *, last: bool) -> Iterator[Json]:
+        for event in self.reply.events(text, last=last):
+            if isinstance(event, CallEnd):
+                yield from self._close(event.whole)
+                continue
+            if isinstance(event, Reasoning):
+                self.reasoning_tokens = self._tokens_read
+            block = self._open
+            if not isinstance(event, CallDelta) and not (
+                block and type(block.start) is type(event)
+            ):
+                yield from self._close(whole=True)
+                block = self._open = Block(self._blocks, event)
+                self._blocks += 1
+                yield from self.begin(block)
+            if block and not isinstance(event, CallStart):
+                scored, self._scored = self._scored, []
+                block.texts.append(event.text)
+                block.logprobs += scored
+                yield from self.grow(block, event.text, scored)
+
+    def _close(self, whole: bool) -> Iterator[Json]:
+        if (block := self._open) is not None:
+            self._open, block.whole = None, whole
+            yield from self.end(block)

@@ -1,0 +1,149 @@
+"""What the answers of chat and completions share: the envelope, the choices and the usage."""
+
+import dataclasses
+import secrets
+import time
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from typing import ClassVar
+
+from pydantic_core import to_json
+
+from qspec_llm.core.results import Piece, TokenLogprobs
+from qspec_llm.server.bodies import GenerationBody, StreamOptions
+from qspec_llm.server.errors import ApiError
+from qspec_llm.server.host import Job, Update
+from qspec_llm.server.jobs import check_echoed
+from qspec_llm.server.served import ServedModel
+from qspec_llm.server.writer import Json, Writer, finite
+
+
+class ChoiceWriter(Writer):
+    """A whole answer is written as a stream of one piece a choice."""
+
+    STREAM_END = b"data: [DONE]\n\n"
+    ID_PREFIX: ClassVar[str]
+    OBJECT: ClassVar[str]
+    CHUNK_OBJECT: ClassVar[str]
+
+    def __init__(self, model: ServedModel, body: GenerationBody, job: Job) -> None:
+        super().__init__(model, job, f"{self.ID_PREFIX}-{secrets.token_hex(12)}", bool(body.stream))
+        if body.prompt_logprobs is not None:
+            if body.stream:
+                raise ApiError(400, "prompt_logprobs cannot be streamed", "prompt_logprobs")
+            check_echoed(job, body.prompt_logprobs, "prompt_logprobs")
+        self.body, self._options = body, body.stream_options or StreamOptions()
+        self._head = {
+            "id": self.id,
+            "object": self.CHUNK_OBJECT if self.stream else self.OBJECT,
+            "created": int(time.time()),
+            "model": model.name,
+        }
+
+    @abstractmethod
+    def choice(self, update: Update, first: bool) -> Json:
+        """The fields of a choice that depend on the route."""
+
+    def chunks(self, updates: list[Update]) -> Iterator[Json]:
+        for whole in updates:
+            for update in _by_token(whole) if self.body.return_token_sources else [whole]:
+                first = self.record(update) is None
+                chunk: Json = {**self._head, "choices": [self._choice(update, first)]}
+                if self._options.continuous_usage_stats:
+                    chunk["usage"] = self._usage()
+                elif self._options.include_usage:
+                    chunk["usage"] = None
+                yield chunk
+
+    def last_chunks(self) -> list[Json]:
+        if not self._options.include_usage:
+            return []
+        return [{**self._head, "choices": [], "usage": self._usage()}]
+
+    def error_chunks(self, error: ApiError) -> list[Json]:
+        return [error.body()]
+
+    def encode(self, chunks: Iterable[Json]) -> bytes:
+        return b"".join(b"data: %b\n\n" % to_json(chunk) for chunk in chunks)
+
+    def whole(self) -> Json:
+        choices = [self._choice(self.latest[index], True) for index in sorted(self.latest)]
+        return {**self._head, "choices": choices, "usage": self._usage()}
+
+    def scored_prompt(self, update: Update) -> Iterator[Json | None]:
+        """vLLM's `prompt_logprobs`. Made as they are encoded, since as objects they are large."""
+        for scores in self.prompt_scores(update, self.body.prompt_logprobs or 0):
+            if scores is None:
+                yield None
+                continue
+            yield {
+                str(token): {
+                    "logprob": finite(score.logprob),
+                    "rank": score.rank,
+                    "decoded_token": self.model.token_text(token),
+                }
+                for token, score in scores.items()
+            }
+
+    def prompt_scores(self, update: Update, most: int) -> Iterator[TokenLogprobs | None]:
+        """With the `most` likeliest alternatives, though another field may have asked for more."""
+        prompt = self.job.prompts[update.index // self.job.params.n]
+        for token, scores in zip(prompt, update.prompt_logprobs or (), strict=True):
+            if scores is not None and most != self.job.params.prompt_logprobs:
+                likeliest = {t: s for t, s in scores.items() if s.rank and s.rank <= most}
+                scores = {token: scores[token]} | likeliest
+            yield scores
+
+    def _usage(self) -> Json:
+        counts, latest = self.counts(), self.latest.values()
+        if self.body.prediction:
+            accepted, rejected = (sum(update.predicted[at] for update in latest) for at in (0, 1))
+        else:
+            accepted = counts.accepted_drafts
+            rejected = sum(update.drafted for update in latest) - accepted
+        return {
+            "prompt_tokens": counts.prompt_tokens,
+            "completion_tokens": counts.completion_tokens,
+            "total_tokens": counts.prompt_tokens + counts.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": counts.cached_tokens},
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": accepted,
+                "rejected_prediction_tokens": rejected,
+            },
+        }
+
+    def _choice(self, update: Update, first: bool) -> Json:
+        piece = update.piece
+        choice = {
+            "index": update.index,
+            "finish_reason": piece.finish_reason,
+            **self.choice(update, first),
+        }
+        if piece.finish_reason:
+            choice["stop_reason"] = update.stop_reason
+        if self.body.return_token_ids:
+            choice["token_ids"] = piece.token_ids
+            if first:
+                choice["prompt_token_ids"] = self.job.prompts[update.index // self.job.params.n]
+        if self.body.return_token_sources:
+            choice["token_sources"] = piece.sources
+        return choice
+
+
+def _by_token(update: Update) -> list[Update]:
+    piece, count = update.piece, len(update.piece.token_ids)
+    if count < 2:
+        return [update]
+    pieces = [
+        Piece(
+            piece.request_id,
+            piece.index,
+            piece.token_texts[at],
+            piece.token_ids[at : at + 1],
+            piece.sources[at : at + 1],
+            piece.logprobs and piece.logprobs[at : at + 1],
+            piece.finish_reason if at == count - 1 else None,
+        )
+        for at in range(count)
+    ]
+    return [dataclasses.replace(update, piece=single) for single in pieces]

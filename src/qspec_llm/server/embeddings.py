@@ -1,0 +1,112 @@
+"""/v1/embeddings"""
+
+import asyncio
+import base64
+from contextlib import aclosing
+from typing import Annotated, Any, ClassVar, Literal
+
+import numpy as np
+from pydantic import Field
+from pydantic_core import to_json
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from qspec_llm.core.errors import InputError
+from qspec_llm.core.matrix import Floats
+from qspec_llm.engine.embedding import Embedder
+from qspec_llm.server.answer import while_connected
+from qspec_llm.server.bodies import ModelBody, Texts, TokenIds
+from qspec_llm.server.embedding_model import EmbeddingModel
+from qspec_llm.server.errors import TOO_LONG, ApiError
+from qspec_llm.server.fields import Object
+from qspec_llm.server.guard import LOG_NOTES
+from qspec_llm.server.host import Host, Job
+from qspec_llm.text.tokenizer import PromptTooLong
+
+MAX_INPUTS = 2048
+MAX_TOKENS = 300_000
+"""Over all inputs. Both limits are OpenAI's, which clients size their batches by."""
+MAX_VALUES = 1 << 22
+"""Over all vectors. An answer is held until it has been read."""
+
+
+class EmbeddingBody(ModelBody):
+    IGNORED = ("user",)
+    NEUTRAL: ClassVar[Object] = {
+        "add_special_tokens": True,
+        "embed_dtype": "float32",
+        "messages": None,
+        "normalize": None,
+        "truncate_prompt_tokens": None,
+    }
+    input: (
+        str
+        | TokenIds
+        | Annotated[Texts, Field(max_length=MAX_INPUTS)]
+        | Annotated[list[TokenIds], Field(max_length=MAX_INPUTS, fail_fast=True)]
+    )
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    prompt_name: str | None = Field(None, description="One of the model's instructions: query.")
+
+
+class Embeddings(Response):
+    def __init__(
+        self, host: Host, model: EmbeddingModel, embedder: Embedder, body: EmbeddingBody
+    ) -> None:
+        super().__init__()
+        self._host, self._model, self._base64 = host, model, body.encoding_format == "base64"
+        self._params = embedder.params(body.dimensions, body.prompt_name)
+        given: Any = body.input
+        many = isinstance(given, list) and given and not isinstance(given[0], int)
+        inputs = given if many else [given]
+        values = len(inputs) * (self._params.dimensions or model.pooling.width)
+        if values > MAX_VALUES:
+            message = f"the answer would hold {values} values; the limit is {MAX_VALUES}"
+            raise ApiError(400, message, "input")
+        self._prompts: list[list[int]] = []
+        self._tokens = 0
+        for index, text in enumerate(inputs):
+            self._prompts.append(self._encode(embedder, text, body.prompt_name, index))
+            self._tokens += len(self._prompts[-1])
+            if self._tokens > MAX_TOKENS:
+                message = f"the inputs together have more than the limit of {MAX_TOKENS} tokens"
+                raise ApiError(400, message, "input")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[LOG_NOTES].update(inputs=len(self._prompts), prompt_tokens=self._tokens)
+        await while_connected(self._run(scope, receive, send), receive)
+
+    def _encode(self, embedder: Embedder, text: Any, name: str | None, index: int) -> list[int]:
+        try:
+            ids = embedder.encode(text, name)
+            if len(ids) > (most := self._model.max_model_len):
+                raise PromptTooLong(f"the text has {len(ids)} tokens; max_model_len is {most}")
+        except InputError as error:
+            code = TOO_LONG if isinstance(error, PromptTooLong) else None
+            raise ApiError(400, f"input {index}: {error}", "input", code) from None
+        return ids
+
+    async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
+        vectors: dict[int, Floats] = {}
+        # A batch at a time, so that a query never queues behind a whole library.
+        for start in range(0, len(self._prompts), seats := self._model.seats):
+            job = Job(self._prompts[start : start + seats], self._params, moved=start > 0)
+            async with aclosing(self._host.generate(job)) as news:
+                async for updates in news:
+                    for update in updates:
+                        vectors[start + update.index] = np.array(update.piece.embedding, "<f4")
+        body = await asyncio.to_thread(self._body, vectors)
+        await Response(body, media_type="application/json")(scope, receive, send)
+
+    def _body(self, vectors: dict[int, Floats]) -> bytes:
+        def written(vector: Floats) -> object:
+            return base64.b64encode(vector.tobytes()).decode() if self._base64 else vector.tolist()
+
+        # Made as they are encoded, since as objects they take eight times the room.
+        data = (
+            {"object": "embedding", "index": index, "embedding": written(vectors[index])}
+            for index in range(len(self._prompts))
+        )
+        usage = {"prompt_tokens": self._tokens, "total_tokens": self._tokens}
+        return to_json({"object": "list", "data": data, "model": self._model.name, "usage": usage})

@@ -1,0 +1,148 @@
+"""How every request body is read: what is ignored, what is refused, and the parts they share."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, model_validator
+from pydantic_core import CoreSchema, PydanticCustomError, core_schema
+
+MAX_FIELDS = 128
+"""Of one object. No client sends nearly so many."""
+UNSUPPORTED = "unsupported"
+"""The type of the validation error for a field that we know and cannot honour."""
+
+Object = dict[str, Any]
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
+
+
+class Body(BaseModel):
+    """A field that is named nowhere is ignored, and `left_out` tells of it."""
+
+    model_config = ConfigDict(extra="allow", strict=True)
+    IGNORED: ClassVar[tuple[str, ...]] = ()
+    """Fields that have no bearing on the output."""
+    NEUTRAL: ClassVar[Object] = {}
+    """Fields that are refused unless declared, each with the value that asks for nothing."""
+    _declared: ClassVar[frozenset[str]] = frozenset()
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        cls._declared = frozenset(f.alias or name for name, f in cls.model_fields.items())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sort_fields(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        if len(given) > MAX_FIELDS:
+            raise ValueError(f"there are {len(given)} fields; the limit is {MAX_FIELDS}")
+        kept: Object = {}
+        for name, value in given.items():
+            if value is None or name in cls.IGNORED:
+                continue
+            if name in cls._declared:
+                kept[name] = value
+            elif name not in cls.NEUTRAL:
+                kept[name] = None  # Only its name is wanted, and `plain` drops it.
+            elif value != cls.NEUTRAL[name]:
+                raise PydanticCustomError(UNSUPPORTED, "{field} is not supported", {"field": name})
+        return kept
+
+    def plain(self) -> Object:
+        """The known fields that were given, as JSON has them."""
+        return self.model_dump(by_alias=True, exclude_none=True)
+
+    def left_out(self) -> Iterator[str]:
+        """Names all in it that will have no effect, and that its sender may expect to have one."""
+        for name in self.model_extra or ():
+            yield f"the field {name!r:.80}"
+        for value in vars(self).values():
+            members = value if isinstance(value, list) else [value]
+            for member in itertools.takewhile(lambda member: isinstance(member, Body), members):
+                yield from member.left_out()
+
+
+class Skipped(Body):
+    """In a union that is read `ByType`, whatever the other members are not."""
+
+    type: str
+
+    def left_out(self) -> Iterator[str]:
+        yield f"whatever has the type {self.type!r:.80}"
+
+    @property
+    def text(self) -> str:
+        """For a tool's result, where a refusal would end the conversation for good."""
+        return f"[{self.type:.80} left out: this model reads only text]"
+
+
+class ByType:
+    """Annotates a union of bodies, so that the field `type` picks one.
+
+    Any other type is refused by name, unless `Skipped` is a member.
+    """
+
+    def __get_pydantic_core_schema__(self, union: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        members = get_args(union) or (union,)
+        fields = {member: member.model_fields["type"] for member in members}
+        named = {name: m for m, field in fields.items() for name in get_args(field.annotation)}
+        usual = next((f.default for f in fields.values() if not f.is_required()), None)
+        other = next((member for member in members if issubclass(member, Skipped)), None)
+
+        def tag(value: object) -> str:
+            """In brackets, which keeps it out of an error's path."""
+            kind = value.get("type") if isinstance(value, dict) else getattr(value, "type", None)
+            kind = kind or usual
+            return f"[{kind}]" if isinstance(kind, str) and kind in named else "[]"
+
+        def check(value: object) -> object:
+            if not isinstance(value, dict | Body):
+                raise ValueError("this must be an object")
+            if other is None and isinstance(value, dict) and tag(value) == "[]":
+                raise ValueError(
+                    f"the type {value.get('type')!r:.80} is not supported, only {', '.join(named)}"
+                )
+            return value
+
+        choices = {f"[{name}]": handler.generate_schema(m) for name, m in named.items()}
+        if other is not None:
+            choices["[]"] = handler.generate_schema(other)
+        tagged = core_schema.tagged_union_schema(choices, tag)  # type: ignore[arg-type]
+        return core_schema.no_info_before_validator_function(check, tagged)
+
+
+class TextPart(Body):
+    """Each protocol has its own word for the type."""
+
+    IGNORED = (
+        "cache_control",
+        "prompt_cache_breakpoint",
+        "annotations",
+        "citations",
+        "logprobs",
+        "parsed",
+        "parsed_output",
+    )
+    type: Literal["text", "input_text", "output_text", "reasoning_text", "summary_text"]
+    text: str
+
+
+class RefusalPart(Body):
+    type: Literal["refusal"]
+    refusal: str
+
+    @property
+    def text(self) -> str:
+        return self.refusal
+
+
+# Without fail_fast, a long list of the wrong type costs an error for each member.
+Text = str | Annotated[list[Annotated[TextPart | RefusalPart, ByType()]], Field(fail_fast=True)]
+
+
+def text_of(content: str | list[Any] | None) -> str:
+    """Parts are joined as `chat/` joins them."""
+    if isinstance(content, list):
+        return "\n".join(part.text for part in content)
+    return content or ""
