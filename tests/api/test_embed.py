@@ -10,6 +10,7 @@ import tokenizers
 import transformers
 from foreign_models import edit_json
 from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
 from support import answers, greedy
 
 from qspec_llm import LLM, InputError, ModelError, PoolingParams
@@ -55,12 +56,12 @@ def llm(original):
 
 
 def set_modules(folder, *kinds):
-    modules = [
+    listed = [
         {"idx": i, "name": str(i), "path": f"{i}_{kind}" if i else ""}
         | {"type": f"sentence_transformers.models.{kind}"}
         for i, kind in enumerate(kinds)
     ]
-    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "modules.json").write_text(json.dumps(listed))
 
 
 def set_pooling(folder, *modes, **fields):
@@ -95,6 +96,18 @@ def test_normalizing_and_the_files_that_the_library_writes_today(folder, unquant
     assert_as_the_library(folder).save(str(tmp_path / "saved"), create_model_card=False)
     assert_as_the_library(tmp_path / "saved")
     assert_as_the_library(tmp_path / "saved", prompt_name="document")
+
+
+@pytest.mark.parametrize("variables", [{}, {"add_generation_prompt": True}])
+def test_a_model_that_reads_texts_through_its_chat_template(
+    original, unquantized, tmp_path, variables
+):
+    decoder = modules.Transformer(str(original), processing_kwargs={"chat_template": variables})
+    made = SentenceTransformer(modules=[decoder, modules.Pooling(128, "mean")], prompts=PROMPTS)
+    made.save(str(tmp_path), create_model_card=False)
+    assert "message" in decoder.modality_config
+    for name in PROMPTS:
+        assert_as_the_library(tmp_path, prompt_name=name)
 
 
 def test_a_checkpoint_keeps_the_pooling_and_stays_close(original, llm, tmp_path):
@@ -166,6 +179,9 @@ def test_what_cannot_be_followed_is_named(folder, unquantized):
         LLM(folder).embed(TEXTS)
     set_pooling(folder, "mean", "max")
     with pytest.raises(ModelError, match="several pooling modes"):
+        LLM(folder).embed("a")
+    edit_json(folder / "sentence_bert_config.json", config_args={"is_causal": False})
+    with pytest.raises(ModelError, match="is_causal"):
         LLM(folder).embed("a")
     set_modules(folder, "Transformer", "Pooling", "Dense")
     with pytest.raises(ModelError, match="Dense"):

@@ -24,8 +24,7 @@ KINDS = {
     "plain": ({}, {"target_modules": "all-linear"}),
     "patterns": (
         {},
-        ATTENTION
-        | {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {r"layers\.1\..*q_proj": 20, "proj": 1}},
+        ATTENTION | {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {r"layers\.1\..*q_proj": 20}},
     ),
     "rslora": ({}, ATTENTION | {"use_rslora": True}),
     "dora": (BIASED, ATTENTION | {"use_dora": True}),

@@ -17,7 +17,7 @@ SEAMS = {"src/qspec_llm/core/machine.py", "csrc/platform.cpp"}
 LINUX_ONLY = re.compile(
     r"sched_[gs]etaffinity|setaffinity_np|cpu_affinity|cgroup|[\"']/?(proc|sys)/|prctl|futex"
     r"|MADV_|MAP_NORESERVE|MAP_POPULATE|MAP_HUGETLB|getauxval|__linux__|<linux/|malloc_trim"
-    r"|O_TMPFILE|memfd_create|pidfd_|posix_fadvise|posix_fallocate|fdatasync|sys\.platform"
+    r"|O_TMPFILE|memfd_create|pidfd_|posix_fadvise|posix_fallocate|fdatasync|[\"']linux[\"']"
 )
 
 

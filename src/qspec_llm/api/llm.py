@@ -160,7 +160,7 @@ class LLM:
             if not isinstance(pooling_params, PoolingParams) or dimensions is not None:
                 raise InputError("pooling_params must be a PoolingParams, in place of dimensions")
             dimensions = pooling_params.dimensions
-        embedder = Embedder(self._pooling(), self._tokenizer)
+        embedder = self._embedder
         params = embedder.params(dimensions, prompt_name)
         encoded = [embedder.encode(each, prompt_name) for each in requests.prompt_list(prompts)]
         results = self._complete([Ask(ids, params, None) for ids in encoded], use_tqdm)
@@ -186,6 +186,10 @@ class LLM:
         # With no max_model_len, so that it can count the tokens of a text that is too long.
         tokenizer = Tokenizer(self._tokenizer.assets)
         return TokenizerView(tokenizer, Chat(tokenizer), self._engine.max_model_len)
+
+    @cached_property
+    def _embedder(self) -> Embedder:
+        return Embedder(self._pooling(), self._tokenizer)
 
     @cached_property
     def _token_texts(self) -> TokenTexts:

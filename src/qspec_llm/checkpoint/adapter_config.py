@@ -19,6 +19,7 @@ PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")
 UNMERGEABLE = {
     "alora_invocation_tokens": "it applies only after certain tokens",
     "arrow_config": "it routes each token among several adapters",
+    "kasa_config": "it also changes the base model",
     "layer_replication": "it repeats layers",
     "target_parameters": "it adapts fused experts",
     "trainable_token_indices": "it trains single tokens",

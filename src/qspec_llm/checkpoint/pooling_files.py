@@ -20,6 +20,9 @@ MODE_FLAGS = {
     "pooling_mode_lasttoken": "lasttoken",
 }
 """Older files have one of these for each mode, in place of pooling_mode."""
+OVERRIDES = ("model_args", "config_args", "tokenizer_args")
+OVERRIDES += ("model_kwargs", "config_kwargs", "processor_kwargs")
+HARMLESS_OVERRIDES = {"trust_remote_code", "padding_side", "attn_implementation", "dtype"}
 ENCODER_WORDS = ("bert", "mpnet", "electra", "t5", "gte", "siglip", "clip")
 ENCODER_TYPES = ("new", "xlm", "longformer", "big_bird", "roformer")
 """An encoder's model_type holds one of the words, or is one of these."""
@@ -63,6 +66,7 @@ def _read_pooling(folder: Path, config: dict[str, Any]) -> Pooling:
     pooling = read_json(file_in(folder, modules[1]["path"]) / "config.json")
     model = read_json(folder / "config_sentence_transformers.json", optional=True)
     text = read_json(folder / "sentence_bert_config.json", optional=True)
+    _check_plain(text)
     prompts = {name: prompt or "" for name, prompt in (model.get("prompts") or {}).items()}
     if not all(isinstance(prompt, str) for prompt in prompts.values()):
         raise ModelError("the prompts in config_sentence_transformers.json must be text")
@@ -76,9 +80,28 @@ def _read_pooling(folder: Path, config: dict[str, Any]) -> Pooling:
         prompts=prompts,
         default_prompt_name=default,
         include_prompt=checks.flag("include_prompt", pooling.get("include_prompt", True)),
+        template_variables=_template_variables(text),
         lowercase=checks.flag("do_lower_case", text.get("do_lower_case", False)),
         max_tokens=_count(text, "max_seq_length"),
     )
+
+
+def _check_plain(text: dict[str, Any]) -> None:
+    """Refuses the settings that would give the model other tokens, or run it in another way."""
+    changed = [name for name in OVERRIDES if (text.get(name) or {}).keys() - HARMLESS_OVERRIDES]
+    if (text.get("processing_kwargs") or {}).keys() - {"chat_template"}:
+        changed.append("processing_kwargs")
+    if text.get("transformer_task", "feature-extraction") != "feature-extraction":
+        changed.append("transformer_task")
+    if changed:
+        name = changed[0]
+        raise ModelError(f"its {name} of {text[name]!r:.120} is not supported")
+
+
+def _template_variables(text: dict[str, Any]) -> dict[str, Any] | None:
+    if "message" not in text.get("modality_config", {}):
+        return None
+    return dict((text.get("processing_kwargs") or {}).get("chat_template") or {})
 
 
 def _mode(pooling: dict[str, Any]) -> str:

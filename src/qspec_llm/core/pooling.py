@@ -26,6 +26,8 @@ class Pooling:
     default_prompt_name: str | None = None
     include_prompt: bool = True
     """Whether an instruction's own rows are pooled."""
+    template_variables: Mapping[str, Any] | None = None
+    """Unless None, a text goes through the chat template, with the instruction as the system's."""
     lowercase: bool = False
     max_tokens: int | None = None
     has_head: bool = True

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qspec_llm.chat.turns import Chat
 from qspec_llm.core import checks
 from qspec_llm.core.errors import InputError, QSpecError
 from qspec_llm.core.matrix import Floats
@@ -33,16 +34,20 @@ class EmbeddingParams(SamplingParams):
 
 
 class Embedder:
-    """Turns a text into what `Engine.add` takes. It holds no engine, and suits any thread."""
+    """Turns a text into what `Engine.add` takes. It holds no engine, and suits any thread.
+
+    Keep it, since a chat template takes time to start.
+    """
 
     def __init__(self, pooling: Pooling, tokenizer: Tokenizer) -> None:
         self._pooling, self._tokenizer = pooling, tokenizer
+        self._chat = None if pooling.template_variables is None else Chat(tokenizer)
 
     def encode(self, text: str | Iterable[int], prompt_name: str | None = None) -> list[int]:
         """Token ids are taken as they are."""
         most = self._pooling.max_tokens
         if isinstance(text, str):
-            ids = self._encode(self._instruction(prompt_name) + text) if text else []
+            ids = self._encode(self._instruction(prompt_name), text) if text else []
         elif prompt_name is not None:
             raise InputError("prompt_name needs text, not token ids")
         else:
@@ -59,8 +64,9 @@ class Embedder:
         pooling, skipped = self._pooling, 0
         if dimensions is not None:
             dimensions = checks.integer("dimensions", dimensions, 1, pooling.width)
-        if (instruction := self._instruction(prompt_name)) and not pooling.include_prompt:
-            ids = self._encode(instruction)
+        instruction = self._instruction(prompt_name)
+        if instruction and not pooling.include_prompt and self._chat is None:
+            ids = self._encode(instruction, "")
             # A token that closes every text is no part of the instruction.
             skipped = len(ids) - (0 if self._tokenizer.decode(ids[-1:]) else 1)
         kept = dimensions or pooling.dimensions
@@ -74,8 +80,16 @@ class Embedder:
             raise InputError(f"prompt_name is {name!r:.80}, but this model has no named prompts")
         return prompts[checks.one_of("prompt_name", name, prompts)]
 
-    def _encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode_prompt(text.lower() if self._pooling.lowercase else text)
+    def _encode(self, instruction: str, text: str) -> list[int]:
+        if self._pooling.lowercase:
+            instruction, text = instruction.lower(), text.lower()
+        if self._chat is None:
+            return self._tokenizer.encode_prompt(instruction + text)
+        said = (("system", instruction), ("user", text))
+        messages = [{"role": role, "content": content} for role, content in said if content]
+        variables = dict(self._pooling.template_variables or {})
+        opening = bool(variables.pop("add_generation_prompt", False))
+        return self._chat.encode(messages, add_generation_prompt=opening, variables=variables)
 
 
 class Pooler:
