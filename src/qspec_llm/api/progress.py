@@ -34,25 +34,35 @@ class Progress:
             self._ended += 1
 
     def show(self) -> None:
-        if self._use_tqdm is not False and sys.stderr and time.monotonic() >= self._due:
-            self._draw()
+        if not self._is_due():
+            return
+        if self._bar is None:
+            self._open()
+        else:
+            self._update()
+            self._bar.refresh()
+        self._due = time.monotonic() + (REDRAW_SECONDS if sys.stderr.isatty() else LOG_SECONDS)
 
     def close(self) -> None:
-        self.show()
+        if self._bar is None and self._is_due():
+            self._open()
         if self._bar is not None:
-            self._draw()
+            self._update()
             self._bar.close()
 
-    def _draw(self) -> None:
-        now = time.monotonic()
-        if self._bar is None:
-            from tqdm import tqdm
+    def _is_due(self) -> bool:
+        return self._use_tqdm is not False and bool(sys.stderr) and time.monotonic() >= self._due
 
-            make = self._use_tqdm if callable(self._use_tqdm) else tqdm
-            self._bar = make(
-                total=self._total, initial=self._ended, desc="Answers", file=sys.stderr
-            )
-        self._bar.update(self._ended - self._bar.n)
-        speed = self._tokens / max(now - self._start, REDRAW_SECONDS)
-        self._bar.set_postfix_str(f"{self._tokens} tokens, {speed:.0f}/s" if self._tokens else "")
-        self._due = now + (REDRAW_SECONDS if sys.stderr.isatty() else LOG_SECONDS)
+    def _open(self) -> None:
+        from tqdm import tqdm
+
+        make: Callable[..., Any] = self._use_tqdm if callable(self._use_tqdm) else tqdm
+        self._bar = make(total=self._total, initial=self._ended, desc="Done", postfix=self._note())
+
+    def _update(self) -> None:
+        self._bar.n = self._ended
+        self._bar.set_postfix_str(self._note(), refresh=False)
+
+    def _note(self) -> str:
+        seconds = max(time.monotonic() - self._start, REDRAW_SECONDS)
+        return f"{self._tokens} tokens, {self._tokens / seconds:.0f}/s" if self._tokens else ""
