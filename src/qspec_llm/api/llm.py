@@ -85,6 +85,7 @@ class LLM:
         tools: Tools = None,
         tool_choice: ToolChoice = None,
         parallel_tool_calls: bool = True,
+        documents: Sequence[Mapping[str, Any]] | None = None,
         chat_template: Template = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
@@ -98,6 +99,7 @@ class LLM:
             tools=tools,
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
+            documents=documents,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             variables=chat_template_kwargs or {},
@@ -121,6 +123,7 @@ class LLM:
         tools: Tools = None,
         tool_choice: ToolChoice = None,
         parallel_tool_calls: bool = True,
+        documents: Sequence[Mapping[str, Any]] | None = None,
         chat_template: Template = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
@@ -131,7 +134,7 @@ class LLM:
         (chosen,) = self._params_list(requests.either(params, sampling_params), 1)
         if not (isinstance(given, list | tuple) and given and isinstance(given[0], Mapping)):
             shaping = chat_template or add_generation_prompt or continue_final_message
-            if tools or tool_choice or shaping:
+            if tools or tool_choice or documents or shaping:
                 raise InputError("the options of a conversation need messages, not a plain prompt")
             return self._pieces(self._ask(self._encode(requests.plain_prompt(given)), chosen))
         conversation = Conversation(
@@ -139,6 +142,7 @@ class LLM:
             tools,
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
+            documents=documents,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             variables=chat_template_kwargs or {},

@@ -20,8 +20,10 @@ MODE_FLAGS = {
     "pooling_mode_lasttoken": "lasttoken",
 }
 """Older files have one of these for each mode, in place of pooling_mode."""
-OVERRIDES = ("model_args", "config_args", "tokenizer_args")
-OVERRIDES += ("model_kwargs", "config_kwargs", "processor_kwargs")
+OVERRIDES = (
+    *("model_kwargs", "config_kwargs", "processor_kwargs"),
+    *("model_args", "config_args", "tokenizer_args"),  # Their older names.
+)
 HARMLESS_OVERRIDES = {"trust_remote_code", "padding_side", "attn_implementation", "dtype"}
 ENCODER_WORDS = ("bert", "mpnet", "electra", "t5", "gte", "siglip", "clip")
 ENCODER_TYPES = ("new", "xlm", "longformer", "big_bird", "roformer")

@@ -195,7 +195,7 @@ def _listed(name: str, values: object) -> tuple[object, ...]:
     return () if values is None else tuple(values)
 
 
-def _stops(stop: object) -> tuple[object, ...]:
+def _stops(stop: object) -> tuple[Any, ...]:
     stops = (stop,) if isinstance(stop, str) else _listed("stop", stop)
     if len(stops) > MAX_STOPS:
         raise InputError(f"stop has {len(stops)} strings; the limit is {MAX_STOPS}")
