@@ -66,7 +66,7 @@ def main():
     results = {case: [] for case in cases}
     with sync_playwright() as playwright, scripted_server() as server:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        measure(browser, server, SENTENCE * 4, options.speed)  # Loads the fonts.
+        measure(browser, server, SENTENCE * 4, speed=50)  # Loads the fonts.
         for _ in range(options.repeats):
             for case in cases:
                 results[case].append(measure(browser, server, answer(*case), options.speed))
