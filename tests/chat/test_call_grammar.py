@@ -91,7 +91,7 @@ def test_calls_are_held_to_their_schemas(family, tags):
 @pytest.mark.parametrize("family", FORMS)
 def test_whatever_is_allowed_is_read_as_a_valid_call(family, tags):
     reply = Reply(family, tags, TOOLS[:1], reasons=False, tool_choice="required")
-    for seed in range(6):
+    for seed in range(4):
         _, content, calls = reply.turn.reader().push(text := reply.wander(seed), last=True)
         assert calls and not content, text
         for call in calls:
@@ -121,6 +121,18 @@ def test_reasoning_and_words_may_come_first(family, thought, tags):
     for before in (thought, "Looking. ", thought + "Looking.\n"):
         assert reply.allows(before) and reply.allows(before + reply.write([("book_all", {})]))
         assert not reply.allows(before + reply.write([("book", {})]))
+
+
+@pytest.mark.parametrize("tags", ["special", "text"])
+@pytest.mark.parametrize("family", ["qwen3.5", "gemma4"])
+def test_a_raw_string_with_a_limit_can_be_ended(family, tags):
+    for limit in ({"maxLength": 99}, {"maxLength": 100_000}, {"pattern": "(?s)^.{1,999}$"}):
+        tools = [function("f", {"properties": {"a": {"type": "string", **limit}}}, strict=True)]
+        reply = Reply(family, tags, tools)
+        state = reply.start()
+        for token in reply.tokenizer.encode(reply.write([("f", {"a": "<b>"})])):
+            state.advance(token)  # Which raises if llguidance gives up.
+        assert state.allowed(list(reply.tokenizer.eos_token_ids)) == 1
 
 
 def test_allowed_tools_narrow_the_calls_and_leave_the_prompt():

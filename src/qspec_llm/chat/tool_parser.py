@@ -149,7 +149,7 @@ class ToolParser:
         yield from cursor.expect("}")
         if isinstance(fields.get("function"), dict):  # OpenAI's own shape.
             fields = fields["function"]
-        arguments = next((fields[key] for key in ARGUMENT_KEYS if key in fields), {})
+        arguments: object = next((fields[key] for key in ARGUMENT_KEYS if key in fields), {})
         return self._finished_call(fields.get("name"), arguments)
 
     def _xml_call(self) -> Waiting[None]:

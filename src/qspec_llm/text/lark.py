@@ -80,6 +80,14 @@ class Rules:
             self.define(self._names[key], body)
         return self._names[key]
 
+    def shortest(self, body: str) -> str:
+        """As `terminal`, but it ends as soon as it can, so it can be part of no other."""
+        key = f"shortest {body}"
+        if key not in self._names:
+            self._names[key] = self.new_name()
+            self.define(f"{self._names[key]}[lazy]", body)
+        return self._names[key]
+
     def one_of(self, texts: Iterable[str]) -> str:
         return self.terminal(" | ".join(map(literal, texts)))
 

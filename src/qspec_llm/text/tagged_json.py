@@ -13,6 +13,7 @@ from qspec_llm.text.schema import TYPES, Node, Schema, Shape
 
 PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
 BARE_KEY = r"[A-Za-z0-9_$@.-]+"
+LARGE_COUNT = re.compile(r"[0-9]{3}[,}]")
 PYTHON_CONSTANTS = {"true": "True", "false": "False", "null": "None"}
 """As templates print them, and so as models learn them."""
 
@@ -43,7 +44,9 @@ class _RawStrings(JsonWriter):
     def _raw(self, shape: Shape, end: str) -> str:
         """A terminal for this shape's strings as they are, which cannot hold `end`."""
         tests = [repeat("/(?s:.)/", *shape.bounds("Length"))]
-        tests.append(f"~({ANY_TEXT} {literal(end)} {ANY_TEXT})")
+        # llguidance cannot rule a text out under a large count. The first `end` still ends it.
+        if not any(LARGE_COUNT.search(test) for test in (*tests, *shape.all("pattern"))):
+            tests.append(f"~({ANY_TEXT} {literal(end)} {ANY_TEXT})")
         if (constants := shape.constants()) is not None:
             tests.append(self._rules.one_of(_strings(list(constants))))
         for source in shape.all("pattern"):
@@ -94,8 +97,8 @@ class ParameterWriter(_RawStrings):
         end, options = literal(f"\n{END_PARAMETER}\n"), []
         for shape in self._schema.shapes(nodes):
             if "string" in shape.value_types():
-                options.append(self._rules.terminal(f"{self._raw(shape, END_PARAMETER)} {end}"))
-        others = [*nodes, Node({"type": [kind for kind in TYPES if kind != "string"]}, "#")]
+                options.append(self._rules.shortest(f"{self._raw(shape, END_PARAMETER)} {end}"))
+        others = [Node({"type": [kind for kind in TYPES if kind != "string"]}, "#"), *nodes]
         if value := self._value(others):
             constants = self._union(self._schema.shapes(others)).constants
             spelled = [PYTHON_CONSTANTS[text] for text in constants if text in PYTHON_CONSTANTS]
@@ -110,9 +113,9 @@ class _TerseWriter(_RawStrings):
 
     def _quoted(self, terminal: str) -> str:
         body = f"{self._marker} {terminal} {self._marker}"
-        # A special token cannot be part of a terminal, and a tag in text must be.
+        # A special token cannot be in one piece with text, and a tag that is text must be.
         is_text = self._marker == literal(self._tag)
-        return self._rules.terminal(body) if is_text else self._rules.rule(body)
+        return self._rules.shortest(body) if is_text else self._rules.rule(body)
 
     def _constants(self, texts: Sequence[str]) -> str:
         strings, others = _strings(texts), [text for text in texts if not text.startswith('"')]
