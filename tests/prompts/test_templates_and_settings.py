@@ -155,6 +155,13 @@ def test_no_setting_is_passed_over_in_silence(save, caplog):
         own(save("a.jsonl", json.dumps({"url": "/v1/embeddings", "body": {"input": "a"}})))
 
 
+def test_records_that_add_nothing_to_the_template_are_counted(save, caplog):
+    template = PromptTemplate("Label {a} {b}")
+    records = read_prompts(save("a.csv", "id,a,b\n1,x,\n2,,\n3"), template=template)
+    Asking(SamplingParams(), data_fields=template.keys).questions(records)
+    assert "blank in 2 of the records, first on line 3" in caplog.text
+
+
 def test_a_schema_may_be_wrapped_or_fenced(save):
     named = {"name": "n", "strict": True, "schema": SCHEMA}
     for value in (SCHEMA, named, {"type": "json_schema", "json_schema": named}):

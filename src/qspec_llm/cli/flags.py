@@ -54,6 +54,7 @@ class FormFlags:
 
     def form(self) -> StructuredOutputsParams | None:
         from qspec_llm.prompts.schema_files import read_schema
+        from qspec_llm.text.grammar import answer_rule
 
         if sum(value is not None for value in vars(self).values()) > 1:
             raise InputError("give only one of --choice, --regex and --json-schema")
@@ -67,7 +68,12 @@ class FormFlags:
             return None
         if str(self.json_schema).startswith("{"):
             raise InputError("--json-schema takes the name of a file that holds the schema")
-        return read_schema(self.json_schema)
+        form = read_schema(self.json_schema)
+        try:
+            answer_rule(form)  # Now, since the model may take minutes to get ready.
+        except InputError as error:
+            raise InputError(f"{self.json_schema}: {error}") from None
+        return form
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:

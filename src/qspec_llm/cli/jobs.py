@@ -75,7 +75,7 @@ class Meter(Progress):
             refresh_per_second=2,  # Drawing takes the interpreter from the engine.
             disable=file.isatty() or not console.is_terminal,
         )
-        self._job, self._tokens = job, tokens
+        self._job, self._tokens, self._resumed = job, tokens, job.done
         self._start = self._logged = time.perf_counter()
         self._task = self.add_task("Answering", total=job.total, completed=job.done, speed="")
 
@@ -89,4 +89,5 @@ class Meter(Progress):
         return f"{self._job.done} of {self._job.total} results, {self._speed()}"
 
     def _speed(self) -> str:
-        return f"{self._tokens() / (time.perf_counter() - self._start):.1f} tokens/s"
+        seconds, results = time.perf_counter() - self._start, self._job.done - self._resumed
+        return f"{results / seconds:.1f} results/s, {self._tokens() / seconds:.1f} tokens/s"

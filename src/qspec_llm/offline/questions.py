@@ -54,9 +54,11 @@ class Asking:
 
     def questions(self, records: Iterable[PromptRecord]) -> list[PromptRecord]:
         """Checks each record's settings, and says which are used and which cannot be."""
-        questions, used, unused = [], set[str](), set[str]()
+        questions, used, unused, blank = [], set[str](), set[str](), []
         for record in records:
             _check_route(record)
+            if self._is_blank(record):
+                blank.append(record.line)
             if self.record_settings and record.fields:
                 fields = self._candidates(record.fields)
                 used |= fields.keys() & SETTINGS
@@ -64,6 +66,9 @@ class Asking:
                 record = self._with_settings(record, fields)
             prompt = as_messages(record.prompt) if record.conversation else record.prompt
             questions.append(replace(record, prompt=self.prompt(prompt)))
+        if blank:
+            message = "The template's fields are all blank in %d of the records, first on line %d"
+            log.warning(message, len(blank), blank[0])
         if used:
             log.warning("Using each record's own %s", ", ".join(sorted(used)))
         if unused:
@@ -72,6 +77,12 @@ class Asking:
                 "Not using the records' %.200s; qspec run-batch takes whole requests", names
             )
         return questions
+
+    def _is_blank(self, record: PromptRecord) -> bool:
+        """Its answer will be to the template's own words."""
+        fields = with_body(record.fields or {})
+        values = [fields[name] for name in self.data_fields if name in fields]
+        return bool(values) and all(value in (None, "") for value in values)
 
     def _candidates(self, record: Mapping[str, Any]) -> dict[str, Any]:
         return {
