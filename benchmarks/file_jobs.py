@@ -131,7 +131,7 @@ def save_tiny_model(folder):
     sizes = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 512}
     config = {"model_type": "llama", "num_hidden_layers": 1, "num_attention_heads": 1, **sizes}
     program, generator = build_program(config), np.random.default_rng(0)
-    matrices = {name: generator.normal(0, 0.1, shape) for name, shape in program.matrices().items()}
+    matrices = {f"{n}.weight": generator.normal(0, 0.1, s) for n, s in program.matrices().items()}
     tensors = matrices | {name: np.ones(length) for name, length in program.vectors().items()}
     folder.mkdir()
     save_file({n: t.astype(np.float32) for n, t in tensors.items()}, folder / "model.safetensors")

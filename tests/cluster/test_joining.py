@@ -1,5 +1,6 @@
 """A Ray that is already running: config files, files of prompts, and what can go wrong."""
 
+import json
 import os
 import re
 import shutil
@@ -63,6 +64,20 @@ def test_a_file_of_prompts_gets_what_one_process_gives(address, tiny_model, tmp_
     assert many.read_bytes() == one.read_bytes(), result.stderr
     ours = re.sub(r".*Set ray log level.*\n", "", result.stderr)
     assert re.fullmatch(r"Resuming .*\n(\d+ of 50 results.*\n)+", ours), ours
+
+
+def test_a_batch_file_gets_what_one_process_gives(address, tiny_model):
+    def choices(*flags):
+        bodies = [{"prompt": f"Prompt {n}", "seed": n, "max_tokens": n} for n in range(20)]
+        lines = [{"custom_id": b["prompt"], "url": "/v1/completions", "body": b} for b in bodies]
+        command = ("run-batch", tiny_model, "-i", "-", "--threads", 1, "--max-num-seqs", 2, *flags)
+        result = qspec(*command, input="\n".join(map(json.dumps, lines)))
+        assert "1 request failed" in result.stderr, result.stderr
+        return [
+            json.loads(r)["response"]["body"].get("choices") for r in result.stdout.splitlines()
+        ]
+
+    assert choices("--replicas", 2, "--ray-address", address) == choices()
 
 
 def test_a_prompt_that_cannot_run_is_found_on_a_replica(address, tiny_model, tmp_path):

@@ -7,7 +7,8 @@ import pytest
 from commands import invoke, refusal
 from openai.types import Completion, ErrorObject
 from openai.types.chat import ChatCompletion
-from support import PARIS
+from openai.types.responses import Response
+from support import PARIS, greedy
 
 from qspec_llm import LLM, QSpecError, SamplingParams
 from qspec_llm.offline.batch_job import BatchJob
@@ -36,6 +37,7 @@ LINES = [
     line(None, messages=PARIS),
     line("embed", "/v1/embeddings", input="Once"),
     line("respond", "/v1/responses", input=PARIS, max_output_tokens=16, temperature=0),
+    line("message", "/v1/messages", messages=PARIS, max_tokens=16, temperature=0),
 ]
 
 
@@ -57,7 +59,7 @@ def results_in(data):
 
 def test_each_line_is_answered_by_its_route(tiny_model, whole):
     results = results_in(whole.stdout.encode())
-    chat, text, embed = (results[at] for at in (0, 3, -2))
+    chat, text, embed, respond, message = (results[at] for at in (0, 3, -3, -2, -1))
     llm = LLM(tiny_model, draft="off", threads=1)
     (expected,) = llm.chat(PARIS, SamplingParams(n=2, **SETTINGS))
     choices = ChatCompletion.model_validate(chat["response"]["body"], strict=True).choices
@@ -65,13 +67,16 @@ def test_each_line_is_answered_by_its_route(tiny_model, whole):
     (choice,) = Completion.model_validate(text["response"]["body"], strict=True).choices
     assert choice.text == llm.generate("Once", SamplingParams(**SETTINGS))[0].outputs[0].text
     assert (chat["error"], chat["response"]["status_code"]) == (None, 200)
-    assert "choices" not in embed["response"]["body"]
+    assert embed["response"]["status_code"] == 400
+    greedy_text = llm.chat(PARIS, greedy(16))[0].outputs[0].text
+    assert Response.model_validate(respond["response"]["body"]).output_text == greedy_text
+    assert message["response"]["body"]["content"][0]["text"] == greedy_text
     assert {tuple(result) for result in results} == {("id", "custom_id", "response", "error")}
     assert len({result["id"] for result in results}) == len(results)
 
 
 def test_a_bad_line_gets_an_error_and_the_rest_go_on(whole):
-    failed = [result for result in results_in(whole.stdout.encode())[:-2] if result["error"]]
+    failed = [result for result in results_in(whole.stdout.encode())[:-3] if result["error"]]
     assert [(r["custom_id"], r["error"]["code"]) for r in failed] == [
         (None, "invalid_json_line"),
         ("hot", "invalid_request_error"),
@@ -94,12 +99,12 @@ def test_a_batch_resumes_and_spares_what_is_not_its_own(command, whole, tmp_path
     out, held = tmp_path / "out", b"".join(whole.stdout.encode().splitlines(keepends=True)[:3])
     out.write_bytes(whole.stdout.encode()[: len(held) + 90])
     assert "other options" in refusal(*command, "-o", out, "--precision", "w4a8")
-    assert "after 3 of 12" in invoke(*command, "-o", out).stderr
+    assert "after 3 of 13" in invoke(*command, "-o", out).stderr
     assert out.read_bytes().startswith(held)
     before, after = results_in(whole.stdout.encode()), results_in(out.read_bytes())
     assert [result["id"] for result in after] == [result["id"] for result in before]
     assert after[3]["response"]["body"]["choices"] == before[3]["response"]["body"]["choices"]
-    assert "already holds all 12" in invoke(*command, "-o", out).stderr
+    assert "already holds all 13" in invoke(*command, "-o", out).stderr
 
     other = ("-i", "-", "-o", out)
     assert "another request than input line 1" in refusal(*command, *other, input=LINES[2])

@@ -136,12 +136,14 @@ def test_faults_stop_the_job_before_it_starts(tiny_model, reviews, tmp_path):
     out = tmp_path / "out.csv"
     bad = {"type": "json_schema", "json_schema": {"schema": {"type": "strng"}}}
     source = save_lines(tmp_path / "in.jsonl", {"text": "a"}, {"text": "b", "response_format": bad})
+    calls = save_lines(tmp_path / "calls.jsonl", {"text": "a", "tool_choice": {"type": "function"}})
     (tmp_path / "schema.json").write_text('{"type": "strng"}')
     for flags, message in [
         (("-i", source), r".*in\.jsonl, line 2: .*strng"),
         (("-i", reviews, "--template", "{text} {stars}"), r".*reviews\.csv, line 2: .*\{stars\}"),
         (("-i", reviews, "--regex", "("), "the structured output cannot be enforced"),
-        (("-i", reviews, "--json-schema", tmp_path / "schema.json"), r"(?!.*line 2).*strng"),
+        (("-i", calls), r".*calls\.jsonl, line 1: .*tool_choice"),
+        (("-i", reviews, "--json-schema", tmp_path / "schema.json"), r".*schema\.json: .*strng"),
         (("-i", reviews, "--regex", "a", "--choice", "a"), "give only one"),
         (("-i", reviews, "--choice", "yes,no"), "give --choice once for each"),
     ]:

@@ -136,7 +136,7 @@ def test_response_formats(save):
         ("response_format", {"type": "xml"}, "response_format: .*'xml'"),
         ("response_format", {"type": "json_schema"}, "response_format: json_schema.schema is"),
         ("response_format", "{oops", "response_format: .* not valid JSON"),
-        ("tool_choice", {"type": "function"}, "tool_choice: "),
+        ("parallel_tool_calls", "maybe", "parallel_tool_calls: "),
     ],
 )
 def test_a_bad_setting_is_named_with_its_line(save, field, value, message):

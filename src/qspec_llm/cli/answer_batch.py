@@ -62,4 +62,5 @@ def _settings(model: str, options: EngineOptions, server: ServerOptions) -> dict
         "model_files": entry.source_digest(),
         "served_model_name": server.served_model_name,
         "chat_template": server.chat_template and read_template(Path(server.chat_template)),
+        "embedding_model": server.embedding_model,
     }

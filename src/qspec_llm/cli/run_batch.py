@@ -29,6 +29,9 @@ def run_batch(
     chat_template: Annotated[
         str | None, typer.Option(help="A Jinja file to use in place of the model's template.")
     ] = None,
+    embedding_model: Annotated[
+        str | None, typer.Option(help="A second model, for the lines to /v1/embeddings.")
+    ] = None,
 ) -> None:
     """Answer a file of requests in OpenAI's batch format."""
     from qspec_llm.cli.answer_batch import answer_batch
@@ -39,6 +42,7 @@ def run_batch(
     server = ServerOptions(
         served_model_name=served_model_name,
         chat_template=chat_template,
+        embedding_model=embedding_model,
         max_queue=MAX_COUNT,  # The job holds its own lines back, so none is refused for load.
     )
     answer_batch(model, options, server, cluster, STDIN if source == Path("-") else source, output)

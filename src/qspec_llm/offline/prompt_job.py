@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 
 import xxhash
 
+from qspec_llm.chat.reply import CALL_ID_LENGTH
 from qspec_llm.core.params import StructuredOutputsParams
 from qspec_llm.core.results import RequestOutput, ToolCall
 from qspec_llm.offline.answerer import Answerer
@@ -25,8 +26,6 @@ SEPARATORS = {".csv": ",", ".tsv": "\t"}
 REPLY_KEYS = ("content", "reasoning", "tool_calls")
 OUTCOME_KEYS = ("finish_reason", "error", "prompt_tokens", "completion_tokens")
 MAKING_KEYS = ("kernels", "model_files", "settings")
-CALL_ID_LENGTH = 9
-"""As in `chat`, for the templates that insist on it."""
 
 
 def stamp_of(settings: Mapping[str, Any]) -> str:

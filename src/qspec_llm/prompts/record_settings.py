@@ -80,17 +80,6 @@ def _structured_outputs(value: object) -> StructuredOutputsParams:
     return StructuredOutputsParams(**form)
 
 
-def _tool_choice(value: object) -> object:
-    choice = _structure(value)
-    if isinstance(choice, dict):
-        function = choice.get("function")
-        if isinstance(function, dict) and isinstance(function.get("name"), str):
-            return choice
-    elif choice in ("auto", "none", "required"):
-        return choice
-    raise InputError(f"it must be auto, none, required or a named function, got {choice!r:.80}")
-
-
 Reader = Callable[[object], object]
 SAMPLING_FIELDS: dict[str, tuple[str, Reader]] = {
     **{name: (name, _integer) for name in ("max_tokens", "min_tokens", "top_k", "seed")},
@@ -106,7 +95,7 @@ SAMPLING_FIELDS: dict[str, tuple[str, Reader]] = {
 """By a record's field: the keyword of SamplingParams that it sets, and how it is read."""
 CHAT_FIELDS: dict[str, tuple[str, Reader]] = {
     "tools": ("tools", _structure),
-    "tool_choice": ("tool_choice", _tool_choice),
+    "tool_choice": ("tool_choice", _structure),
     "parallel_tool_calls": ("parallel_tool_calls", lambda v: checks.flag("it", _flag(v))),
     "reasoning_effort": ("reasoning_effort", str),
     "chat_template_kwargs": ("variables", _structure),
