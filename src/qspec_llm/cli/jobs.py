@@ -1,5 +1,7 @@
 """What `qspec generate --input` and `qspec run-batch` share: settings, output and progress."""
 
+import io
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -49,7 +51,8 @@ def engine_settings(name: str, options: EngineOptions) -> dict[str, Any]:
 @contextmanager
 def job_output(job: Job, source: Path, output: Path | None) -> Iterator[BinaryIO]:
     if output is None or output == Path("-"):
-        yield sys.stdout.buffer
+        with _stdout_alone() as file:
+            yield file
         return
     if output.is_file() and output.samefile(source):
         raise InputError(f"{output} is both the input and the output")
@@ -59,6 +62,19 @@ def job_output(job: Job, source: Path, output: Path | None) -> Iterator[BinaryIO
         elif job.done:
             say(f"Resuming {output} after {job.done} of {job.total} results")
         yield file
+
+
+@contextmanager
+def _stdout_alone() -> Iterator[BinaryIO]:
+    """Meanwhile all else that is printed goes to stderr. Ray, for one, prints to stdout."""
+    with io.FileIO(os.dup(sys.stdout.fileno()), "w") as file:
+        file.name = "stdout"
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        try:
+            yield file
+        finally:
+            sys.stdout.flush()
+            os.dup2(file.fileno(), sys.stdout.fileno())
 
 
 class Meter(Progress):
