@@ -6,8 +6,8 @@ batches  decoding by batch size and temperature, with planners that start cold
 first    the time to the first token
 
 Engines take turns round by round, and no engine sees a prompt twice. In `sets` and `long`, answers
-that hit the token limit or fall into a loop are left out. With --draft-model, `auto` runs both
-with that model and without it.
+that fall into a loop are left out. With --draft-model, `auto` runs both with that model and
+without it.
 """
 
 import argparse
@@ -54,9 +54,8 @@ def lanes(engine, options):
 
 
 def healthy(laps):
-    outputs = [result.outputs[0] for result in laps[0].results]
-    ended = all(o.finish_reason == "stop" and not loops(o.token_ids) for o in outputs)
-    return ended and laps[0].tokens >= LEAST_TOKENS
+    looping = any(loops(result.outputs[0].token_ids) for result in laps[0].results)
+    return not looping and laps[0].tokens >= LEAST_TOKENS
 
 
 def figures(races, lane):
@@ -163,9 +162,9 @@ def parse():
     commands = parser.add_subparsers(required=True)
     common = {"model": "1.7B", "draft-model": "", "precision": "w4a16", "drafts": "auto"}
     for command, defaults in (
-        (sets, {"sets": SETS, "count": 5, "tokens": 320}),
-        (long, {"drafts": "a8+sparse,auto", "context": 6000, "batch": "1,2", "tokens": 320}),
-        (batches, {"batch": "4,16", "count": 3, "tokens": 64}),
+        (sets, {"sets": SETS, "count": 5, "tokens": 128}),
+        (long, {"drafts": "a8+sparse,auto", "context": 6000, "batch": "1,2", "tokens": 128}),
+        (batches, {"batch": "4,16", "count": 2, "tokens": 48}),
         (first, {"count": 9, "tokens": 8}),
     ):
         sub = commands.add_parser(command.__name__)
