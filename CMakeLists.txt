@@ -9,6 +9,7 @@ find_package(Threads REQUIRED)
 
 add_library(core STATIC
   csrc/cache.cpp csrc/dispatch.cpp csrc/model.cpp csrc/pool.cpp csrc/sampler.cpp csrc/weights.cpp
+  csrc/states.cpp csrc/ops/attention.cpp csrc/ops/experts.cpp csrc/ops/linear.cpp csrc/ops/rows.cpp
   csrc/isa/portable/kernels.cpp)
 target_include_directories(core PUBLIC csrc)
 target_link_libraries(core PUBLIC Threads::Threads)
@@ -28,6 +29,7 @@ function(add_instruction_set name)
 endfunction()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  add_instruction_set(avx512bw -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c)
   add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni -mfma -mf16c)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_instruction_set(neon -march=armv8.2-a+dotprod)

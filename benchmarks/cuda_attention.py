@@ -65,7 +65,7 @@ def main():
     config = read_config(arguments.config)
     # The heads keep their shape, and the linear layers shrink to nothing.
     narrow = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 101}
-    config |= narrow | {"head_dim": build_program(config).head_dim}
+    config |= narrow | {"head_dim": build_program(config).caches[0].head_dim}
     backend, _ = random_backend(config, max_model_len=max(arguments.context))
     backend.allocate_cache(max(arguments.batch) * pages_for(max(arguments.context)))
     for layer in backend.cache:

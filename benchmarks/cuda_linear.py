@@ -15,7 +15,7 @@ from cuda_setup import graph_ms, header, numbers, random_backend, row
 from qspec_llm.api.loading import read_config
 from qspec_llm.backends.cuda import tiles
 from qspec_llm.backends.cuda.linear import linear_launches
-from qspec_llm.core.program import Buffer
+from qspec_llm.core.ops import Buffer
 
 
 def humming_layers(shapes, group):

@@ -17,10 +17,10 @@ def describe(writer, config, program):
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_block_count(program.layers)
-    writer.add_head_count(program.heads)
-    writer.add_head_count_kv(program.kv_heads)
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(program.caches[0].kv_heads)
     writer.add_layer_norm_rms_eps(program.eps)
-    writer.add_rope_dimension_count(program.head_dim)
+    writer.add_rope_dimension_count(program.caches[0].head_dim)
     writer.add_rope_freq_base(config["rope_theta"])
 
 
@@ -53,7 +53,9 @@ def write_gguf(model_id, path):
         weights = model.weights.matrix(name, shape).dequantize().astype(np.float16)
         if name.endswith(("q_proj", "k_proj")):
             # llama.cpp rotates neighbouring dimensions of a head, not its two halves.
-            order = np.arange(shape[0]).reshape(-1, 2, program.head_dim // 2).swapaxes(1, 2)
+            order = (
+                np.arange(shape[0]).reshape(-1, 2, program.caches[0].head_dim // 2).swapaxes(1, 2)
+            )
             weights = weights[order.ravel()]
         writer.add_tensor(f"{names.get_name(name)}.weight", weights)
     for name, length in program.vectors().items():

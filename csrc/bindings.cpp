@@ -19,9 +19,30 @@ using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
 using Blob = Array<const uint8_t>;
 using RunArgument = std::tuple<int, int, int, bool, Blob, Blob, Blob>;
 
+// How an argument of a Model's method comes from Python: lists of numbers come as arrays.
 template <class T>
-std::vector<T> copy_of(const Array<const T>& array) {
-  return {array.data(), array.data() + array.size()};
+struct Argument {
+  using Type = T;
+  static T from(T value) { return value; }
+};
+template <class T>
+struct Argument<std::vector<T>> {
+  using Type = Array<const T>;
+  static std::vector<T> from(const Type& array) { return {array.data(), array.data() + array.size()}; }
+};
+
+template <class Result, class... T>
+auto with_arrays(Result (Model::*method)(T...)) {
+  return [method](Model& model, typename Argument<T>::Type... arguments) {
+    return (model.*method)(Argument<T>::from(arguments)...);
+  };
+}
+
+nb::ndarray<nb::numpy, float> copy_rows(Rows rows, size_t count, size_t width) {
+  float* copy = new float[count * width + 1];
+  const nb::capsule owner(copy, [](void* p) noexcept { delete[] static_cast<float*>(p); });
+  for (size_t row = 0; row < count; row++) std::copy_n(rows[row], width, copy + row * width);
+  return {copy, {count, width}, owner};
 }
 
 Bytes bytes_of(const Blob& blob) { return {reinterpret_cast<const char*>(blob.data()), blob.size()}; }
@@ -50,7 +71,10 @@ std::vector<Segment> segments_of(const nb::list& objects) {
     READ(object, segment, outputs), READ(object, segment, targets), READ(object, segment, history);
     READ(object, segment, logprobs), READ(object, segment, prompt_logprobs);
     READ(object, segment, masks), READ(object, segment, blocks), READ(object, segment, tail);
-    READ(object, segment, scores);
+    READ(object, segment, scores), READ(object, segment, window_pages);
+    READ(object, segment, state), READ(object, segment, settled), READ(object, segment, restore);
+    READ(object, segment, saves), READ(object, segment, hidden), READ(object, segment, given);
+    READ(object, segment, shortlist);
     const nb::object options = object.attr("sampling");
     Sampling& s = segment.sampling;
     READ(options, s, temperature), READ(options, s, top_k), READ(options, s, top_p);
@@ -76,39 +100,24 @@ NB_MODULE(_native, module) {
 
   nb::class_<Model>(module, "Model")
       .def("__init__",
-           [](Model* self, const std::string& isa, int threads, int vocab, int layers, int heads,
-              int kv_heads, int head_dim, std::vector<int> widths, Array<const float> frequencies,
-              float rotary_scale) {
-             new (self) Model(isa, threads,
-                              {vocab, layers, heads, kv_heads, head_dim, std::move(widths),
-                               copy_of(frequencies), rotary_scale});
+           [](Model* self, const std::string& isa, int threads, Integers widths, float eps) {
+             new (self) Model(isa, threads, std::move(widths), eps);
            })
-      .def("add_weights",
-           [](Model& model, const std::vector<RunArgument>& arguments, int outputs, bool gated) {
+      .def("define_weights",
+           [](Model& model, const std::vector<RunArgument>& arguments, int outputs, bool gated,
+              bool whole) {
              std::vector<StoredRun> runs;
              for (const auto& [code, columns, group, wide, codes, scales, offsets] : arguments)
                runs.push_back({Code(code), columns, group, wide, bytes_of(codes), bytes_of(scales),
                                bytes_of(offsets)});
              nb::gil_scoped_release release;
-             return model.add_weights(runs, outputs, gated);
+             return model.define_weights(runs, outputs, gated, whole);
            })
-      .def("add_embed", &Model::add_embed)
-      .def("add_linear",
-           [](Model& model, int weights, int source, int target, int column, int epilogue,
-              float eps, int hadamard, Array<const int32_t> permutation, Array<const float> gain,
-              Array<const float> bias) {
-             model.add_linear({weights, source, target, column, Epilogue(epilogue), eps, hadamard,
-                               copy_of(permutation), copy_of(gain), copy_of(bias)});
-           })
-      .def("add_store_kv",
-           [](Model& model, int layer, int source, Array<const float> query_norm,
-              Array<const float> key_norm, float eps) {
-             model.add_store_kv(layer, source, copy_of(query_norm), copy_of(key_norm), eps);
-           })
-      .def("add_attend", &Model::add_attend)
-      .def("add_pick", &Model::add_pick)
+      .def("borrow_weights", &Model::borrow_weights, nb::keep_alive<1, 2>())
+#define METHOD(name) .def(#name, with_arrays(&Model::name))
+      QSPEC_PLAIN_METHODS(METHOD)
+#undef METHOD
       .def("share_threads", &Model::share_threads)
-      .def("allocate_cache", &Model::allocate_cache)
       .def("weight_bytes", &Model::weight_bytes)
       .def(
           "cache",
@@ -124,13 +133,11 @@ NB_MODULE(_native, module) {
                nb::gil_scoped_release release;
                rows = model.forward(segments, bits);
              }
-             const size_t vocab = model.vocab();
-             float* copy = new float[rows * vocab + 1];
-             const nb::capsule owner(copy, [](void* p) noexcept { delete[] static_cast<float*>(p); });
-             for (size_t row = 0; row < rows; row++)
-               std::copy_n(model.logits().data + row * model.logits().stride, vocab,
-                           copy + row * vocab);
-             return nb::ndarray<nb::numpy, float>(copy, {rows, vocab}, owner);
+             return copy_rows(model.logits(), rows, model.vocab());
+           })
+      .def("hidden",
+           [](Model& model) {
+             return copy_rows({model.hidden().data(), 0}, 1, model.hidden().size());
            })
       .def("run", [](Model& model, const nb::list& objects, int bits) {
         const std::vector<Segment> segments = segments_of(objects);

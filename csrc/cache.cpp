@@ -10,36 +10,55 @@ constexpr int kJobQueries = 96;
 // The trailing rows whose attention makes up the page scores.
 constexpr int kScoredRows = 8;
 
-}  // namespace
+size_t page_size(const CacheShape& shape) { return size_t(kPageTokens) * padded_dim(shape.dim); }
 
-Cache::Cache(const Kernels& kernels, Pool& pool, Heads heads, int layers, int pages)
-    : kernels_(kernels),
-      pool_(pool),
-      heads_(heads),
-      layers_(layers),
-      pages_(pages),
-      page_size_(size_t(kPageTokens) * heads.padded_dim),
-      slab_stride_(page_size_ * 2 * kSlabPages * heads.kv_count * layers),
-      region_(round_up(pages, kSlabPages) / kSlabPages * slab_stride_ * sizeof(uint16_t)) {}
-
-std::span<uint16_t> Cache::halves() const {
-  return {reinterpret_cast<uint16_t*>(region_.data()),
-          round_up(pages_, kSlabPages) / kSlabPages * slab_stride_};
+size_t partial_size(const AttendJob& job) {
+  return size_t(job.span_count) * job.query_count * (job.heads.padded_dim + kPartialExtra);
 }
 
-HeadCache Cache::head(int layer, int kv_head) const {
-  const size_t index = size_t(layer) * heads_.kv_count + kv_head;
-  return {halves().data() + index * 2 * kSlabPages * page_size_, slab_stride_, page_size_};
+}  // namespace
+
+Cache::Cache(const Kernels& kernels, Pool& pool, const std::vector<CacheShape>& shapes, int pages,
+             int window_pages)
+    : kernels_(kernels), pool_(pool), shapes_(shapes), kinds_{{pages}, {window_pages}} {
+  for (const CacheShape& shape : shapes) {
+    Kind& kind = kinds_[shape.window > 0];
+    offsets_.push_back(kind.slab_stride);
+    kind.slab_stride += page_size(shape) * 2 * kSlabPages * shape.kv_heads;
+    most_heads_ = std::max(most_heads_, shape.kv_heads);
+    widest_window_ = std::max(widest_window_, shape.window);
+  }
+  region_ = std::make_unique<Region>((kinds_[0].size() + kinds_[1].size()) * sizeof(uint16_t));
+}
+
+std::span<uint16_t> Cache::halves() const {
+  return {reinterpret_cast<uint16_t*>(region_->data()), kinds_[0].size() + kinds_[1].size()};
+}
+
+HeadCache Cache::head(int cache, int kv_head) const {
+  const bool windowed = shapes_[cache].window > 0;
+  const size_t size = page_size(shapes_[cache]);
+  uint16_t* first = halves().data() + (windowed ? kinds_[0].size() : 0) + offsets_[cache];
+  return {first + size_t(kv_head) * 2 * kSlabPages * size, kinds_[windowed].slab_stride, size};
+}
+
+const std::vector<int32_t>& Cache::pages_of(const Segment& segment, bool windowed) const {
+  return windowed && !segment.window_pages.empty() ? segment.window_pages : segment.pages;
 }
 
 void Cache::check(const Segment& segment) const {
-  require(segment.page_count() <= int(segment.pages.size()), "a segment has too few pages");
-  for (const int32_t page : segment.pages)
-    require(page >= 0 && page < pages_, "a page is outside the cache");
-  const size_t lists = size_t(layers_) * heads_.kv_count;
+  for (const bool windowed : {false, true}) {
+    if (windowed && !widest_window_) continue;
+    const std::vector<int32_t>& pages = pages_of(segment, windowed);
+    require(segment.page_count() <= int(pages.size()), "a segment has too few pages");
+    const int oldest = windowed ? std::max(segment.start - widest_window_ + 1, 0) : 0;
+    for (size_t i = oldest / kPageTokens; i < pages.size(); i++)
+      require(pages[i] >= 0 && pages[i] < kinds_[windowed].pages, "a page is outside the cache");
+  }
+  const size_t lists = std::max(shapes_.size(), size_t(1)) * most_heads_;
   require(segment.tail >= 0 && segment.tail <= segment.start / kPageTokens,
           "a sparse view must include the segment's own pages");
-  require(segment.blocks.size() % lists == 0, "blocks must be [layers, KV heads, count]");
+  require(segment.blocks.size() % lists == 0, "blocks must be [caches, KV heads, count]");
   const size_t count = segment.blocks.size() / lists;
   for (size_t i = 0; i < segment.blocks.size(); i++)
     require(segment.blocks[i] > (i % count ? segment.blocks[i - 1] : -1) &&
@@ -47,78 +66,80 @@ void Cache::check(const Segment& segment) const {
             "blocks must ascend and end before the tail");
   require(segment.scores.empty() ||
               (segment.tail == 0 && segment.scores.size() == lists * segment.page_count()),
-          "scores must be [layers, KV heads, pages], and need full attention");
+          "scores must be [caches, KV heads, pages], and need full attention");
 }
 
-void Cache::store(const std::vector<Segment>& segments, int layer, const StoreJob& job, Rows qkv,
+void Cache::store(const std::vector<Part>& parts, int cache, const StoreJob& job, Rows qkv,
                   const float* rotations) {
   // One item a page and head: two threads in one key page would fight over every line of it.
   stretches_.clear();
-  int row = 0;
-  for (const Segment& segment : segments)
-    for (int i = 0; i < segment.rows();) {
-      const int count = std::min(segment.rows() - i, kPageTokens - (segment.start + i) % kPageTokens);
-      stretches_.push_back({&segment, row, segment.start + i, count});
+  for (const Part& part : parts)
+    for (int i = 0; i < part.rows;) {
+      const int count = std::min(part.rows - i, kPageTokens - (part.start() + i) % kPageTokens);
+      stretches_.push_back({part.segment, part.first_row + i, part.start() + i, count});
       i += count;
-      row += count;
     }
-  pool_.for_each(int(stretches_.size()) * heads_.kv_count, [&](int item, int) {
-    const Stretch& at = stretches_[item / heads_.kv_count];
-    const int kv_head = item % heads_.kv_count, page = at.segment->pages[at.first / kPageTokens];
+  const int kv_heads = job.heads.kv_count;
+  pool_.for_each(int(stretches_.size()) * kv_heads, [&](int item, int) {
+    const Stretch& at = stretches_[item / kv_heads];
+    const int kv_head = item % kv_heads;
+    const int page = pages_of(*at.segment, shapes_[cache].window)[at.first / kPageTokens];
     for (int i = 0; i < at.count; i++)
-      kernels_.store_kv(job, qkv.data + (at.row + i) * qkv.stride, kv_head,
-                        rotations + size_t(at.row + i) * job.rotary_dim, head(layer, kv_head), page,
+      kernels_.store_kv(job, qkv[at.row + i], kv_head,
+                        rotations + size_t(at.row + i) * job.rotary_dim, head(cache, kv_head), page,
                         at.first % kPageTokens + i);
   });
 }
 
-void Cache::attend(const std::vector<Segment>& segments, int layer, int window, Rows qkv,
+void Cache::attend(const std::vector<Part>& parts, int cache, const AttendJob& common, Rows qkv,
                    Rows target) {
-  const int group = heads_.count / heads_.kv_count;
-  const auto partial_size = [&](const AttendJob& job) {
-    return size_t(job.span_count) * job.query_count * (heads_.padded_dim + kPartialExtra);
-  };
+  const Heads& heads = common.heads;
+  const int group = heads.count / heads.kv_count, window = shapes_[cache].window;
   jobs_.clear();
-  size_t largest = 0, total = 0;
-  int row = 0, spans = 0;
-  for (const Segment& segment : segments) {
-    const int queries = segment.rows() * group;
-    for (int kv_head = 0; kv_head < heads_.kv_count; kv_head++) {
-      const size_t list = size_t(layer) * heads_.kv_count + kv_head;
-      AttendJob job{};
-      job.heads = heads_;
-      job.cache = head(layer, kv_head);
-      job.queries = qkv.data + row * qkv.stride + kv_head * group * heads_.dim;
-      job.target = target.data + row * target.stride + kv_head * group * heads_.dim;
+  for (const Part& part : parts) {
+    const Segment& segment = *part.segment;
+    const int queries = part.rows * group;
+    for (int kv_head = 0; kv_head < heads.kv_count; kv_head++) {
+      const size_t list = size_t(cache) * most_heads_ + kv_head;
+      AttendJob job = common;
+      job.cache = head(cache, kv_head);
+      job.queries = qkv[part.first_row] + kv_head * group * heads.dim;
+      job.target = target[part.first_row] + kv_head * group * heads.dim;
       job.query_stride = qkv.stride;
       job.target_stride = target.stride;
-      job.start = segment.start;
+      job.start = part.start();
       job.window = window;
-      job.pages = segment.pages.data();
-      job.block_count = int(segment.blocks.size() / (size_t(layers_) * heads_.kv_count));
+      job.pages = pages_of(segment, window).data();
+      job.block_count = int(segment.blocks.size() / (shapes_.size() * most_heads_));
       job.blocks = segment.blocks.data() + list * job.block_count;
       job.tail = segment.tail;
-      job.last_head = kv_head + 1 == heads_.kv_count;
+      job.last_head = kv_head + 1 == heads.kv_count;
       // From the end, so that the scored rows fall in one job.
       for (int end = queries; end > 0; end -= kJobQueries) {
         job.first_query = std::max(0, end - kJobQueries);
         job.query_count = end - job.first_query;
-        const int oldest = window ? segment.start + job.first_query / group - window + 1 : 0;
-        const int last_page = (segment.start + (end - 1) / group) / kPageTokens;
+        const int oldest = window ? job.start + job.first_query / group - window + 1 : 0;
+        const int last_page = (job.start + (end - 1) / group) / kPageTokens;
         job.first_span = job.tail ? 0 : std::max(0, oldest) / (kSpanPages * kPageTokens);
         job.span_count = (job.block_count + last_page - job.tail) / kSpanPages + 1 - job.first_span;
         const bool scored = end == queries && !segment.scores.empty();
         job.scores = scored ? segment.scores.data() + list * segment.page_count() : nullptr;
         job.first_scored_query = job.query_count - kScoredRows * group;
         jobs_.push_back(job);
-        largest = std::max(largest, partial_size(job));
-        total += partial_size(job);
-        spans += job.span_count;
       }
     }
-    row += segment.rows();
   }
+  run_jobs();
+}
 
+void Cache::run_jobs() {
+  size_t largest = 0, total = 0;
+  int spans = 0;
+  for (const AttendJob& job : jobs_) {
+    largest = std::max(largest, partial_size(job));
+    total += partial_size(job);
+    spans += job.span_count;
+  }
   const int count = int(jobs_.size());
   if (count >= 8 * pool_.size() || spans == count) {
     float* partials = partials_.reserve(largest * pool_.size());

@@ -8,36 +8,47 @@
 
 namespace qspec {
 
-// Rows of floats that ops hand to one another.
-struct Rows {
-  float* data;
-  size_t stride;
+struct CacheShape {
+  int kv_heads, dim, window;
 };
 
-// The KV pool, and the two ops that touch it.
+// The KV pool, and the two ops that touch it. Caches that have a window have pages of their own,
+// since those are freed sooner.
 class Cache {
  public:
-  Cache(const Kernels& kernels, Pool& pool, Heads heads, int layers, int pages);
+  Cache(const Kernels& kernels, Pool& pool, const std::vector<CacheShape>& shapes, int pages,
+        int window_pages);
 
   void check(const Segment& segment) const;
   // `rotations` holds each row's cosines, then its sines.
-  void store(const std::vector<Segment>& segments, int layer, const StoreJob& job, Rows qkv,
+  void store(const std::vector<Part>& parts, int cache, const StoreJob& job, Rows qkv,
              const float* rotations);
-  void attend(const std::vector<Segment>& segments, int layer, int window, Rows qkv, Rows target);
+  // `common` has the heads, the factor and the first position.
+  void attend(const std::vector<Part>& parts, int cache, const AttendJob& common, Rows qkv,
+              Rows target);
 
-  // [slab][layer][KV head][keys, values][page][16 * padded_dim]. A head's pages lie together for
+  // [slab][cache][KV head][keys, values][page][16 * padded_dim]. A head's pages lie together for
   // speed, yet a short context touches only the first slabs, so memory is taken as it is needed.
   std::span<uint16_t> halves() const;
 
  private:
-  HeadCache head(int layer, int kv_head) const;
+  // The caches with a window, or those without.
+  struct Kind {
+    int pages;
+    size_t slab_stride = 0;
+    size_t size() const { return round_up(pages, kSlabPages) / kSlabPages * slab_stride; }
+  };
+  HeadCache head(int cache, int kv_head) const;
+  const std::vector<int32_t>& pages_of(const Segment& segment, bool windowed) const;
+  void run_jobs();
 
   const Kernels& kernels_;
   Pool& pool_;
-  Heads heads_;
-  int layers_, pages_;
-  size_t page_size_, slab_stride_;
-  Region region_;
+  std::vector<CacheShape> shapes_;
+  std::vector<size_t> offsets_;  // Of each cache, within a slab.
+  Kind kinds_[2];
+  int most_heads_ = 1, widest_window_ = 0;
+  std::unique_ptr<Region> region_;
   struct Stretch {
     const Segment* segment;
     int row, first, count;
@@ -47,5 +58,8 @@ class Cache {
   std::vector<std::pair<int, int>> spans_;
   Scratch<float> partials_;
 };
+
+// Heads are padded to whole vectors of the widest instruction set.
+constexpr int padded_dim(int dim) { return int(round_up(dim, 16)); }
 
 }  // namespace qspec

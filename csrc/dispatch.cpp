@@ -6,14 +6,16 @@
 
 namespace qspec {
 
-extern const Kernels kPortable, kAvx2, kAvx512, kNeon;
+extern const Kernels kPortable, kAvx2, kAvx512bw, kAvx512, kNeon;
 
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> found;
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq"))
-    found.push_back(&kAvx512);
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+      __builtin_cpu_supports("avx512dq")) {
+    if (__builtin_cpu_supports("avx512vnni")) found.push_back(&kAvx512);
+    found.push_back(&kAvx512bw);
+  }
   // Every processor with these two also has F16C.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&kAvx2);
 #elif defined(__aarch64__)

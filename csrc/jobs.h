@@ -10,10 +10,15 @@ constexpr int kPageTokens = 16;
 constexpr int kSlabPages = 16;  // Pages stored side by side for each layer and head.
 constexpr int kSpanPages = 16;  // Attention is split along the context at multiples of this.
 constexpr int kUnit = 32;       // Columns in the smallest group.
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxHeadDim = 512;
+constexpr int kUnsettledRows = 16;  // As UNSETTLED_ROWS in rows.py.
+constexpr int kDeltaRows = 32;      // Rows that one block of a state serves while it is in cache.
+constexpr int kDeltaVectors = 4;    // The width of such a block.
 
 enum class Code { kInt4, kInt8, kHalf, kBfloat, kFloat };
-enum class Epilogue { kStore, kAdd, kSwiglu, kGate };
+// kGate multiplies by the activation of what is there, for a gate and up that differ in format.
+enum class Epilogue { kStore, kAdd, kGated, kGate };
+enum class Activation { kSilu, kGelu, kSigmoid };
 
 // What a kernel needs beside the codes of one block of one row's activations.
 struct BlockMeta {
@@ -49,7 +54,9 @@ struct LinearJob {
   int hadamard;
   const float* bias;  // In tile order.
   Epilogue epilogue;
+  Activation activation;
   const float* source;
+  const int32_t* source_rows;  // Which row of the source each row is. Null for all in order.
   float* target;
   size_t source_stride, target_stride;
   char* prepared;
@@ -71,6 +78,7 @@ struct StoreJob {
   int rotary_dim;
   const float *query_norm, *key_norm;
   float eps;
+  bool value_norm, queries_only;
 };
 
 // Some queries of one sequence against one KV head. Query i is head i % group of row i / group.
@@ -80,7 +88,8 @@ struct AttendJob {
   const float* queries;
   float* target;
   size_t query_stride, target_stride;
-  int first_query, query_count, start, window;
+  int first_query, query_count, start, window, first_position;
+  float factor;  // Turns a product of query and key into an exponent of two.
   const int32_t* pages;
   // The pages read are `blocks`, then every page from `tail` on.
   const int32_t* blocks;
@@ -91,6 +100,30 @@ struct AttendJob {
   bool last_head;
 };
 constexpr int kPartialExtra = 32;  // The mass of each page, the maximum, the sum, padding.
+
+// What a recurrent layer keeps for one sequence and key head: the states of its `group` value
+// heads as [block][key][column], a ring of the convolution's inputs, and the unsettled updates.
+struct DeltaLayout {
+  int key_heads, group, key_dim, value_dim, taps;
+  int padded_keys, padded_values;
+  int channels;  // The query, the key and each value, padded.
+  int ring_rows;
+  size_t state_size, update_size, ring_at, updates_at, size, scratch_size;  // In floats.
+};
+
+// Takes the state from `folded` to `settled`, and gives outputs for the rows from `start` to `end`.
+struct DeltaJob {
+  DeltaLayout layout;
+  int key_head;
+  const float* taps;  // [tap][channels]
+  const float *decay_rates, *decay_biases, *norm;
+  float eps;
+  const float *source, *rates;
+  float* target;
+  size_t source_stride, rate_stride, target_stride;
+  float *memory, *scratch;
+  int folded, start, settled, end;
+};
 
 struct TopTwo {
   int index;
@@ -106,6 +139,10 @@ struct Kernels {
                    const HeadCache&, int page, int slot);
   void (*attend)(const AttendJob&, int span);
   void (*merge)(const AttendJob&);
+  void (*delta)(const DeltaJob&);
+  void (*norm)(const float* x, const float* weight, int n, float eps, Epilogue, float* out);
+  void (*gate)(const float* gates, bool one_gate, Activation, int n, float* x);
+  void (*soft_cap)(float cap, int n, float* x);
   // Rows of logits are padded with -inf to a multiple of 32.
   TopTwo (*top_two)(const float* x, int n);
   int (*next_above)(const float* x, int from, int n, float threshold);

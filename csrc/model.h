@@ -6,83 +6,153 @@
 #include <vector>
 
 #include "cache.h"
+#include "states.h"
 #include "weights.h"
 
 namespace qspec {
 
-struct Shape {
-  int vocab, layers, heads, kv_heads, head_dim;
-  std::vector<int> widths;  // Of each buffer. The last one holds the logits.
-  std::vector<float> frequencies;
-  float rotary_scale;
-};
-
-struct LinearOp {
-  int weights, source, target, column;
-  Epilogue epilogue;
-  float eps;
-  int hadamard;
-  std::vector<int32_t> permutation;
-  std::vector<float> gain, bias;
-};
+using Floats = std::vector<float>;
+using Integers = std::vector<int32_t>;
 
 // Runs the op list of a program.Program: one call a pass. Not for two threads at once.
+// The ops are in ops/, and core/ops.py says what each means.
 class Model {
  public:
-  Model(const std::string& isa, int threads, Shape shape);
+  Model(const std::string& isa, int threads, Integers widths, float eps);
 
-  int add_weights(const std::vector<StoredRun>& runs, int outputs, bool gated);
-  void add_embed(int weights, int target);
-  void add_linear(LinearOp op);
-  void add_store_kv(int layer, int source, std::vector<float> query_norm,
-                    std::vector<float> key_norm, float eps);
-  void add_attend(int layer, int source, int target, int window);
-  void add_pick(std::vector<int> buffers);
+  // These return the number by which ops name what they define.
+  int define_weights(const std::vector<StoredRun>& runs, int outputs, bool gated, bool whole);
+  // The other model must outlive this one.
+  int borrow_weights(const Model& other, int weights);
+  int define_linear(int weights, int source, int target, int column, int epilogue, int activation,
+                    bool normed, int hadamard, Integers permutation, Floats gain, Floats bias);
+  int define_cache(int kv_heads, int dim, int window);
+  int define_rope(Floats frequencies, float scale);
+  int define_state(int key_heads, int value_heads, int key_dim, int value_dim, int taps);
+
+  void add_embed(int weights, int target, int first_token);
+  void add_given(int target);
+  void add_linear(int linear);
+  // Three linears for each expert: the gate, the up (or -1 if the gate includes it) and the down.
+  void add_experts(int scores, int target, int active, bool among_chosen, int epilogue,
+                   Floats scales, Integers linears);
+  void add_store_kv(int cache, int source, int heads, int rope, Floats query_norm, Floats key_norm,
+                    bool value_norm, bool queries_only);
+  void add_attend(int cache, int source, int target, int heads, float divisor, int first);
+  void add_delta_net(int state, int source, int rates, int target, Floats taps, Floats decay_rates,
+                     Floats decay_biases, Floats norm);
+  void add_norm(int source, int target, int epilogue, Floats weight);
+  void add_gate(int source, int target, int activation);
+  void add_scale(int target, float factor);
+  void add_soft_cap(int target, float cap);
+  // Three numbers for each span: its buffer, its first column and its columns.
+  void add_gather(int target, Integers spans);
+  void add_pick(Integers buffers);
+  void add_report(int source, Floats norm);
+
   // Runs on the other model's workers. Two sets would spin against each other between passes.
   void share_threads(const Model& other);
-  void allocate_cache(int pages);
+  void allocate_cache(int pages, int window_pages, int states);
 
   // Leaves one row of logits for each of the segments' outputs, and returns how many there are.
   int forward(const std::vector<Segment>& segments, int bits);
   // One choice for each row that forward() left.
   std::vector<Choice> sample(const std::vector<Segment>& segments);
 
-  Rows logits() const { return rows_of(int(buffers_.size()) - 1); }
-  int vocab() const { return shape_.vocab; }
+  Rows logits() const { return rows_of(kLogits); }
+  // The rows that segments asked forward() for, one after another.
+  std::span<float> hidden() { return hidden_; }
+  int vocab() const { return widths_[kLogits]; }
   std::span<uint16_t> cache() const;
   size_t weight_bytes() const { return weight_bytes_; }
   double attention_seconds() const { return attention_seconds_; }
 
  private:
-  struct Pass {
-    const std::vector<Segment>& segments;
-    int bits, rows;
+  static constexpr int kLogits = 4;
+  static constexpr int kMaxWidth = 1 << 22, kMaxPosition = 1 << 28;
+  static constexpr int kShortlistBlock = 32;
+  struct Linear {
+    const Weights* weights;
+    int source, target, column;
+    Epilogue epilogue;
+    Activation activation;
+    float eps;
+    int hadamard;
+    Integers permutation;
+    Floats gain, bias;
   };
+  struct Rope {
+    Floats frequencies;
+    float scale;
+    Scratch<float> rotations;
+    bool current = false;  // Whether `rotations` are those of the rows now in the pass.
+  };
+  struct Experts;
+
   Rows rows_of(int buffer) const;
+  int width_of(int buffer) const;
   void require_width(int buffer, int width) const;
-  void require_attention(int layer, int source) const;
   const Weights& weights_at(int index) const;
+  const Linear& linear_at(int index) const;
+  Heads heads_of(int cache, int count) const;
   void check(const Segment& segment) const;
-  void run_linear(const LinearOp& op, const Pass& pass);
+  void keep_rows(const Integers& buffers, bool with_hidden);
+  const float* rotations(Rope& rope);
+  LinearJob job_of(const Linear& linear) const;
+  bool choose_tiles(const Packed& head);
+  void run_linear(const Linear& linear);
+  void route(Experts& experts);
+  void run_experts(Experts& experts, int step, Rows source, Rows target);
+  void mix_experts(const Experts& experts, Rows outputs);
+
+  // Calls body(row) for each row. Little work is not worth waking the other threads for.
+  template <class Body>
+  void for_rows(const Body& body) {
+    constexpr int kRowsAnItem = 8;
+    pool_->for_each((rows_ + kRowsAnItem - 1) / kRowsAnItem, [&](int item, int) {
+      const int end = std::min(rows_, (item + 1) * kRowsAnItem);
+      for (int row = item * kRowsAnItem; row < end; row++) body(row);
+    });
+  }
 
   const Kernels& kernels_;
-  Shape shape_;
-  Heads heads_;
+  Integers widths_;
+  float eps_;
   std::shared_ptr<Pool> pool_;
   std::vector<Arena> arenas_;
-  std::deque<Weights> weights_;
-  std::vector<std::function<void(Pass&)>> ops_;
-  std::unique_ptr<Cache> cache_;
-  std::vector<Scratch<float>> buffers_;
-  Scratch<float> rotations_, row_scratch_;
-  Scratch<char> prepared_;
-  std::vector<int32_t> tokens_, positions_;
-  std::vector<Sampler> samplers_;
-  bool picked_ = false;
+  Arena whole_arena_;
+  std::vector<std::shared_ptr<const Weights>> weights_;
+  std::deque<Linear> linears_;
+  std::deque<Rope> ropes_;
+  std::vector<CacheShape> cache_shapes_;
+  std::vector<DeltaLayout> state_layouts_;
+  std::vector<std::function<void()>> ops_;
+  bool picked_ = false, reports_ = false;
+  int given_width_ = 0;
   size_t weight_bytes_ = 0;
+  std::unique_ptr<Cache> cache_;
+  std::unique_ptr<States> states_;
+
+  // The pass that is running.
+  std::vector<Part> parts_;
+  int bits_ = 0, rows_ = 0;
+  Integers tokens_, tiles_;
+  Floats hidden_;
   double attention_seconds_ = 0;
+  std::vector<Scratch<float>> buffers_;
+  Scratch<float> row_scratch_, expert_rows_;
+  Scratch<char> prepared_;
+  std::vector<Sampler> samplers_;
 };
 
+// The methods that take only numbers and lists of them, for the two callers to bind alike.
+#define QSPEC_PLAIN_METHODS(X)                                                              \
+  X(define_linear) X(define_cache) X(define_rope) X(define_state) X(add_embed) X(add_given) \
+  X(add_linear) X(add_experts) X(add_store_kv) X(add_attend) X(add_delta_net) X(add_norm)   \
+  X(add_gate) X(add_scale) X(add_soft_cap) X(add_gather) X(add_pick) X(add_report)          \
+  X(allocate_cache)
+
+double seconds_now();
 // Bytes a second that `threads` threads read from memory.
 double read_bandwidth(const std::string& isa, int threads, size_t bytes);
 

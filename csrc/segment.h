@@ -9,14 +9,35 @@ namespace qspec {
 
 // One sequence's rows in a pass: the fields of rows.Segment.
 struct Segment {
-  std::vector<int32_t> tokens, pages, targets, history;
+  std::vector<int32_t> tokens, pages, window_pages, targets, history;
   int start = 0, outputs = 0, logprobs = -1, prompt_logprobs = -1, tail = 0;
+  int state = 0, settled = -1, restore = -1;
+  std::vector<std::pair<int, int>> saves;
+  bool hidden = false;
   Sampling sampling;
-  std::span<const int32_t> masks, blocks;
+  std::span<const int32_t> masks, blocks, shortlist;
+  std::span<const float> given;
   std::span<float> scores;
 
   int rows() const { return int(tokens.size()); }
-  int page_count() const { return (start + rows() + kPageTokens - 1) / kPageTokens; }
+  int end() const { return start + rows(); }
+  int page_count() const { return (end() + kPageTokens - 1) / kPageTokens; }
+};
+
+// The last rows of a segment, as many as are still in the pass.
+struct Part {
+  const Segment* segment;
+  int first_row, rows;
+
+  int start() const { return segment->end() - rows; }
+};
+
+// Rows of floats that ops hand to one another.
+struct Rows {
+  float* data;
+  size_t stride;
+
+  float* operator[](size_t row) const { return data + row * stride; }
 };
 
 }  // namespace qspec

@@ -79,8 +79,9 @@ Weights::Weights(const std::vector<StoredRun>& runs, int outputs, bool gated, in
   packed_.run_count = int(runs_.size());
   packed_.outputs = outputs;
   packed_.tiles = (outputs + 2 * lanes - 1) / (2 * lanes);
-  for (int thread = 0; thread < pool.size(); thread++) {
-    const int count = pool.first_item(packed_.tiles, thread + 1) - int(tiles_.size());
+  for (int thread = 0; thread < int(arenas.size()); thread++) {
+    const int end = arenas.size() == 1 ? packed_.tiles : pool.first_item(packed_.tiles, thread + 1);
+    const int count = end - int(tiles_.size());
     char* data = arenas[thread].take(count * packed_.tile_bytes);
     for (int tile = 0; tile < count; tile++) tiles_.push_back(data + tile * packed_.tile_bytes);
   }

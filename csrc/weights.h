@@ -23,6 +23,7 @@ class Weights {
  public:
   // A gated matrix is a gate above an up projection; each tile then holds a vector of both.
   // Each thread's tiles go to its own arena, so that it reads one unbroken stream in a pass.
+  // With one arena the matrix stays in one piece, which suits an expert that one thread reads.
   Weights(const std::vector<StoredRun>& runs, int outputs, bool gated, int lanes,
           std::span<Arena> arenas, Pool& pool);
   Weights(const Weights&) = delete;

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from qspec_llm.core.options import EngineOptions
-from qspec_llm.core.program import Program
+from qspec_llm.core.program import Cache, Program
 from qspec_llm.core.rows import PAGE_TOKENS, Choice, PassResult
 from qspec_llm.engine.loop import Engine
 
@@ -30,7 +30,14 @@ class FakeBackend:
     """Each cache slot holds a hash of the text so far, so one wrong page changes the answer."""
 
     name, weight_bytes = "fake", 1000
-    program = Program((), (1, 1, 1, 1, VOCAB), 1, 1, 1, 16, 1e-5, (), 1.0, 1 << 16)
+    program = Program(
+        ops=(),
+        widths=(1, 1, 1, 1, VOCAB),
+        layers=1,
+        caches=(Cache(1, 16),),
+        eps=1e-5,
+        max_positions=1 << 16,
+    )
 
     def __init__(self, linear=lambda bits, rows: 1.0, per_cached_token=0.0, agreement=0.9):
         self.linear, self.per_cached_token, self.agreement = linear, per_cached_token, agreement
@@ -39,7 +46,7 @@ class FakeBackend:
         self.largest_pass = 0
         self.random = random.Random(0)
 
-    def allocate_cache(self, pages):
+    def allocate_cache(self, pages, window_pages=0, states=1):
         self.cache = [None] * (pages * PAGE_TOKENS)
 
     def say(self, state, position):

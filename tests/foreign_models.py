@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections import Counter
 
 import numpy as np
 import tiny
@@ -62,23 +63,25 @@ def info_report(*arguments):
     return json.loads(result.stdout)
 
 
-def assert_drafts_change_nothing(model):
-    prompts = [TOKENS[:5], TOKENS[:30] * 2, TOKENS * 9]
-    sampled = SamplingParams(max_tokens=24, seed=7, logprobs=2, ignore_eos=True)
-    params = [sampled, *[greedy(24, logprobs=2, ignore_eos=True)] * 2]
-
-    def run(draft):
-        llm = LLM(model, draft=draft, spec_tokens=3, kv_cache_tokens=1024, threads=1)
-        return answers(llm.generate(prompts, params)), llm.stats()
-
-    expected, _ = run("off")
-    kept = rejected = 0
-    for draft in ("a8", "a4+sparse+lookup"):
-        found, stats = run(draft)
-        assert found == expected, draft
-        assert stats.drafted > 0
-        kept, rejected = kept + stats.accepted, rejected + stats.drafted - stats.accepted
-    assert kept > 0 and rejected > 0
+def assert_drafts_change_nothing(model, drafts=("a8", "a4+sparse+lookup")):
+    """Nor do batches, threads, chunks, preemption or the prefix cache."""
+    prompts = [TOKENS[:5], TOKENS[:30] * 2, TOKENS * 5, TOKENS[::-1] * 2]
+    sampled = SamplingParams(max_tokens=40, seed=7, n=2, logprobs=2, ignore_eos=True)
+    params = [sampled, *[greedy(40, logprobs=2, ignore_eos=True)] * 3]
+    alone = {"threads": 1, "max_num_seqs": 1, "enable_prefix_caching": False}
+    plain = LLM(model, draft="off", kv_cache_tokens=1024, **alone)
+    expected = answers(plain.generate(prompts, params))
+    counts = Counter()
+    for draft in drafts:
+        crowded = {"threads": 2, "max_num_batched_tokens": 61, "kv_cache_tokens": 528}
+        llm = LLM(model, draft=draft, spec_tokens=3, **crowded)
+        assert answers(llm.generate(prompts, params)) == expected, draft
+        for _ in ("cold", "cached"):
+            assert answers(llm.generate(prompts[3:], params[3:])) == expected[3:], draft
+        assert llm.stats().drafted > 0
+        counts.update(llm.stats())
+    assert 0 < counts["accepted"] < counts["drafted"]
+    assert counts["preemptions"] > 0 and counts["cached_tokens"] > 0
 
 
 def assert_within_eight_bits(found, original):

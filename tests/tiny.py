@@ -1,5 +1,6 @@
 """Tiny random models, made and saved by transformers."""
 
+import copy
 import functools
 
 import tokenizers
@@ -26,6 +27,34 @@ SHAPE = {
     "eos_token_id": 1,
     "pad_token_id": None,
 }
+QWEN3_5 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 80,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [3, 3, 2],
+        "mrope_interleaved": True,
+    },
+}
+GEMMA4_SMALL = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 21,
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": VOCAB,
+    "final_logit_softcapping": 3.0,
+}
 
 
 @functools.cache
@@ -45,13 +74,19 @@ def tokenizer():
 def save_model(folder, model_type="llama", dtype=torch.float32, **config):
     """Writes a model and its tokenizer to `folder`, and returns the transformers model."""
     torch.manual_seed(0)
-    settings = transformers.AutoConfig.for_model(model_type, **SHAPE | config)
+    settings = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(SHAPE | config))
     model = transformers.AutoModelForCausalLM.from_config(settings, dtype=dtype).eval()
     with torch.no_grad():
         # Fresh norms are all ones and fresh biases zero, which would hide a dropped one.
-        for parameter in model.parameters():
-            if parameter.ndim == 1:
-                parameter += 0.2 * torch.randn_like(parameter)
+        for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+            if name.endswith("A_log"):  # A fresh state fades at once, which would hide it.
+                tensor -= 4
+            if tensor.ndim == 1 and (tensor.requires_grad or name.endswith("layer_scalar")):
+                tensor += 0.2 * torch.randn_like(tensor)
+            elif name.endswith(("router.weight", "gate.weight")) and not tensor.any():
+                tensor += 0.1 * torch.randn_like(tensor)
+            if "gemma4" in model_type and name.endswith("q_norm.weight"):
+                tensor *= 0.2  # Its scores have no other scale, and trained norms are this small.
     model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return model

@@ -5,10 +5,12 @@ constexpr int kSpanTokens = kSpanPages * kPageTokens;
 constexpr int kPageVectors = kPageTokens / kLanes;
 // How many vectors of sums each of so many queries can keep in registers.
 constexpr int vectors_for(int queries) { return 5 * queries < kRegisters ? 4 : 2; }
+// The odd line keeps the queries of a tile out of each other's cache sets.
+constexpr int kQueryStride = kMaxHeadDim + 16;
 constexpr int kMaximumAt = kSpanPages, kSumAt = kSpanPages + 1;
 
 struct Span {
-  int count, next_count;
+  int skipped, count, next_count;  // Skipped pages lie behind the window, and may have been freed.
   int first_token[kSpanPages];
   const uint16_t *keys[kSpanPages], *values[kSpanPages], *next_keys[kSpanPages];
 };
@@ -27,8 +29,8 @@ QSPEC_INLINE float* partial_of(const AttendJob& job, int span, int query) {
   return job.partials +
          (size_t(span) * job.query_count + query) * (job.heads.padded_dim + kPartialExtra);
 }
-QSPEC_INLINE float score_factor(const AttendJob& job) {
-  return kLog2e / __builtin_sqrtf(float(job.heads.dim));
+QSPEC_INLINE int oldest_seen(const AttendJob& job, int position) {
+  return greater(job.window ? position - job.window + 1 : 0, lesser(job.first_position, position));
 }
 
 // Adds each query's factor times each cached vector. Whichever are fewer are held, and the others
@@ -62,7 +64,7 @@ __attribute__((noinline)) void score_keys(const Span& span, int pages, int dim,
     int d = 0;
     do {
       ahead.advance(kVectors);
-      accumulate(sums, queries + d, kMaxHeadDim, [&](int v) {
+      accumulate(sums, queries + d, kQueryStride, [&](int v) {
         return keys[v / kPageVectors] + d * kPageTokens + v % kPageVectors * kLanes;
       });
     } while (++d < dim);
@@ -76,7 +78,7 @@ __attribute__((noinline)) void score_keys(const Span& span, int pages, int dim,
 // Turns one query's scores into unnormalised weights, zero outside what it may see.
 void weigh(const AttendJob& job, const Span& span, int pages, int query, float* scores,
            float* extra) {
-  const int last = position_of(job, query), first = job.window ? last - job.window + 1 : 0;
+  const int last = position_of(job, query), first = oldest_seen(job, last);
   F top = splat(-kInfinity);
   for (int v = 0; v < pages * kPageVectors; v++) {
     const int token = span.first_token[v / kPageVectors] + v % kPageVectors * kLanes;
@@ -88,8 +90,9 @@ void weigh(const AttendJob& job, const Span& span, int pages, int query, float* 
     }
     top = greater(top, x);
   }
-  const float maximum = greater(max_of(top), -3e38f), factor = score_factor(job);
+  const float maximum = greater(max_of(top), -3e38f), factor = job.factor;
   const bool scored = job.scores && query >= job.first_scored_query;
+  for (int page = 0; scored && page < kSpanPages; page++) extra[page] = 0;
   F total{};
   for (int page = 0; page < pages; page++) {
     F mass{};
@@ -99,9 +102,8 @@ void weigh(const AttendJob& job, const Span& span, int pages, int query, float* 
       mass += weight;
     }
     total += mass;
-    if (scored) extra[page] = sum_of(mass);
+    if (scored) extra[span.skipped + page] = sum_of(mass);
   }
-  for (int page = pages; scored && page < kSpanPages; page++) extra[page] = 0;
   extra[kMaximumAt] = maximum;
   extra[kSumAt] = sum_of(total);
 }
@@ -133,10 +135,10 @@ void attend_tile(const AttendJob& job, const Span& span, int index, int first, i
   const int last = position_of(job, first + Queries - 1), width = job.heads.padded_dim;
   int pages = span.count;
   while (pages && span.first_token[pages - 1] > last) pages--;
-  alignas(64) float queries[Queries * kMaxHeadDim], scores[Queries][kSpanTokens];
+  alignas(64) float queries[Queries * kQueryStride], scores[Queries][kSpanTokens];
   float* out[Queries];
   for (int q = 0; q < Queries; q++) {
-    __builtin_memcpy(queries + q * kMaxHeadDim,
+    __builtin_memcpy(queries + q * kQueryStride,
                      job.queries + offset_of(job, first + q, job.query_stride), 4 * job.heads.dim);
     out[q] = partial_of(job, index, first + q);
   }
@@ -160,9 +162,12 @@ void attend_tile(const AttendJob& job, const Span& span, int index, int first, i
 void attend(const AttendJob& job, int index) {
   const int last_page = position_of(job, job.query_count - 1) / kPageTokens;
   const int entries = job.block_count + last_page + 1 - job.tail;
-  const int first = (job.first_span + index) * kSpanPages;
+  const int oldest_page = oldest_seen(job, position_of(job, 0)) / kPageTokens;
+  int first = (job.first_span + index) * kSpanPages;
   Span span;
   span.count = lesser(kSpanPages, entries - first);
+  for (span.skipped = 0; span.count && listed_page(job, first) < oldest_page; first++)
+    span.skipped++, span.count--;
   for (int i = 0; i < span.count; i++) {
     const int page = listed_page(job, first + i);
     span.first_token[i] = page * kPageTokens;
@@ -177,8 +182,8 @@ void attend(const AttendJob& job, int index) {
     const int entry = next + i;
     const int page = last && entry < job.block_count ? job.blocks[job.block_count + entry]
                                                      : listed_page(job, entry);
-    span.next_keys[i] =
-        key_page(job.cache, job.pages[page]) + last * 2 * kSlabPages * job.cache.page_size;
+    span.next_keys[i] = key_page(job.cache, job.pages[greater(page, oldest_page)]) +
+                        last * 2 * kSlabPages * job.cache.page_size;
   }
   const int tiles = (job.query_count + kTileQueries - 1) / kTileQueries;
   for (int tile = 0; tile < tiles; tile++) {
@@ -195,7 +200,7 @@ void merge(const AttendJob& job) {
       maximum = greater(maximum, partial_of(job, span, query)[width + kMaximumAt]);
     for (int span = 0; span < job.span_count; span++) {
       float* extra = partial_of(job, span, query) + width;
-      extra[kMaximumAt] = exp2_of(splat((extra[kMaximumAt] - maximum) * score_factor(job)))[0];
+      extra[kMaximumAt] = exp2_of(splat((extra[kMaximumAt] - maximum) * job.factor))[0];
       total += extra[kMaximumAt] * extra[kSumAt];
     }
     float* out = job.target + offset_of(job, query, job.target_stride);
@@ -206,7 +211,7 @@ void merge(const AttendJob& job) {
         if (partial[width + kSumAt] != 0)
           sum = fused(load<F>(partial + column), splat(partial[width + kMaximumAt]), sum);
       }
-      write_outputs(Epilogue::kStore, sum / total, out + column, job.heads.dim - column);
+      store_some(out + column, sum / total, job.heads.dim - column);
     }
     if (!job.scores || query < job.first_scored_query) continue;
     const int pages = position_of(job, query) / kPageTokens + 1;

@@ -115,19 +115,6 @@ QSPEC_INLINE void multiply_run(int rows, bool wide, const Run& run, const char* 
   kernel(run, w, x, ahead, totals);
 }
 
-QSPEC_INLINE F silu(F x) { return x / (1.0f + exp2_of(lesser(splat(64.0f), x * -kLog2e))); }
-
-QSPEC_INLINE void write_outputs(Epilogue epilogue, F y, float* to, int count) {
-  F old{};
-  if (epilogue == Epilogue::kAdd || epilogue == Epilogue::kGate) {
-    if (count >= kLanes) old = load<F>(to);
-    else for (int i = 0; i < count; i++) old[i] = to[i];
-    y = epilogue == Epilogue::kAdd ? old + y : silu(old) * y;
-  }
-  if (count >= kLanes) store(to, y);
-  else for (int i = 0; i < count; i++) to[i] = y[i];
-}
-
 void multiply(const LinearJob& job, int tile) {
   const Packed& weights = job.weights;
   const char* w = weights.tile_data[tile];
@@ -146,14 +133,18 @@ void multiply(const LinearJob& job, int tile) {
     }
     for (int r = 0; r < rows; r++) {
       float* to = job.target + (first + r) * job.target_stride;
-      if (job.epilogue == Epilogue::kSwiglu) {
-        write_outputs(Epilogue::kStore, silu(totals[r][0]) * totals[r][1], to + tile * kLanes,
-                      weights.outputs / 2 - tile * kLanes);
+      if (job.epilogue == Epilogue::kGated) {
+        store_some(to + tile * kLanes, activate(job.activation, totals[r][0]) * totals[r][1],
+                   weights.outputs / 2 - tile * kLanes);
         continue;
       }
       for (int t = 0; t < 2; t++) {
-        const int column = (2 * tile + t) * kLanes;
-        write_outputs(job.epilogue, totals[r][t], to + column, weights.outputs - column);
+        const int column = (2 * tile + t) * kLanes, count = weights.outputs - column;
+        F y = totals[r][t];
+        if (job.epilogue == Epilogue::kAdd) y = load_some(to + column, count) + y;
+        if (job.epilogue == Epilogue::kGate)
+          y = activate(job.activation, load_some(to + column, count)) * y;
+        store_some(to + column, y, count);
       }
     }
   }

@@ -19,15 +19,6 @@ void hadamard(float* x, int n, int block) {
       }
 }
 
-float inverse_rms(const float* x, int n, float eps) {
-  F squares{};
-  int i = 0;
-  for (; i + kLanes <= n; i += kLanes) squares = fused(load<F>(x + i), load<F>(x + i), squares);
-  float total = sum_of(squares);
-  for (; i < n; i++) total += x[i] * x[i];
-  return 1.0f / __builtin_sqrtf(total / float(n) + eps);
-}
-
 // The rows of a group are interleaved unit by unit, so that a kernel reads them as one stream.
 template <bool Wide>
 void quantize(const Run& run, const float* x, float factor, float limit, char* out, int row,
@@ -68,7 +59,7 @@ QSPEC_INLINE int group_start(const LinearJob& job, int group) {
 void prepare(const LinearJob& job, int row, float* x) {
   const Packed& weights = job.weights;
   const int n = weights.inputs;
-  const float* source = job.source + row * job.source_stride;
+  const float* source = job.source + (job.source_rows ? job.source_rows[row] : row) * job.source_stride;
   if (job.permutation)
     for (int i = 0; i < n; i++) x[i] = source[job.permutation[i]] * job.gain[i];
   else

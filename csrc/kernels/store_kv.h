@@ -24,10 +24,7 @@ void rotate(const StoreJob& job, float* __restrict x, const float* __restrict no
 
 // Saturates: an infinite value would spoil even the rows that give it no weight.
 QSPEC_INLINE H to_cache(const float* x, int count) {
-  F v{};
-  if (count >= kLanes) v = load<F>(x);
-  else for (int i = 0; i < count; i++) v[i] = x[i];
-  return narrow(greater(splat(-65504.0f), lesser(splat(65504.0f), v)));
+  return narrow(greater(splat(-65504.0f), lesser(splat(65504.0f), load_some(x, count))));
 }
 
 void store_kv(const StoreJob& job, float* qkv, int kv_head, const float* rotation,
@@ -36,13 +33,18 @@ void store_kv(const StoreJob& job, float* qkv, int kv_head, const float* rotatio
   const int group = heads.count / heads.kv_count, dim = heads.dim;
   for (int head = kv_head * group; head < (kv_head + 1) * group; head++)
     rotate(job, qkv + head * dim, job.query_norm, rotation);
-  float* key = qkv + (heads.count + kv_head) * dim;
+  if (job.queries_only) return;
+  float *key = qkv + (heads.count + kv_head) * dim, *value = key + heads.kv_count * dim;
   rotate(job, key, job.key_norm, rotation);
+  if (job.value_norm) {
+    const float factor = inverse_rms(value, dim, job.eps);
+    for (int i = 0; i < dim; i++) value[i] *= factor;
+  }
   uint16_t* keys = key_page(cache, page) + slot;
   uint16_t* values = value_page(cache, page) + slot * heads.padded_dim;
   for (int d = 0; d < heads.padded_dim; d += kLanes) {
     const H halves = to_cache(key + d, dim - d);
     for (int i = 0; i < kLanes; i++) keys[(d + i) * kPageTokens] = halves[i];
-    store(values + d, to_cache(key + heads.kv_count * dim + d, dim - d));
+    store(values + d, to_cache(value + d, dim - d));
   }
 }

@@ -1,10 +1,12 @@
 // Every kernel, compiled for the instruction set of the including file.
 #include "exp.h"
 #include "fetch.h"
+#include "rows.h"
 #include "prepare.h"
 #include "linear.h"
 #include "store_kv.h"
 #include "attention.h"
+#include "delta.h"
 #include "logits.h"
 
 // Reads memory as fast as this instruction set can: the yardstick for decoding.
@@ -18,5 +20,6 @@ float read(const char* data, size_t bytes) {
   return sum_of(to_float(seen));
 }
 
-constexpr Kernels kTable{kName, kLanes,  kTileRows,  prepare,      multiply, store_kv, attend,
-                         merge, top_two, next_above, exponentiate, race,     read};
+constexpr Kernels kTable{kName,   kLanes,     kTileRows,    prepare, multiply, store_kv,
+                         attend,  merge,      delta,        norm,    gate,     soft_cap,
+                         top_two, next_above, exponentiate, race,    read};

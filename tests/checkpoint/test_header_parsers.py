@@ -107,7 +107,7 @@ def test_any_gguf_metadata(path, changes):
     except ModelError:
         assert changes
     else:
-        assert np.isfinite([*program.frequencies, program.rotary_scale]).all()
+        assert all(np.isfinite([*r.frequencies, r.scale]).all() for r in program.ropes)
 
 
 SIZES = st.sampled_from([0, 1, 2, 4, 8, -1, 2**40, 2**63, 2**64, 1.0, None])

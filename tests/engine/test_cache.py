@@ -53,7 +53,11 @@ def test_nothing_that_a_draft_wrote_survives(smol, smol_off):
     backend = llm._engine.backend
     program, run, drafted = backend.program, backend.run, []
     # [slab, layer and head, keys or values, page, a page's halves]
-    pool = backend.model.cache().view(np.float16).reshape(-1, 90, 2, 16, 16 * program.head_dim)
+    pool = (
+        backend.model.cache()
+        .view(np.float16)
+        .reshape(-1, 90, 2, 16, 16 * program.caches[0].head_dim)
+    )
 
     def poisoning(segments, bits):
         while bits == 16 and drafted:

@@ -7,15 +7,23 @@ import pytest
 import tiny
 import torch
 import transformers
-from foreign_models import assert_drafts_change_nothing, edit_json, expected_logits, logits_of
+from foreign_models import (
+    assert_drafts_change_nothing,
+    edit_json,
+    edit_tensors,
+    expected_logits,
+    logits_of,
+)
 from hypothesis import given
 from hypothesis import strategies as st
-from support import answers, greedy, relative_error
+from support import all_logits, answers, greedy, relative_error
 
 from qspec_llm import LLM
 from qspec_llm.api.loading import load_model, open_model
 from qspec_llm.core.errors import ModelError
-from qspec_llm.models import build_program
+from qspec_llm.core.ops import StoreKV
+from qspec_llm.models import architectures, build_program
+from qspec_llm.quantize.pipeline import QuantizeOptions, builtin_text, quantize
 
 ORIGINAL = "original_max_position_embeddings"
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, ORIGINAL: 64}
@@ -23,6 +31,25 @@ YARN = {"factor": 4.0, ORIGINAL: 512}
 LONG = {
     "short_factor": np.linspace(1, 2, 12).tolist(),
     "long_factor": np.linspace(1.5, 30, 12).tolist(),
+}
+GRANITE = {
+    "embedding_multiplier": 12.0,
+    "attention_multiplier": 0.3,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 6.0,
+    "tie_word_embeddings": True,
+}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+GEMMA = {
+    "head_dim": 32,
+    "sliding_window": 21,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "final_logit_softcapping": 3.0,
+}
+GEMMA4_LARGE = GEMMA | {
+    "global_head_dim": 512,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
 }
 FAMILIES = {
     "llama": ("llama", {}),
@@ -39,6 +66,32 @@ FAMILIES = {
     ),
     "qwen3": ("qwen3", {"head_dim": 64, "tie_word_embeddings": True}),
     "phi3": ("phi3", {"sliding_window": 33, "hidden_size": 192, "num_attention_heads": 2}),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4}),
+    "smollm3-window": (
+        "smollm3",
+        {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 21},
+    ),
+    "granite": ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "granitemoe": ("granitemoe", GRANITE | {"num_local_experts": 6, "intermediate_size": 64}),
+    "qwen3_moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "head_dim": 64}),
+    "qwen3_moe-mixed": ("qwen3_moe", EXPERTS | {"mlp_only_layers": [0]}),
+    "qwen3_5": ("qwen3_5_text", tiny.QWEN3_5 | {"tie_word_embeddings": True}),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        tiny.QWEN3_5 | EXPERTS | {"shared_expert_intermediate_size": 96},
+    ),
+    "gemma3": (
+        "gemma3_text",
+        GEMMA | {"query_pre_attn_scalar": 20, "rope_scaling": {"rope_type": "linear", "factor": 8}},
+    ),
+    "gemma4-small": ("gemma4_text", tiny.GEMMA4_SMALL),
+    "gemma4-experts": (
+        "gemma4_text",
+        GEMMA4_LARGE
+        | {"hidden_size_per_layer_input": 0, "enable_moe_block": True}
+        | {"num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 64},
+    ),
+    "gemma4_unified": ("gemma4_unified_text", GEMMA4_LARGE),
     "phi4-mini": (
         "phi3",
         {
@@ -73,6 +126,36 @@ def test_quantized_family_stays_close_on_both_back_ends(family):
 @pytest.mark.slow
 def test_drafts_change_nothing(family):
     assert_drafts_change_nothing(family[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4-small", "gemma4-experts"])
+def test_compensated_rounding_beats_plain_rounding(tmp_path, name):
+    kind, config = FAMILIES[name]
+    model = tiny.save_model(tmp_path / "source", kind, **config)
+    text = builtin_text()
+    ids = tiny.tokenizer().encode(text)[:200]
+    with torch.no_grad():
+        expected = model(torch.tensor([ids])).logits[0].numpy()
+    errors = []
+    for gptq in (False, True):
+        options = QuantizeOptions(gptq=gptq, calibration=text, calibration_tokens=2048)
+        quantize(open_model(str(tmp_path / "source")), tmp_path / str(gptq), options)
+        backend = LLM(tmp_path / str(gptq), kv_cache_tokens=16)._engine.backend
+        errors.append(relative_error(all_logits(backend, ids), expected))
+    assert errors[1] < errors[0]
+
+
+def test_an_expert_that_no_token_chose_is_still_calibrated(tmp_path):
+    tiny.save_model(tmp_path / "source", "qwen3_moe", **EXPERTS)
+    at = "model.layers.0.mlp."
+    # Of equal scores the first win, so the last expert is never chosen.
+    edit_tensors(tmp_path / "source", lambda tensors: tensors[f"{at}gate.weight"].zero_())
+    source = open_model(str(tmp_path / "source"))
+    quantize(source, tmp_path / "out", QuantizeOptions(calibration_tokens=64))
+    pair = (load_model(str(tmp_path / "out")), source)
+    matrices = (m.weights.matrix(f"{at}experts.5.down_proj", (128, 64)).dequantize() for m in pair)
+    assert relative_error(*matrices) < 0.12
 
 
 SPELLINGS = {
@@ -126,9 +209,10 @@ def test_long_rope_keys_do_not_depend_on_chunking(tmp_path):
     assert answers(whole) == answers(chunked)
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3", "phi3"])
+@pytest.mark.parametrize("kind", sorted({kind for kind, _ in FAMILIES.values()}))
 def test_defaults_are_those_of_transformers(kind):
     given = {k: v for k, v in tiny.SHAPE.items() if k != "max_position_embeddings"}
+    given |= {"num_hidden_layers": 12, "vocab_size": 262144}
     full = json.loads(transformers.AutoConfig.for_model(kind, **given).to_json_string())
     assert build_program(given | {"model_type": kind}) == build_program(full)
 
@@ -162,7 +246,7 @@ def test_yarn_extends_the_context():
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"model_type": "mixtral"}, "'mixtral'.*llama, mistral, qwen2, qwen3, phi3"),
+        ({"model_type": "mixtral"}, "'mixtral'.*gemma4, .*llama, mistral, phi3, qwen2, qwen3"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
@@ -174,6 +258,13 @@ def test_yarn_extends_the_context():
         ({"rope_scaling": {"type": "longrope", **LONG}}, "short_factor.*16"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "full_attention"),
         ({"model_type": "mistral", "layer_types": ["linear_attention"] * 2}, "layer_types"),
+        ({"model_type": "gemma3", "attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ({"model_type": "gemma4", "use_bidirectional_attention": "all"}, "bidirectional"),
+        ({"model_type": "gemma4_unified", "per_layer_config": {"1": {"skip": ["mlp"]}}}, "skip"),
+        ({"model_type": "gemma4", "num_kv_shared_layers": 1}, "num_kv_shared_layers"),
+        ({"model_type": "qwen3_5", "attn_output_gate": False}, "attn_output_gate"),
+        ({"model_type": "granitemoe", "shared_intermediate_size": 64}, "shared_intermediate"),
+        ({"model_type": "granitemoe", "num_experts_per_tok": 9}, "9 of 8 experts"),
         ({"num_key_value_heads": 3}, "3 KV heads"),
     ],
 )
@@ -192,7 +283,7 @@ ROPE_FIELDS = [*LLAMA3, *LONG, "rope_theta", "beta_fast", "beta_slow", "attentio
 
 
 @given(
-    st.sampled_from(["llama", "mistral", "qwen2", "qwen3", "phi3"]),
+    st.sampled_from(list(architectures())),
     st.sampled_from(["linear", "llama3", "yarn", "longrope"]),
     st.dictionaries(st.sampled_from(FIELDS), VALUES, max_size=1),
     st.dictionaries(st.sampled_from([*ROPE_FIELDS, "partial_rotary_factor"]), VALUES, max_size=2),
@@ -203,5 +294,7 @@ def test_any_config_gives_a_program_or_a_clear_error(kind, scaling, fields, rope
         program = build_program(tiny.SHAPE | {"model_type": kind, "rope_scaling": rope} | fields)
     except ModelError:
         return
-    assert np.isfinite(np.float32([*program.frequencies, program.rotary_scale])).all()
-    assert 0 < 2 * len(program.frequencies) <= program.head_dim
+    for op in program.ops:
+        if isinstance(op, StoreKV) and op.rope:
+            assert np.isfinite(np.float32([*op.rope.frequencies, op.rope.scale])).all()
+            assert 0 < 2 * len(op.rope.frequencies) <= program.caches[op.cache].head_dim

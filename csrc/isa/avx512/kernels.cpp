@@ -12,12 +12,7 @@ constexpr char kName[] = "avx512";
 constexpr int kLanes = 16, kRegisters = 32, kTileRows = 12, kTurnPairs = 1, kTileQueries = 6;
 constexpr bool kEightStreams = true;
 #include "../../kernels/vectors.h"
-
-QSPEC_INLINE F fused(F a, F b, F c) { return _mm512_fmadd_ps(a, b, c); }
-QSPEC_INLINE F widen(H x) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(x)); }
-QSPEC_INLINE H narrow(F x) { return H(_mm512_maskz_cvtps_ph(0xffff, x, 0)); }
-QSPEC_INLINE F widen_bfloat(H x) { return F(U(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(x))) << 16); }
-QSPEC_INLINE bool any_above(F a, F b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
+#include "floats.h"
 
 // In assembly, because GCC surrounds the VNNI intrinsics with register copies.
 QSPEC_INLINE I add_word_products(I sum, I a, I b) {

@@ -34,7 +34,7 @@ from qspec_llm.checkpoint.reader import (
     read_description,
 )
 from qspec_llm.checkpoint.tokenizer_files import read_text_assets
-from qspec_llm.checkpoint.transformers_folder import read_folder, read_folder_config
+from qspec_llm.checkpoint.transformers_folder import indexed_files, read_folder, read_folder_config
 from qspec_llm.core.assets import ModelAssets
 from qspec_llm.core.errors import ModelError
 from qspec_llm.core.matrix import Run
@@ -79,7 +79,7 @@ def open_model(model: str, revision: str | None = None, lora: str | None = None)
     read_scheme(config)
     if adapter is not None:
         sources.fetch_adapter(lora or model, None if lora else revision)
-    wanted = hub.SMALL_FILES + hub.WEIGHT_FILES
+    wanted = hub.SMALL_FILES + (indexed_files(path) or hub.WEIGHT_FILES)
     folder = local_path(base) or hub.download(base, base_revision, wanted)
     if is_checkpoint(folder):
         return read_checkpoint(folder, model)
@@ -98,7 +98,8 @@ def locate(model: str, revision: str | None = None) -> Path:
 
 def random_model(model: str, revision: str | None = None) -> ModelAssets:
     config = read_config(model, revision)
-    weights = RandomWeights(build_program(config).vocab)
+    program = build_program(config)
+    weights = RandomWeights(program.vocab, program.delicate_matrices())
     return ModelAssets(model, config, weights, None, {"method": "random"})
 
 

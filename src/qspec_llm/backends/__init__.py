@@ -21,7 +21,8 @@ class Backend(Protocol):
     name: str
     weight_bytes: int
 
-    def allocate_cache(self, pages: int) -> None: ...
+    def allocate_cache(self, pages: int, window_pages: int = 0, states: int = 1) -> None:
+        """By default, the caches that have a window get as many pages as the others."""
 
     def run(self, segments: list[Segment], bits: int) -> PassResult:
         """One pass with `bits`-bit activations, then a choice for each output row."""
@@ -74,6 +75,18 @@ def open_backend(
             level = logging.INFO if isinstance(error, NoCardError) else logging.WARNING
             log.log(level, "Running on the CPU: %s", str(error))
     return CpuBackend(program, weights, threads)
+
+
+def open_head(main: Backend, weights: Weights) -> Backend | None:
+    """The model's own draft head, if it has one. It shares the model's tables and threads."""
+    program = main.program.head
+    if program is None:
+        return None
+    if not isinstance(main, CpuBackend):
+        return ReferenceBackend(program, weights)
+    head = CpuBackend(program, weights, main.threads, main.isa, lender=main)
+    head.model.share_threads(main.model)
+    return head
 
 
 def open_beside(

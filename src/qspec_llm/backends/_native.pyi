@@ -6,56 +6,95 @@ from numpy.typing import NDArray
 from qspec_llm.core.rows import Segment
 
 _Floats = NDArray[np.float32]
+_Integers = NDArray[np.int32]
 _Bytes = NDArray[np.uint8]
 
 def instruction_sets() -> list[str]: ...
 def read_bandwidth(isa: str, threads: int, size: int, /) -> float: ...
 
 class Model:
-    def __init__(
-        self,
-        isa: str,
-        threads: int,
-        vocab: int,
-        layers: int,
-        heads: int,
-        kv_heads: int,
-        head_dim: int,
-        widths: list[int],
-        frequencies: _Floats,
-        rotary_scale: float,
-        /,
-    ) -> None: ...
-    def add_weights(
+    def __init__(self, isa: str, threads: int, widths: list[int], eps: float, /) -> None: ...
+    def define_weights(
         self,
         runs: list[tuple[int, int, int, bool, _Bytes, _Bytes, _Bytes]],
         outputs: int,
         gated: bool,
+        whole: bool,
         /,
     ) -> int: ...
-    def add_embed(self, weights: int, target: int, /) -> None: ...
-    def add_linear(
+    def borrow_weights(self, other: Model, weights: int, /) -> int: ...
+    def define_linear(
         self,
         weights: int,
         source: int,
         target: int,
         column: int,
         epilogue: int,
-        eps: float,
+        activation: int,
+        normed: bool,
         hadamard: int,
-        permutation: NDArray[np.int32],
+        permutation: _Integers,
         gain: _Floats,
         bias: _Floats,
         /,
+    ) -> int: ...
+    def define_cache(self, kv_heads: int, dim: int, window: int, /) -> int: ...
+    def define_rope(self, frequencies: _Floats, scale: float, /) -> int: ...
+    def define_state(
+        self, key_heads: int, value_heads: int, key_dim: int, value_dim: int, taps: int, /
+    ) -> int: ...
+    def add_embed(self, weights: int, target: int, first_token: int, /) -> None: ...
+    def add_given(self, target: int, /) -> None: ...
+    def add_linear(self, linear: int, /) -> None: ...
+    def add_experts(
+        self,
+        scores: int,
+        target: int,
+        active: int,
+        among_chosen: bool,
+        epilogue: int,
+        scales: _Floats,
+        linears: _Integers,
+        /,
     ) -> None: ...
     def add_store_kv(
-        self, layer: int, source: int, query_norm: _Floats, key_norm: _Floats, eps: float, /
+        self,
+        cache: int,
+        source: int,
+        heads: int,
+        rope: int,
+        query_norm: _Floats,
+        key_norm: _Floats,
+        value_norm: bool,
+        queries_only: bool,
+        /,
     ) -> None: ...
-    def add_attend(self, layer: int, source: int, target: int, window: int, /) -> None: ...
-    def add_pick(self, buffers: list[int], /) -> None: ...
+    def add_attend(
+        self, cache: int, source: int, target: int, heads: int, divisor: float, first: int, /
+    ) -> None: ...
+    def add_delta_net(
+        self,
+        state: int,
+        source: int,
+        rates: int,
+        target: int,
+        taps: _Floats,
+        decay_rates: _Floats,
+        decay_biases: _Floats,
+        norm: _Floats,
+        /,
+    ) -> None: ...
+    def add_norm(self, source: int, target: int, epilogue: int, weight: _Floats, /) -> None: ...
+    def add_gate(self, source: int, target: int, activation: int, /) -> None: ...
+    def add_scale(self, target: int, factor: float, /) -> None: ...
+    def add_soft_cap(self, target: int, cap: float, /) -> None: ...
+    def add_gather(self, target: int, spans: _Integers, /) -> None: ...
+    def add_pick(self, buffers: _Integers, /) -> None: ...
+    def add_report(self, source: int, norm: _Floats, /) -> None: ...
     def share_threads(self, other: Model, /) -> None: ...
-    def allocate_cache(self, pages: int, /) -> None: ...
+    def allocate_cache(self, pages: int, window_pages: int, states: int, /) -> None: ...
     def weight_bytes(self) -> int: ...
     def cache(self) -> NDArray[np.uint16]: ...
+    def hidden(self) -> _Floats: ...
     def logits(self, segments: list[Segment], bits: int, /) -> _Floats: ...
     def run(self, segments: list[Segment], bits: int, /) -> tuple[list[Any], float]: ...

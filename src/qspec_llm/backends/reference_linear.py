@@ -3,6 +3,7 @@
 import numpy as np
 
 from qspec_llm.core.matrix import Floats, Matrix, Run, butterflies
+from qspec_llm.core.ops import Activation
 
 CODE_LIMITS = {4: 8, 8: 128, 16: 127 * 256}
 """Codes run from -limit to limit - 1. The widest also splits into two signed bytes."""
@@ -12,6 +13,16 @@ def inverse_rms(x: Floats, eps: float) -> Floats:
     squares = np.square(x, dtype=np.float64).mean(axis=-1, keepdims=True)
     factor: Floats = (1 / np.sqrt(squares + eps)).astype(np.float32)
     return factor
+
+
+def activate(activation: Activation, x: Floats) -> Floats:
+    """GELU's (1 + tanh(u)) / 2 is sigmoid(2u)."""
+    inner = x
+    if activation == Activation.GELU:
+        inner = 2 * (2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x)
+    factor = np.float32(1) if activation == Activation.SIGMOID else x
+    result: Floats = factor / (1 + np.exp(np.minimum(-inner, 80)))
+    return result
 
 
 def quantize_activations(x: Floats, bits: int, block: int) -> tuple[Floats, Floats]:

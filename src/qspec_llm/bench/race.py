@@ -3,16 +3,19 @@
 A noisy machine then slows every engine alike, and the ratios of their speeds hold steady.
 """
 
+import math
 import time
 from dataclasses import dataclass, field, replace
 
 from qspec_llm.backends import Backend
 from qspec_llm.core.errors import InputError, QSpecError
+from qspec_llm.core.ops import Embed, Experts, Linear
 from qspec_llm.core.params import SamplingParams
-from qspec_llm.core.program import Embed, Linear
 from qspec_llm.core.results import RequestOutput
 from qspec_llm.engine.costs import VERIFIER
 from qspec_llm.engine.loop import Engine
+
+USUAL_WEIGHT_BYTES = 4.25 / 8
 
 
 @dataclass
@@ -81,18 +84,22 @@ def _timed_step(engine: Engine, lap: Lap) -> None:
     lap.accepted += after.accepted - before.accepted
     lap.draft_seconds += [made.seconds for made in passes[:-1]]
     lap.verify_seconds.append(passes[-1].seconds)
+    backends = {VERIFIER: engine.backend, "model": engine.draft_backend}
     for made in passes:
-        backend = engine.backend if made.kind.model == VERIFIER else engine.draft_backend
-        assert backend is not None
-        cached = sum(segment.tokens_read for segment in made.segments)
-        lap.bytes_read += (
-            _weight_bytes_a_pass(backend) + cached * backend.program.kv_bytes_per_token
-        )
+        if backend := backends.get(made.kind.model):  # A draft head reads little.
+            cached = sum(backend.program.cache_bytes(s.tokens_read) for s in made.segments)
+            lap.bytes_read += weight_bytes_a_pass(backend, made.work.rows) + cached
 
 
-def _weight_bytes_a_pass(backend: Backend) -> int:
-    """All of them, less an embedding that is not also the head, which is taken to be 8-bit."""
-    program = backend.program
+def weight_bytes_a_pass(backend: Backend, rows: int) -> int:
+    """Less the 8-bit tables that are only looked up, and the experts that rows should miss."""
+    program, unread = backend.program, 0.0
     multiplied = {name for op in program.ops if isinstance(op, Linear) for name in op.weights}
-    tables = [op for op in program.ops if isinstance(op, Embed) and op.weights not in multiplied]
-    return backend.weight_bytes - sum(program.vocab * program.widths[t.target] for t in tables)
+    for op in program.ops:
+        if isinstance(op, Embed) and op.weights not in multiplied:
+            unread += math.prod(program.table_shape(op))
+        elif isinstance(op, Experts):
+            each = sum(sum(step.outputs) * program.widths[step.source] for step in op.experts[0])
+            missed = len(op.experts) * (1 - op.active / len(op.experts)) ** rows
+            unread += missed * each * USUAL_WEIGHT_BYTES
+    return backend.weight_bytes - round(unread)

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping
 
 from qspec_llm.checkpoint.packed import Scheme
-from qspec_llm.core.program import Buffer, Embed, Linear, Program
+from qspec_llm.core.ops import Buffer, Embed, Linear
+from qspec_llm.core.program import Program
 
 GGUF_BITS = {"Q4_0": 4.5, "Q4_1": 6, "Q4_K": 6, "Q5_0": 8.5, "Q8_0": 8.5}
 """For each weight, with its share of the scales and offsets."""
@@ -35,7 +36,14 @@ def _with_wide_ends(program: Program, bits: Callable[[int], float]) -> int:
     ends |= {
         o.weights[0] for o in program.ops if isinstance(o, Linear) and o.target == Buffer.LOGITS
     }
-    return _total(program, lambda name, n: _rounded(8, n) if name in ends else bits(n))
+    floats = program.delicate_matrices()
+
+    def bits_of(name: str, inputs: int) -> float:
+        if name in floats:
+            return 16
+        return _rounded(8, inputs) if name in ends else bits(inputs)
+
+    return _total(program, bits_of)
 
 
 def _total(program: Program, bits: Callable[[str, int], float]) -> int:

@@ -1,7 +1,7 @@
 """What the readers of other tools' files share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from qspec_llm.core import machine
 from qspec_llm.core.errors import ModelError
-from qspec_llm.core.matrix import Floats, Matrix, Run
+from qspec_llm.core.matrix import Floats, Matrix, Run, Weights
 from qspec_llm.core.program import Program
 
 Rounder = Callable[[NDArray[Any], int, int], Run]
@@ -30,6 +30,10 @@ class ForeignWeights(ABC):
     def vector(self, name: str, length: int) -> Floats: ...
 
     @abstractmethod
+    def float_rows(self, name: str, shape: tuple[int, int], rows: range) -> NDArray[Any]:
+        """Of a matrix that is not quantized."""
+
+    @abstractmethod
     def stored_type(self, name: str, shape: tuple[int, int]) -> str:
         """Checks a matrix against the headers, reading none of it, and names its type."""
 
@@ -39,6 +43,16 @@ class ForeignWeights(ABC):
         for name, length in program.vectors().items():
             finite(name, self.vector(name, length))
         return types
+
+
+def read_pieces(
+    weights: Weights, name: str, shape: tuple[int, int], pieces: Iterable[range]
+) -> Iterator[NDArray[Any]]:
+    """Rows of a table of floats. From a file, only they are read: a table can take gigabytes."""
+    if isinstance(weights, ForeignWeights):
+        return (weights.float_rows(name, shape, rows) for rows in pieces)
+    table = weights.matrix(name, shape)
+    return (table.take_rows(rows).dequantize() for rows in pieces)
 
 
 def finite(name: str, values: NDArray[Any]) -> NDArray[Any]:

@@ -187,6 +187,10 @@ class GgufWeights(ForeignWeights):
         run, order = in_pieces(shape, convert), self._row_order(stored, shape[0])
         return Matrix((run if order is None else run.take_rows(order),))
 
+    def float_rows(self, name: str, shape: tuple[int, int], rows: range) -> NDArray[Any]:
+        stored = _stored_name(f"{name}.weight")
+        return read_floats(stored, _tensor(self._file, stored, shape), rows)
+
     def vector(self, name: str, length: int) -> Floats:
         stored = _stored_name(name)
         if stored.endswith("attn_output.bias") and stored not in self._file.tensors:

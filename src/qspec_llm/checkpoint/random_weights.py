@@ -1,6 +1,7 @@
 """Weights in the default format with random values, for timing a model that is not at hand."""
 
 import zlib
+from collections.abc import Container
 
 import numpy as np
 
@@ -8,13 +9,17 @@ from qspec_llm.core.matrix import Floats, Matrix, Run
 
 
 class RandomWeights:
-    def __init__(self, vocab: int) -> None:
-        self._vocab = vocab
+    def __init__(self, vocab: int, floats: Container[str] = ()) -> None:
+        """`floats` names the matrices that are not quantized."""
+        self._vocab, self._floats = vocab, floats
 
     def matrix(self, name: str, shape: tuple[int, int]) -> Matrix:
         outputs, inputs = shape
         random = np.random.default_rng(zlib.crc32(name.encode()))
-        bits, group = 8 if outputs == self._vocab else 4, 32 if inputs % 64 else 64
+        if name in self._floats:
+            return Matrix((Run(16, random.normal(0, inputs**-0.5, shape).astype(np.float16)),))
+        is_table = outputs == self._vocab or "embed_tokens" in name
+        bits, group = 8 if is_table else 4, 32 if inputs % 64 else 64
         words = random.integers(2**64, size=(outputs, inputs * bits // 64), dtype=np.uint64)
         # Both signs, as in real scales, so that the codes' lopsided range averages out.
         size = 3 / 2**bits / inputs**0.5

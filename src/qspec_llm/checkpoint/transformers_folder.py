@@ -1,10 +1,12 @@
 """Reads a model folder as transformers saves it."""
 
+import glob
 import logging
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from qspec_llm.checkpoint.adapter import MergedTensors, adapted_text
 from qspec_llm.checkpoint.adapter_config import AdapterConfig
@@ -12,9 +14,10 @@ from qspec_llm.checkpoint.files import file_in, read_json
 from qspec_llm.checkpoint.foreign import ForeignWeights, Rounder, in_pieces, to_eight_bits
 from qspec_llm.checkpoint.packed import PackedMatrix, Scheme, read_scheme
 from qspec_llm.checkpoint.pooling_files import with_pooling
+from qspec_llm.checkpoint.tensor_names import canonical, is_for_text
 from qspec_llm.checkpoint.tensors import FLOATS, TensorFiles
 from qspec_llm.checkpoint.tokenizer_files import read_text_assets
-from qspec_llm.core.assets import ModelAssets
+from qspec_llm.core.assets import ModelAssets, text_config
 from qspec_llm.core.errors import ModelError
 from qspec_llm.core.matrix import Floats, Matrix, Run
 from qspec_llm.core.pooling import POOLING
@@ -23,6 +26,7 @@ from qspec_llm.core.program import Program
 log = logging.getLogger(__name__)
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 ADAPTER_TENSORS = (".lora_", ".base_layer.", ".ia3_", ".modules_to_save.")
 MERGE = "it must be saved apart, as peft's save_pretrained does, or merged with merge_and_unload"
@@ -51,6 +55,9 @@ class FloatWeights(ForeignWeights):
 
     def matrix(self, name: str, shape: tuple[int, int]) -> Matrix:
         return Matrix((Run(16, self.tensors.read(f"{name}.weight", shape)),))
+
+    def float_rows(self, name: str, shape: tuple[int, int], rows: range) -> NDArray[Any]:
+        return self.tensors.read(f"{name}.weight", shape, rows)
 
     def vector(self, name: str, length: int) -> Floats:
         self.tensors.typed(name, (length,), *FLOATS)
@@ -127,6 +134,10 @@ def read_folder(
     text = read_text_assets(folder, config)
     if adapter is not None:
         text = adapted_text(text, adapter, config)
+    if config.get("mtp_num_hidden_layers") and not any(
+        n.startswith("mtp.") for n in tensors.entries
+    ):
+        config["mtp_num_hidden_layers"] = 0  # transformers drops the head when it saves a model.
     if scheme is None:
         return ModelAssets(name, config, FloatWeights(tensors), text, None)
     if rounder is None:
@@ -137,7 +148,7 @@ def read_folder(
 
 def read_folder_config(folder: Path) -> dict[str, Any]:
     """config.json, with the settings that early AutoGPTQ and AutoAWQ kept beside it."""
-    config = read_json(folder / "config.json")
+    config = text_config(read_json(folder / "config.json"))
     for file, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
         if not config.get("quantization_config") and (folder / file).exists():
             config["quantization_config"] = {"quant_method": method} | read_json(folder / file)
@@ -148,20 +159,39 @@ def read_folder_config(folder: Path) -> dict[str, Any]:
 
 def open_tensors(folder: Path, named: object = None) -> TensorFiles:
     """`named` is the file or index that the config chooses over the usual ones."""
-    whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    tensors = TensorFiles(_weight_files(folder, named))
+    tensors.entries = canonical(tensors.entries)
+    return tensors
+
+
+def indexed_files(folder: Path) -> tuple[str, ...]:
+    """Patterns for the weights that are worth fetching. Empty if the folder has no index."""
+    if not (folder / INDEX).exists():
+        return ()
+    names = [path.name for path in _text_shards(folder, folder / INDEX)]
+    return (WHOLE, *(glob.escape(name) for name in names if name.endswith(".safetensors")))
+
+
+def _text_shards(folder: Path, index: Path) -> list[Path]:
+    """The files that an index names, less those that hold only parts for images or sound."""
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not any(map(is_for_text, shards)):
+        raise ModelError(f"{index} has no weight_map")
+    return sorted({file_in(folder, shard) for name, shard in shards.items() if is_for_text(name)})
+
+
+def _weight_files(folder: Path, named: object) -> list[Path]:
+    whole, index = folder / WHOLE, folder / INDEX
     if named is not None:
         index = file_in(folder, named)
         if index.suffix != ".json" or not index.exists():
-            return TensorFiles([index])
+            return [index]
     elif whole.exists():
-        return TensorFiles([whole])
+        return [whole]
     if index.exists():
-        shards = read_json(index).get("weight_map")
-        if not isinstance(shards, dict) or not shards:
-            raise ModelError(f"{index} has no weight_map")
-        return TensorFiles(sorted({file_in(folder, shard) for shard in shards.values()}))
+        return _text_shards(folder, index)
     if len(older := list(folder.glob("gptq_model*.safetensors"))) == 1:
-        return TensorFiles(older)
+        return older
     pickle = min((path.name for path in folder.iterdir() if path.suffix in PICKLES), default=None)
     raise ModelError(
         f"{whole} is missing, and so is {index.name}; QSpec reads weights only from safetensors"

@@ -76,7 +76,7 @@ def _model(model: str, revision: str | None, lora: str | None) -> tuple[Program,
         "max_model_len": program.max_positions,
         **_format(path, config, program),
         "kv_bytes_per_token": program.kv_bytes_per_token,
-        "kv_bytes_at_max_model_len": program.kv_bytes_per_token * program.max_positions,
+        "kv_bytes_at_max_model_len": program.cache_bytes(program.max_positions),
     }
 
 
@@ -94,7 +94,7 @@ def _format(path: Path, config: Mapping[str, Any], program: Program) -> dict[str
             return facts | {"weight_bytes": size}
         return facts | {"weight_bytes": footprint.default_bytes(program)}  # Still on the hub.
     if is_gguf(path):
-        types = GgufWeights(open_gguf(path), program.head_dim, None).check(program)
+        types = GgufWeights(open_gguf(path), config["head_dim"], None).check(program)
         if not set(types.values()) <= set(FLOATS):
             return {
                 "method": "gguf",
@@ -112,7 +112,7 @@ def _format(path: Path, config: Mapping[str, Any], program: Program) -> dict[str
 
 
 def _memory(program: Program, weights: int, batch: int, context: int) -> dict[str, Any]:
-    cache = batch * pages_for(context) * PAGE_TOKENS * program.kv_bytes_per_token
+    cache = batch * program.cache_bytes(pages_for(context) * PAGE_TOKENS)
     return {
         "batch": batch,
         "context": context,

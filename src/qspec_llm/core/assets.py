@@ -30,3 +30,11 @@ class ModelAssets:
     text: TextAssets | None
     quantization: Mapping[str, Any] | None
     """How the weights were made; None when they are not quantized."""
+
+
+def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The text model's fields. Where a multimodal model wraps it, the outer fields win."""
+    inner = config.get("text_config")
+    if not isinstance(inner, dict):
+        return dict(config)
+    return inner | {k: v for k, v in config.items() if v is not None and k != "text_config"}

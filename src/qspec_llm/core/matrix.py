@@ -13,6 +13,14 @@ Floats = NDArray[np.float32]
 UNIT = 32
 """Every width and group size is a multiple of this."""
 FLOAT_TYPES = ("float16", "bfloat16", "float32")
+PART_WEIGHTS = 1 << 27
+"""The most in one part of a table that is too large to be held twice."""
+
+
+def table_parts(name: str, shape: tuple[int, int]) -> dict[str, range]:
+    """The name and the rows of each part."""
+    rows, step = range(shape[0]), max(PART_WEIGHTS // shape[1], 1)
+    return {f"{name}.{i}": rows[first : first + step] for i, first in enumerate(rows[::step])}
 
 
 def bfloat16() -> np.dtype[Any]:

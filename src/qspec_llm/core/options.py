@@ -15,7 +15,7 @@ DEVICES = ("auto", "cpu", "cuda", "reference")
 PRECISIONS = {"w4a16": 16, "w4a8": 8, "w4a4": 4}
 GENERATION_CONFIGS = ("auto", "vllm")
 MAX_SPEC_TOKENS = 32
-DRAFTS = ("a4", "a8", "sparse", "lookup", "model")
+DRAFTS = ("a4", "a8", "sparse", "lookup", "model", "mtp")
 
 
 @dataclass(frozen=True)

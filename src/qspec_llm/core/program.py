@@ -1,90 +1,77 @@
-"""A model as a flat list of ops. `backends/reference.py` defines what each one means."""
+"""A model as a flat list of ops, with the buffers, caches and states that they use."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from enum import IntEnum
+from typing import NamedTuple
+
+from qspec_llm.core.matrix import Floats, Weights
+from qspec_llm.core.ops import (
+    Buffer,
+    DeltaNet,
+    Embed,
+    Experts,
+    Linear,
+    Norm,
+    Op,
+    Report,
+    Rope,
+    Scale,
+    StoreKV,
+)
+from qspec_llm.core.rows import UNSETTLED_ROWS
+
+HALF_BYTES, FLOAT_BYTES = 2, 4
 
 
-class Buffer(IntEnum):
-    """Rows of floats that ops hand to one another."""
+class Cache(NamedTuple):
+    """The keys and values of one layer, which later layers may read too."""
 
-    HIDDEN = 0
-    QKV = 1
-    ATTENDED = 2
-    INNER = 3
-    LOGITS = 4
-
-
-class Epilogue(IntEnum):
-    STORE = 0
-    ADD = 1
-    SWIGLU = 2
-    """Stores silu(first half of the outputs) * second half."""
-
-
-@dataclass(frozen=True)
-class Embed:
-    weights: str
-    target: Buffer
-
-
-@dataclass(frozen=True)
-class Linear:
-    """Matrices that read the same input, with their outputs side by side."""
-
-    weights: tuple[str, ...]
-    outputs: tuple[int, ...]
-    source: Buffer
-    target: Buffer
-    norm: str | None = None
-    """The weight of an RMS norm that is applied first."""
-    epilogue: Epilogue = Epilogue.STORE
-    biases: tuple[str, ...] = ()
-    """One for each matrix, or none."""
-
-
-@dataclass(frozen=True)
-class StoreKV:
-    """Rotates queries and keys in place, then writes keys and values to the cache."""
-
-    layer: int
-    source: Buffer
-    query_norm: str | None = None
-    key_norm: str | None = None
-
-
-@dataclass(frozen=True)
-class Attend:
-    layer: int
-    source: Buffer
-    target: Buffer
+    kv_heads: int
+    head_dim: int
     window: int = 0
     """A row sees this many positions, its own included; 0 for all."""
 
-
-@dataclass(frozen=True)
-class PickRows:
-    """Keeps only the rows that need logits."""
-
-    buffers: tuple[Buffer, ...]
+    @property
+    def token_bytes(self) -> int:
+        return 2 * HALF_BYTES * self.kv_heads * self.head_dim
 
 
-Op = Embed | Linear | StoreKV | Attend | PickRows
+class State(NamedTuple):
+    """What one recurrent layer holds for a sequence, however long that is."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+
+    @property
+    def channels(self) -> int:
+        """Of queries, keys and values."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def bytes(self) -> int:
+        """With the inputs of the rows that are not yet settled."""
+        head = self.key_dim * self.value_dim + UNSETTLED_ROWS * (self.key_dim + self.value_dim)
+        inputs = (UNSETTLED_ROWS + self.taps) * self.channels
+        return FLOAT_BYTES * (self.value_heads * head + inputs)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Program:
     ops: tuple[Op, ...]
     widths: tuple[int, ...]
-    """Indexed by `Buffer`."""
+    """Of each buffer."""
     layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
+    caches: tuple[Cache, ...]
+    states: tuple[State, ...] = ()
     eps: float
-    frequencies: tuple[float, ...]
-    """Radians a position, for each rotated pair of a head."""
-    rotary_scale: float
+    norm_offset: float = 0.0
+    """Is added to the stored weight of every norm but a delta net's own."""
     max_positions: int
+    head: "Program | None" = None
+    """The draft head that came with the model. It reads the rows that `Report` gives."""
 
     @property
     def vocab(self) -> int:
@@ -92,27 +79,85 @@ class Program:
 
     @property
     def kv_bytes_per_token(self) -> int:
-        return 2 * 2 * self.layers * self.kv_heads * self.head_dim
+        return sum(cache.token_bytes for cache in self.caches)
 
-    def matrices(self) -> dict[str, tuple[int, int]]:
-        """The outputs and inputs of every matrix, by name."""
-        shapes = {}
-        for op in self.ops:
-            if isinstance(op, Embed):
-                shapes[op.weights] = (self.vocab, self.widths[op.target])
-            elif isinstance(op, Linear):
-                for name, outputs in zip(op.weights, op.outputs, strict=True):
-                    shapes[name] = (outputs, self.widths[op.source])
-        return shapes
+    @property
+    def window_bytes_per_token(self) -> int:
+        """The part of `kv_bytes_per_token` that is needed only inside `window`."""
+        return sum(cache.token_bytes for cache in self.caches if cache.window)
 
-    def vectors(self) -> dict[str, int]:
-        """The length of every norm weight and bias, by name."""
-        lengths: dict[str, int] = {}
+    @property
+    def window(self) -> int:
+        """The widest, or 0 if no cache has one."""
+        return max((cache.window for cache in self.caches), default=0)
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(state.bytes for state in self.states)
+
+    @property
+    def page_lists(self) -> tuple[int, int]:
+        """The leading shape of a `PageTable`. Some caches may have fewer heads."""
+        return len(self.caches), max((cache.kv_heads for cache in self.caches), default=1)
+
+    @property
+    def ropes(self) -> list[Rope]:
+        stores = (op for op in self.ops if isinstance(op, StoreKV))
+        return list(dict.fromkeys(op.rope for op in stores if op.rope))
+
+    def cache_bytes(self, tokens: int) -> int:
+        """What a sequence of this length holds, and what a pass reads for it."""
+        held = (c.token_bytes * min(tokens, c.window or tokens) for c in self.caches)
+        return sum(held) + self.state_bytes
+
+    def norm_weight(self, weights: Weights, name: str, length: int) -> Floats:
+        return weights.vector(name, length) + self.norm_offset
+
+    def linears(self) -> Iterator[Linear]:
+        """Those inside experts too."""
         for op in self.ops:
             if isinstance(op, Linear):
-                lengths.update(zip(op.biases, op.outputs, strict=False))
-                if op.norm:
+                yield op
+            elif isinstance(op, Experts):
+                yield from (linear for pair in op.experts for linear in pair)
+
+    def delicate_matrices(self) -> set[str]:
+        own = {name for op in self.linears() if op.delicate for name in op.weights}
+        return own | (self.head.delicate_matrices() if self.head else set())
+
+    def table_shape(self, op: Embed) -> tuple[int, int]:
+        return len(op.tokens or range(self.vocab)), self.widths[op.target]
+
+    def matrices(self) -> dict[str, tuple[int, int]]:
+        """The outputs and inputs of every matrix, the head's included, by name."""
+        shapes = {op.weights: self.table_shape(op) for op in self.ops if isinstance(op, Embed)}
+        for op in self.linears():
+            for name, outputs in zip(op.weights, op.outputs, strict=True):
+                shapes[name] = (outputs, self.widths[op.source])
+        return shapes | (self.head.matrices() if self.head else {})
+
+    def vectors(self) -> dict[str, int]:
+        """The length of every norm weight, bias and the like, the head's included, by name."""
+        lengths: dict[str | None, int] = {}
+        for linear in self.linears():
+            lengths.update(zip(linear.biases, linear.outputs, strict=False))
+            lengths[linear.norm] = self.widths[linear.source]
+        for op in self.ops:
+            match op:
+                case StoreKV():
+                    lengths[op.query_norm] = lengths[op.key_norm] = self.caches[op.cache].head_dim
+                case Norm():
+                    lengths[op.weight] = op.group or self.widths[op.source]
+                case Report():
                     lengths[op.norm] = self.widths[op.source]
-            elif isinstance(op, StoreKV):
-                lengths.update((n, self.head_dim) for n in (op.query_norm, op.key_norm) if n)
-        return lengths
+                case Scale(factor=str(name)):
+                    lengths[name] = 1
+                case Experts():
+                    lengths[op.scales] = len(op.experts)
+                case DeltaNet():
+                    state = self.states[op.state]
+                    lengths[op.taps] = state.channels * state.taps
+                    lengths[op.log_decay] = lengths[op.decay_bias] = state.value_heads
+                    lengths[op.norm] = state.value_dim
+        own = {name: length for name, length in lengths.items() if name}
+        return own | (self.head.vectors() if self.head else {})

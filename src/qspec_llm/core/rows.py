@@ -13,6 +13,12 @@ SCORED_ROWS = 8
 MASK_BITS = 32
 """Tokens to a word of a mask."""
 NO_ID_LIMIT = 2**31 - 1
+UNSETTLED_ROWS = 16
+"""How far a pass may run beyond the positions that a recurrent state has taken in for good."""
+FREED = -1
+"""In place of a page that a window has left behind."""
+SHORTLIST_BLOCK = 32
+"""Token ids that a shortlist names together."""
 
 
 def pages_for(tokens: int) -> int:
@@ -49,7 +55,7 @@ GREEDY = Sampling()
 
 
 class PageTable(Protocol):
-    """[layers, KV heads, n]: an array, or what a back end hands out in its place."""
+    """[caches, KV heads, n]: an array, or what a back end hands out in its place."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -81,6 +87,29 @@ class Segment:
     """Attention reads every page from this one on. Pages count from the sequence's start."""
     scores: PageTable | None = None
     """Filled with the attention that each page got."""
+    window_pages: Sequence[int] = ()
+    """For the caches that have a window. By default they have the same pages as the others."""
+    state: int = 0
+    """The slot of the recurrent layers' state. No two segments of a pass have the same."""
+    settled: int = -1
+    """The state takes in the positions before this one for good; by default, all.
+
+    It keeps the inputs of later rows, so that the next pass may start at any of them.
+    """
+    restore: int = -1
+    """A slot that holds the state at `start`, to be copied first."""
+    saves: Sequence[tuple[int, int]] = ()
+    """Ascending positions from `start` to `settled`, each with a slot to copy the state into."""
+    hidden: bool = False
+    """Asks for every row as it is after the final norm."""
+    given: NDArray[np.float32] | None = None
+    """[rows, width], for a draft head."""
+    shortlist: NDArray[np.int32] | None = None
+    """The blocks of ids that need logits. Others may get minus infinity, so it is for drafts."""
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
 
     @property
     def listed(self) -> int:
@@ -107,6 +136,8 @@ class PassResult(NamedTuple):
     """One for each output row, in order."""
     seconds: float
     attention_seconds: float
+    hidden: Sequence[NDArray[np.float32]] = ()
+    """[rows, width] for each segment that asked."""
 
     def split(self, segments: list[Segment]) -> list[list[Choice]]:
         """The choices of each of the pass's segments."""

@@ -47,6 +47,8 @@ class Drafter:
             source.prepare(round, sequence, segment)
 
     def learn(self, round: Round) -> None:
+        for source in self.sources:
+            source.observe(round)
         if not round.drafts:
             return
         start = time.perf_counter()
@@ -86,7 +88,7 @@ class Drafter:
             if not drafts:
                 return
             for draft, count in zip(
-                drafts, self.planner.worth_carrying(offer, drafts), strict=True
+                drafts, self.planner.worth_carrying(round, offer, drafts), strict=True
             ):
                 draft.carried = count
             lengths = [len(draft.tokens) for draft in drafts]

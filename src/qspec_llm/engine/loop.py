@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
-from qspec_llm.backends import Backend, open_backend, open_beside
+from qspec_llm.backends import Backend, open_backend, open_beside, open_head
 from qspec_llm.core import checks
 from qspec_llm.core.assets import ModelAssets
 from qspec_llm.core.errors import InputError
@@ -16,7 +16,7 @@ from qspec_llm.core.options import PRECISIONS, EngineOptions
 from qspec_llm.core.params import SamplingParams
 from qspec_llm.core.results import Piece, RequestOutput, Source, Stats
 from qspec_llm.core.rows import PAGE_TOKENS, Choice, Constraint
-from qspec_llm.engine.cache_size import size_cache
+from qspec_llm.engine.cache_size import CacheSize, size_cache
 from qspec_llm.engine.drafter import Drafter
 from qspec_llm.engine.drafts import open_sources
 from qspec_llm.engine.generation import Generation
@@ -24,6 +24,9 @@ from qspec_llm.engine.pages import PagePool
 from qspec_llm.engine.round import Draft, Pass, Round, Verdict
 from qspec_llm.engine.scheduler import Scheduler
 from qspec_llm.engine.sequence import Sequence
+from qspec_llm.engine.side_pool import SidePool
+from qspec_llm.engine.states import StateSlots
+from qspec_llm.engine.windows import WindowPages
 from qspec_llm.models import build_program
 from qspec_llm.text.tokenizer import Tokenizer
 from qspec_llm.text.vocabulary import check_same_tokens
@@ -48,26 +51,43 @@ class Engine:
         options: EngineOptions,
         tokenizer: Tokenizer | None = None,
         draft_backend: Backend | None = None,
-        pool: PagePool | None = None,
+        head: Backend | None = None,
+        twin: Self | None = None,
     ) -> None:
         self.backend, self.options, self.tokenizer = backend, options, tokenizer
-        self.draft_backend = draft_backend
+        self.draft_backend, self.head = draft_backend, head
+        if head is None and "mtp" in options.draft_spec.parts:
+            raise InputError(
+                f"draft {options.draft} needs a model that comes with a draft head, as Qwen3.5 "
+                "does; this one has no mtp tensors"
+            )
         self.bits = PRECISIONS[options.precision]
         self.max_model_len = options.max_model_len or backend.program.max_positions
-        if pool is None:
-            self.max_model_len, pages = size_cache(backend, draft_backend, options)
-            backend.allocate_cache(pages)
-            if draft_backend is not None:
-                draft_backend.allocate_cache(pages)
-            pool = PagePool(pages)
-        self.kv_cache_tokens = pool.size * PAGE_TOKENS
-        self.scheduler = Scheduler(
+        if twin is None:
+            drafters = [other for other in (draft_backend, head) if other is not None]
+            self.cache_size: CacheSize = size_cache(backend, drafters, options)
+            pool, sides = _allocate(backend, drafters, self.cache_size, options)
+        else:
+            self.cache_size, pool, sides = (
+                twin.cache_size,
+                twin.scheduler.pool,
+                twin.scheduler.sides,
+            )
+        if options.kv_cache_tokens is None:
+            self.max_model_len = min(self.max_model_len, self.cache_size.longest)
+        # Where every cache has a window, the ordinary pages hold nothing.
+        program = backend.program
+        only_windows = sides and program.window_bytes_per_token == program.kv_bytes_per_token
+        self._pool = sides[0].pool if only_windows else pool
+        self.kv_cache_tokens = self._pool.size * PAGE_TOKENS
+        self.scheduler: Scheduler = Scheduler(
             pool,
             options.max_num_seqs,
             options.max_num_batched_tokens,
             options.enable_prefix_caching,
+            sides,
         )
-        self.drafter = Drafter(options, open_sources(options, backend, draft_backend))
+        self.drafter = Drafter(options, open_sources(options, backend, draft_backend, head))
         self.last_passes: list[Pass] = []
         """Of the latest round, for benchmarks."""
         self._generations: dict[Sequence, Generation] = {}
@@ -89,7 +109,8 @@ class Engine:
             small = open_beside(
                 backend, build_program(draft_model.config), draft_model.weights, options
             )
-        return cls(backend, options, tokenizer, small)
+        head = open_head(backend, model.weights) if options.draft_spec.allows("mtp") else None
+        return cls(backend, options, tokenizer, small, head)
 
     def twin(self, **changes: Any) -> Self:
         """An engine with other drafting options, over the same weights and cache pages.
@@ -100,7 +121,7 @@ class Engine:
         if options.precision != self.options.precision:
             raise InputError("engines that share a cache must have the same precision")
         small = self.draft_backend if options.draft_model else None
-        return type(self)(self.backend, options, self.tokenizer, small, self.scheduler.pool)
+        return type(self)(self.backend, options, self.tokenizer, small, self.head, self)
 
     @property
     def busy(self) -> bool:
@@ -117,13 +138,13 @@ class Engine:
                 f"max_model_len ({self.max_model_len})"
             )
         # The last token of an answer is never written to the cache.
-        fitting = self.kv_cache_tokens + 1
+        fitting = self.cache_size.longest + 1
         wanted = max(fitting - length, 1) if params.max_tokens is None else params.max_tokens
         max_length = min(length + wanted, self.max_model_len)
         if max(max_length, length + 1) > fitting:
             raise InputError(
                 f"the request needs {max_length} tokens ({length} in the prompt), but the KV cache "
-                f"holds {self.kv_cache_tokens}; lower max_tokens or raise kv_cache_tokens"
+                f"holds {fitting - 1}; lower max_tokens or raise kv_cache_tokens"
             )
         for name, ids in (
             ("a prompt token id", prompt),
@@ -192,7 +213,7 @@ class Engine:
             self._totals,
             preemptions=scheduler.preemptions,
             cached_tokens=scheduler.cached_tokens,
-            kv_tokens_in_use=scheduler.pool.in_use * PAGE_TOKENS,
+            kv_tokens_in_use=self._pool.in_use * PAGE_TOKENS,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
         )
@@ -224,6 +245,7 @@ class Engine:
         for sequence, count in round.counts.items():
             draft, params = round.drafts.get(sequence), self._generations[sequence].params
             segments.append(segment := sequence.segment(count, draft.tokens if draft else []))
+            segment.settled, segment.saves = sequence.verified + count, sequence.saves
             if params.logprobs is not None:
                 segment.logprobs = params.logprobs
             if params.prompt_logprobs is not None:
@@ -233,16 +255,20 @@ class Engine:
         for read in round.unread:
             read()
         round.record(self.drafter.planner.verifier, segments, result)
+        reported = iter(result.hidden)
         for segment, sequence, choices in zip(
             segments, round.counts, result.split(segments), strict=True
         ):
-            scored = len(segment.targets)
-            round.verdicts[sequence] = Verdict(choices[:scored], choices[scored:])
+            scored, hidden = len(segment.targets), next(reported) if segment.hidden else None
+            verdict = Verdict(choices[:scored], choices[scored:], segment.start, hidden)
+            round.verdicts[sequence] = verdict
 
     def _commit(self, round: Round) -> dict[Sequence, Piece]:
         pieces = {}
         for sequence, count in round.counts.items():
-            scores, choices = round.verdicts[sequence]
+            scores, choices, start, hidden = round.verdicts[sequence]
+            if hidden is not None:
+                self._generations[sequence].take_hidden(start, hidden)
             if scores:
                 self._generations[sequence].score_prompt(scores)
             if count < sequence.pending:
@@ -280,3 +306,17 @@ class Engine:
         del self._generations[sequence]
         self.scheduler.remove(sequence)
         self.drafter.forget(sequence)
+
+
+def _allocate(
+    main: Backend, drafters: list[Backend], size: CacheSize, options: EngineOptions
+) -> tuple[PagePool, tuple[SidePool, ...]]:
+    main.allocate_cache(size.pages, size.window_pages, size.states or 1)
+    for drafter in drafters:
+        drafter.allocate_cache(size.pages, states=size.states or 1)
+    sides: list[SidePool] = []
+    if size.window_pages:
+        sides.append(WindowPages(size.window_pages, size.window, options.max_num_batched_tokens))
+    if size.states:
+        sides.append(StateSlots(size.states, options.enable_prefix_caching))
+    return PagePool(size.pages), tuple(sides)

@@ -11,8 +11,8 @@ def page_key(parent: bytes, tokens: list[int]) -> bytes:
 
 
 class PagePool:
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, size: int, most_idle: int | None = None) -> None:
+        self.size, self._most_idle = size, most_idle or size
         self._users: dict[int, int] = {}
         self._free: list[int] = []
         self._untouched = 0
@@ -36,10 +36,24 @@ class PagePool:
             page = self._untouched
             self._untouched += 1
         else:
-            page, _ = self._idle.popitem(last=False)
-            del self._by_key[self._keys.pop(page)]
+            self.withdraw(self._keys[next(iter(self._idle))])
+            page = self._free.pop()
         self._users[page] = 1
         return page
+
+    def extend(self, pages: list[int], length: int) -> bool:
+        """Takes pages until the list has `length`, or none if there are too few."""
+        missing = length - len(pages)
+        if missing > self.available:
+            return False
+        for _ in range(missing):
+            pages.append(self.take())
+        return True
+
+    def shorten(self, pages: list[int], length: int) -> None:
+        if len(pages) > length:
+            self.release(pages[length:])
+            del pages[length:]
 
     def release(self, pages: list[int]) -> None:
         # Last page first, so that a prefix is evicted from its end.
@@ -52,6 +66,17 @@ class PagePool:
                 self._idle[page] = None
             else:
                 self._free.append(page)
+        while len(self._idle) > self._most_idle:
+            self.withdraw(self._keys[next(iter(self._idle))])
+
+    def withdraw(self, key: bytes) -> None:
+        """Takes a page out of the prefix cache, if it is there."""
+        if (page := self._by_key.pop(key, None)) is None:
+            return
+        del self._keys[page]
+        if page in self._idle:
+            del self._idle[page]
+            self._free.append(page)
 
     def forget_prefixes(self) -> None:
         self._free += sorted(self._idle, reverse=True)

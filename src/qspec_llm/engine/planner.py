@@ -64,7 +64,7 @@ class Planner:
         self.reason: str | None = None
         self.choices: Counter[str] = Counter()
         """Rounds, by what they drafted with."""
-        self._auto = options.draft_spec.auto
+        self._auto, self._fixed = options.draft_spec.auto, options.fixes_draft_length
         self._account = Account()
         self._plan: Plan | None = None
         self._plan_age, self._plan_batch = 0, 0
@@ -113,6 +113,10 @@ class Planner:
         assert self._plan is not None
         offer, stride = candidate.offer, 1 + self._guessed
         able = self._worth_catching_up(candidate, self._plan.speedup)
+        if any(draft.tokens for draft in able):
+            # Where the verifier would not take the tokens so far, more are of no use.
+            counts = self.worth_verifying(round, able)
+            able = [d for d, count in zip(able, counts, strict=True) if count == len(d.tokens)]
         price = self._row_price(list(round.drafts.values()), len(able))
         gains = {}
         for draft in able:
@@ -131,11 +135,17 @@ class Planner:
                 best, best_count = total - self._rate * cost, count
         return able[:best_count]
 
-    def worth_carrying(self, offer: Offer, drafts: list[Draft]) -> list[int]:
+    def worth_carrying(self, round: Round, offer: Offer, drafts: list[Draft]) -> list[int]:
         """How many of each one's guesses a draft pass should take as rows."""
         contexts = [offer.reads(draft.context) for draft in drafts]
+        if not any(draft.guesses.tokens for draft in drafts):
+            return [0] * len(drafts)
+        worth = 1.0
+        if not self._fixed:  # A right guess must still pay for its row in the verify pass.
+            worth -= self._row_price(list(round.drafts.values()), len(drafts))
         # The last row's choice needs room too.
-        chances = [d.guesses.chances[: d.room - len(d.tokens) - 1] for d in drafts]
+        guessed = [d.guesses.chances[: d.room - len(d.tokens) - 1] for d in drafts]
+        chances = [[worth * chance for chance in row] for row in guessed]
         return self._worth_rows(offer.kind, Work.of([(1, c) for c in contexts]), contexts, chances)
 
     def worth_verifying(self, round: Round, drafts: list[Draft]) -> list[int]:

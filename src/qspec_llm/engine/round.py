@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from qspec_llm.core.matrix import Floats
 from qspec_llm.core.results import Source
 from qspec_llm.core.rows import Choice, PassResult, Segment
 from qspec_llm.engine.agreement import Agreement, Clue
@@ -117,6 +118,9 @@ class Verdict(NamedTuple):
     scores: list[Choice]
     """Of prompt tokens whose log-probabilities were asked for."""
     choices: list[Choice]
+    start: int
+    hidden: Floats | None
+    """The rows from `start` on, if they were asked for."""
 
 
 class Pass(NamedTuple):

@@ -1,12 +1,14 @@
 """Continuous batching, in which requests share the seats, the pages and the rows of a pass."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import TypeVar
 
 from qspec_llm.core.rows import PAGE_TOKENS, pages_for
-from qspec_llm.engine.pages import PagePool, page_key
+from qspec_llm.engine.pages import PagePool
 from qspec_llm.engine.seats import Seats
 from qspec_llm.engine.sequence import Sequence
+from qspec_llm.engine.side_pool import Claim, SidePool
 
 MAX_SCORED_ROWS = 128
 """Each scored prompt row needs a whole row of logits, so a pass holds only so many."""
@@ -18,9 +20,14 @@ Claimant = TypeVar("Claimant")
 
 class Scheduler:
     def __init__(
-        self, pool: PagePool, max_sequences: int, max_rows: int, prefix_caching: bool
+        self,
+        pool: PagePool,
+        max_sequences: int,
+        max_rows: int,
+        prefix_caching: bool,
+        sides: tuple[SidePool, ...] = (),
     ) -> None:
-        self.pool = pool
+        self.pool, self.sides = pool, sides
         self._seats = Seats(min(max_sequences, max_rows))  # A seat without a row is of no use.
         self.waiting = self._seats.waiting
         self.running = self._seats.running
@@ -47,32 +54,40 @@ class Scheduler:
         self._grow_running()
         if preemptions == self.preemptions:  # Otherwise the cache is full.
             self._admit_waiting()
-        return self._share_rows()
+        counts = self._share_rows()
+        for side in self.sides:
+            for sequence, count in counts.items():
+                side.prepare(sequence, count)
+        return counts
 
     def room_for_drafts(self, sequence: Sequence, wanted: int) -> int:
         """Lends pages for as many drafts as fit. No sequence is preempted for a draft."""
         known = len(sequence.tokens)
         fitting = (len(sequence.pages) + self.pool.available) * PAGE_TOKENS - known
         room = min(wanted, fitting, sequence.max_length - known - 1)
-        self._grow(sequence, known + room)
+        for side in self.sides:
+            room = side.room_for_drafts(sequence, room)
+        self.pool.extend(sequence.pages, pages_for(known + room))
         return room
 
     def advance(self, sequence: Sequence, verified: int) -> None:
         """Moves the watermark, and takes back the pages that held only drafts."""
         sequence.verified = verified
-        needed = pages_for(len(sequence.tokens))
-        if len(sequence.pages) > needed:
-            self.pool.release(sequence.pages[needed:])
-            del sequence.pages[needed:]
-        while self._prefix_caching and sequence.published < verified // PAGE_TOKENS:
-            page = sequence.published
-            self.pool.publish(sequence.pages[page], _key(sequence, page))
-            sequence.published += 1
+        self.pool.shorten(sequence.pages, pages_for(len(sequence.tokens)))
+        filled = range(sequence.published, verified // PAGE_TOKENS if self._prefix_caching else 0)
+        for page in filled:
+            self.pool.publish(sequence.pages[page], sequence.page_key(page))
+        sequence.published += len(filled)
+        for side in self.sides:
+            side.advance(sequence, filled)
 
     def _grow_running(self) -> None:
-        for sequence in [s for s in self.running if len(s.tokens) > len(s.pages) * PAGE_TOKENS]:
+        short = [
+            s for s in self.running if self.sides or len(s.tokens) > len(s.pages) * PAGE_TOKENS
+        ]
+        for sequence in short:
             # A sequence that has given way has no pages.
-            while sequence.pages and not self._grow(sequence, len(sequence.tokens)):
+            while sequence.pages and not self._grow(sequence):
                 self._preempt(self._seats.first_to_give_way())
 
     def _admit_waiting(self) -> None:
@@ -93,19 +108,36 @@ class Scheduler:
         hits = self._cached_pages(sequence)
         if hits is None:
             return False
-        displaced = self._to_displace(sequence, hits, owed)
-        if displaced is None:
+        cached = len(hits)
+        for side in self.sides:
+            if (usable := side.usable(sequence, len(hits), list(self.running))) is None:
+                return False
+            del hits[usable:]
+        own = Claim(hits, pages_for(len(sequence.tokens)) - len(hits))
+        claims = [side.claim(sequence, len(hits)) for side in self.sides]
+        count = _to_displace(self.pool, own, (other.pages for other in owed))
+        for side, claim in zip(self.sides, claims, strict=True):
+            count = max(count, _to_displace(side.pool, claim, map(side.held, owed)))
+        if self._seats.full:
+            count = max(count, 1)
+        if count > len(owed):
             return False
-        for page in hits:
-            self.pool.share(page)
-        for other in displaced:
+
+        for pool, claim in zip(
+            (self.pool, *(s.pool for s in self.sides)), (own, *claims), strict=True
+        ):
+            for page in claim.hits:
+                pool.share(page)
+        for other in owed[:count]:
             self._preempt(other)
         sequence.pages, sequence.published = hits, len(hits)
         sequence.verified = len(hits) * PAGE_TOKENS
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.verified
             self.cached_tokens += sequence.verified
-        self._grow(sequence, len(sequence.tokens))
+        for side, claim in zip(self.sides, claims, strict=True):
+            side.start(sequence, claim, cached)
+        self._grow(sequence)
         self._seats.seat(sequence)
         return True
 
@@ -125,7 +157,7 @@ class Scheduler:
         # Cached pages hold no logits, so a hit stops before the first position that needs them.
         limit = len(sequence.tokens) - 1 if sequence.unscored is None else sequence.unscored
         for index in range(limit // PAGE_TOKENS if self._prefix_caching else 0):
-            page = self.pool.find(key := _key(sequence, index))
+            page = self.pool.find(key := sequence.page_key(index))
             if page is None:
                 if any(_will_write(other, index, key) for other in self.running):
                     return None
@@ -133,28 +165,16 @@ class Scheduler:
             hits.append(page)
         return hits
 
-    def _to_displace(
-        self, sequence: Sequence, hits: list[int], owed: list[Sequence]
-    ) -> list[Sequence] | None:
-        """The first of `owed` that leave it a seat and its pages. None if all would not."""
-        needed = pages_for(len(sequence.tokens)) - sum(not self.pool.is_idle(p) for p in hits)
-        missing = needed - self.pool.available
-        if missing <= 0 and not self._seats.full:
-            return []
-        kept, released = set(hits), Counter[int]()
-        for count, other in enumerate(owed, 1):
-            for page in other.pages:
-                released[page] += 1
-                if released[page] == self.pool.users(page) and page not in kept:
-                    missing -= 1
-            if missing <= 0:
-                return owed[:count]
-        return None
-
     def _share_rows(self) -> dict[Sequence, int]:
         """Equally between requests, and within a request to the oldest first."""
         wanted = {sequence: sequence.pending for sequence in self.running}
-        scored = {s: len(s.tokens) - s.unscored for s in wanted if s.unscored is not None}
+        for side in self.sides:
+            wanted = {sequence: min(rows, side.rows(sequence)) for sequence, rows in wanted.items()}
+        scored = {
+            s: max(s.verified + rows - s.unscored, 0)
+            for s, rows in wanted.items()
+            if s.unscored is not None
+        }
         if not scored and sum(wanted.values()) <= self.max_rows:
             return wanted
         for sequence, rows in _equal_shares(scored, MAX_SCORED_ROWS).items():
@@ -169,13 +189,9 @@ class Scheduler:
                 shares[sequence.request_id] -= count
         return counts
 
-    def _grow(self, sequence: Sequence, tokens: int) -> bool:
-        missing = pages_for(tokens) - len(sequence.pages)
-        if missing > self.pool.available:
-            return False
-        for _ in range(missing):
-            sequence.pages.append(self.pool.take())
-        return True
+    def _grow(self, sequence: Sequence) -> bool:
+        has_pages = self.pool.extend(sequence.pages, pages_for(len(sequence.tokens)))
+        return has_pages and all(side.grow(sequence) for side in self.sides)
 
     def _preempt(self, sequence: Sequence) -> None:
         self._seats.unseat(sequence)
@@ -185,6 +201,8 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.pages)
+        for side in self.sides:
+            side.release(sequence)
         sequence.pages, sequence.verified, sequence.published = [], 0, 0
 
 
@@ -197,15 +215,22 @@ def _equal_shares(wanted: dict[Claimant, int], total: int) -> dict[Claimant, int
     return shares
 
 
-def _key(sequence: Sequence, page: int) -> bytes:
-    keys = sequence.page_keys
-    for index in range(len(keys), page + 1):
-        tokens = sequence.tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS]
-        keys.append(page_key(keys[-1] if keys else b"", tokens))
-    return keys[page]
+def _to_displace(pool: PagePool, claim: Claim, holdings: Iterable[list[int]]) -> int:
+    """How many holders must give way, in order, for the claim to fit. One more if all are few."""
+    missing = claim.new + sum(map(pool.is_idle, claim.hits)) - pool.available
+    count, kept, released = 0, set(claim.hits), Counter[int]()
+    for held in holdings:
+        if missing <= 0:
+            break
+        count += 1
+        for page in held:
+            released[page] += 1
+            if released[page] == pool.users(page) and page not in kept:
+                missing -= 1
+    return count if missing <= 0 else count + 1
 
 
 def _will_write(sequence: Sequence, page: int, key: bytes) -> bool:
     return sequence.published <= page < len(sequence.tokens) // PAGE_TOKENS and (
-        _key(sequence, page) == key
+        sequence.page_key(page) == key
     )

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from qspec_llm.core.rows import GREEDY, Constraint, Sampling, Segment
+from qspec_llm.core.rows import GREEDY, PAGE_TOKENS, Constraint, Sampling, Segment
+from qspec_llm.engine.pages import page_key
 
 
 @dataclass(eq=False, slots=True)
@@ -28,16 +29,32 @@ class Sequence:
     """How many leading pages have been offered to the prefix cache."""
     cached_tokens: int | None = None
     """Prompt tokens found in the prefix cache when it first ran."""
+    window_pages: list[int] = field(default_factory=list)
+    state: int = 0
+    restore: int = -1
+    saves: list[tuple[int, int]] = field(default_factory=list)
+    """These four are as in `Segment`, for a model that has windows or recurrent states."""
 
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.verified
+
+    def page_key(self, page: int) -> bytes:
+        keys = self.page_keys
+        for index in range(len(keys), page + 1):
+            tokens = self.tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS]
+            keys.append(page_key(keys[-1] if keys else b"", tokens))
+        return keys[page]
 
     def segment(self, count: int, drafts: list[int], skip: int = 0) -> Segment:
         """The next `count` known tokens and then `drafts`, less the first `skip` of them all."""
         start, end = self.verified, self.verified + count
         tokens = (self.tokens[start:end] + drafts)[skip:]
         segment = Segment(tokens, start + skip, self.pages, 0, self.sampling)
+        segment.window_pages, segment.state = self.window_pages, self.state
+        segment.settled = start  # Only the verify pass settles more.
+        if not skip:
+            segment.restore = self.restore
         if end == len(self.tokens):
             segment.outputs = 1 + len(drafts) - skip
             if self.sampling.has_penalties:

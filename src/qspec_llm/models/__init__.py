@@ -1,37 +1,49 @@
 """From a config.json to a Program."""
 
-from collections.abc import Mapping
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from qspec_llm.core.assets import text_config
 from qspec_llm.core.errors import ModelError
 from qspec_llm.core.program import Program
+from qspec_llm.models import families
 from qspec_llm.models.config import Config
-from qspec_llm.models.decoder import decoder
-from qspec_llm.models.families import FAMILIES
 from qspec_llm.models.rope import unread_fields
 
-CUSTOM_FIELDS = (
-    "attention_chunk_size",
-    "logit_scale",
-    "no_rope_layers",
-    "query_pre_attn_scalar",
-    "rope_local_base_freq",
-    "scale_depth",
-    "scale_emb",
-    "sliding_window_pattern",
-)
-"""Left over from a conversion, or read only by code that comes with the model."""
+CUSTOM_FIELDS = {
+    "attention_chunk_size": (),
+    "logit_scale": (),
+    "no_rope_layers": ("smollm3",),
+    "query_pre_attn_scalar": ("gemma3", "gemma3_text"),
+    "rope_local_base_freq": ("gemma3", "gemma3_text"),
+    "scale_depth": (),
+    "scale_emb": (),
+    "sliding_window_pattern": ("gemma3", "gemma3_text"),
+}
+"""With the types that read each. Elsewhere they are leftovers, or for a model's own code."""
+
+
+@functools.cache
+def architectures() -> dict[str, Callable[[Config, int | None], Program]]:
+    """By the model_type of a config."""
+    found = {}
+    for file in pkgutil.iter_modules(families.__path__):
+        found.update(importlib.import_module(f"{families.__name__}.{file.name}").TYPES)
+    return found
 
 
 def build_program(config: Mapping[str, Any], max_model_len: int | None = None) -> Program:
     kind = config.get("model_type")
-    if not isinstance(kind, str) or kind not in FAMILIES:
+    if not isinstance(kind, str) or kind not in architectures():
+        listed = ", ".join(name for name in architectures() if not name.endswith("_text"))
         raise ModelError(
             f"the architecture {kind!r:.80} is not supported; "
-            f"QSpec runs dense text models of these types: {', '.join(FAMILIES)}"
+            f"QSpec runs the text models of these types: {listed}"
         )
-    fields = Config(config)
-    program = decoder(fields, FAMILIES[kind](fields), max_model_len)
+    program = architectures()[kind](Config(text_config(config)), max_model_len)
     if max_model_len is not None and max_model_len > program.max_positions:
         chunked = config.get("dual_chunk_attention_config")
         raise ModelError(
@@ -43,8 +55,9 @@ def build_program(config: Mapping[str, Any], max_model_len: int | None = None) -
 
 def ignored_settings(config: Mapping[str, Any]) -> list[str]:
     """Fields that transformers passes over too, so the logits are the same as its."""
-    fields = Config(config)
+    fields = Config(text_config(config))
+    unread = [name for name, types in CUSTOM_FIELDS.items() if config["model_type"] not in types]
     return [
         *(f"rope_scaling.{name}" for name in unread_fields(fields)),
-        *(name for name in CUSTOM_FIELDS if fields.fields.get(name) not in (None, False, 1, [])),
+        *(name for name in unread if fields.fields.get(name) not in (None, False, 1, [])),
     ]

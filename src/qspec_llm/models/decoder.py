@@ -1,24 +1,14 @@
-"""The pre-norm decoder with rotary attention and a SwiGLU MLP that every family is a case of."""
+"""The pre-norm decoder with rotary attention and a SwiGLU MLP that many families are a case of."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from qspec_llm.core.errors import ModelError
-from qspec_llm.core.program import (
-    Attend,
-    Buffer,
-    Embed,
-    Epilogue,
-    Linear,
-    Op,
-    PickRows,
-    Program,
-    StoreKV,
-)
+from qspec_llm.core.program import Program
+from qspec_llm.models.builder import HIDDEN, Builder, Heads, activation_of
 from qspec_llm.models.config import MAX_POSITIONS, Config
 from qspec_llm.models.rope import ORIGINAL, rotary
 
-HIDDEN, QKV, ATTENDED, INNER, LOGITS = Buffer
 FOREIGN_FIELDS = (
     "attention_multiplier",
     "attn_logit_softcapping",
@@ -34,11 +24,15 @@ FOREIGN_FIELDS = (
     "use_mrope",
 )
 """Derived models that keep their parent's model_type change the arithmetic with these."""
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+Windows = Callable[[int], int]
+"""Gives each layer's window, or 0 for none."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Traits:
-    """What sets one family apart from the others."""
+    """What sets one such family apart from the others."""
 
     qkv_bias: bool = False
     output_bias: bool = False
@@ -47,62 +41,66 @@ class Traits:
     fused: bool = False
     """q, k and v are stored as one matrix, and so are gate and up."""
     partial_rotary: bool = False
-    window: Callable[[int], int] = lambda layer: 0
-    head_dim: int | None = None
-    eps: float = 1e-6
-    positions: int = 2048
-    """These three stand in for fields that a config leaves out."""
+    rotates: Callable[[int], bool] = lambda layer: True
+    window: Windows = lambda layer: 0
+    embedding_scale: float = 1.0
+    attention_divisor: float | None = None
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
+    sparse: Callable[[int], bool] = lambda layer: False
+    add_experts: Callable[[Builder, str, str], None] | None = None
+    """Takes the place of the MLP in a sparse layer, given the layer's prefix and its norm."""
+    reads: tuple[str, ...] = ()
+    """Those of `FOREIGN_FIELDS` that are the family's own."""
 
 
 def decoder(config: Config, traits: Traits, max_model_len: int | None) -> Program:
-    config.require("hidden_act", "silu", "swish")
-    config.require("is_causal", True)
-    for name in FOREIGN_FIELDS:
-        config.require(name, False, {})
-    hidden, inner = config.size("hidden_size"), config.size("intermediate_size")
-    layers = config.size("num_hidden_layers", limit=1024)
-    heads = config.size("num_attention_heads", limit=1024)
-    kv_heads = config.size("num_key_value_heads", heads)
-    head_dim = config.size("head_dim", traits.head_dim or hidden // heads, limit=256)
-    vocab = config.size("vocab_size")
-    if heads % kv_heads or head_dim % 2:
-        raise ModelError(f"{heads} heads of size {head_dim} cannot share {kv_heads} KV heads")
-    queries, keys = heads * head_dim, kv_heads * head_dim
-    qkv, gate_up = {"q": queries, "k": keys, "v": keys}, {"gate": inner, "up": inner}
+    refuse_foreign_fields(config, *traits.reads)
+    model = Builder(config, activation_of(config, "hidden_act", "silu", "swish"))
+    heads = Heads.of(config)
+    rope, positions = rotary(config, heads.dim, traits.partial_rotary, max_model_len)
+    qkv = {"q_proj": heads.queries, "k_proj": heads.keys, "v_proj": heads.keys}
     if traits.fused:
-        qkv, gate_up = {"qkv": queries + 2 * keys}, {"gate_up": 2 * inner}
+        qkv = {"qkv_proj": sum(qkv.values())}
 
-    ops: list[Op] = [Embed("model.embed_tokens", HIDDEN)]
-    for layer in range(layers):
+    model.embed(traits.embedding_scale)
+    for layer in range(model.layers):
         at = f"model.layers.{layer}."
-        attention, mlp = f"{at}self_attn.", f"{at}mlp."
-        head_norms = [f"{attention}{name}_norm.weight" for name in "qk" if traits.head_norms]
-        norm, mlp_norm = f"{at}input_layernorm.weight", f"{at}post_attention_layernorm.weight"
-        ops += [
-            _linear(attention, qkv, traits.qkv_bias, HIDDEN, QKV, Epilogue.STORE, norm),
-            StoreKV(layer, QKV, *head_norms),
-            Attend(layer, QKV, ATTENDED, traits.window(layer)),
-            # After the last attention, rows that need no logits have nothing left to give.
-            *([PickRows((HIDDEN, ATTENDED))] if layer == layers - 1 else []),
-            _linear(attention, {"o": hidden}, traits.output_bias, ATTENDED, HIDDEN, Epilogue.ADD),
-            _linear(mlp, gate_up, traits.mlp_bias, HIDDEN, INNER, Epilogue.SWIGLU, mlp_norm),
-            _linear(mlp, {"down": hidden}, traits.mlp_bias, INNER, HIDDEN, Epilogue.ADD),
-        ]
-    head = "model.embed_tokens" if config.flag("tie_word_embeddings") else "lm_head"
-    ops.append(Linear((head,), (vocab,), HIDDEN, LOGITS, "model.norm.weight"))
-    rope = rotary(config, head_dim, traits.partial_rotary, traits.positions, max_model_len)
-    return Program(
-        ops=tuple(ops),
-        widths=(hidden, queries + 2 * keys, queries, inner, vocab),
-        layers=layers,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
-        eps=config.number("rms_norm_eps", traits.eps),
-        frequencies=tuple(rope.frequencies.tolist()),
-        rotary_scale=rope.scale,
-        max_positions=min(rope.positions, _plain_positions(config)),
-    )
+        attention, norm = f"{at}self_attn.", f"{at}input_layernorm.weight"
+        attended = model.attend(
+            model.linear(attention, qkv, HIDDEN, "qkv", norm=norm, bias=traits.qkv_bias),
+            heads,
+            model.cache(heads, traits.window(layer)),
+            rope if traits.rotates(layer) else None,
+            traits.attention_divisor,
+            query_norm=f"{attention}q_norm.weight" if traits.head_norms else None,
+            key_norm=f"{attention}k_norm.weight" if traits.head_norms else None,
+        )
+        scale, norm = traits.residual_scale, f"{at}post_attention_layernorm.weight"
+        model.add_to_hidden(f"{attention}o_proj", attended, bias=traits.output_bias, scale=scale)
+        if traits.add_experts and traits.sparse(layer):
+            traits.add_experts(model, at, norm)
+            continue
+        size, bias = config.size("intermediate_size"), traits.mlp_bias
+        inner = model.gate_and_up(f"{at}mlp.", size, norm, fused=traits.fused, bias=bias)
+        model.add_to_hidden(f"{at}mlp.down_proj", inner, bias=bias, scale=scale)
+    return model.finish(min(positions, _plain_positions(config)), scale=traits.logit_scale)
+
+
+def refuse_foreign_fields(config: Config, *own: str) -> None:
+    for name in FOREIGN_FIELDS:
+        if name not in own:
+            config.require(name, False, {})
+
+
+def windows(config: Config, default: int, sliding: Callable[[int], bool]) -> Windows:
+    """`sliding` says which layers have the window where the config has no layer_types."""
+    # Here null means no window, which is not the same as leaving the field out.
+    if "sliding_window" in config.nulls:
+        return lambda layer: 0
+    size = config.size("sliding_window", default, MAX_POSITIONS, least=0)
+    kinds = config.layer_types((FULL, SLIDING), lambda layer: SLIDING if sliding(layer) else FULL)
+    return lambda layer: size if kinds[layer] == SLIDING else 0
 
 
 def _plain_positions(config: Config) -> int:
@@ -117,17 +115,3 @@ def _plain_positions(config: Config) -> int:
     first = size - chunks.size("local_size", 0, size - 1, least=0)
     # Beyond the original length it also sharpens attention.
     return min(first, chunks.size(ORIGINAL, first, MAX_POSITIONS))
-
-
-def _linear(
-    prefix: str,
-    outputs: dict[str, int],
-    bias: bool,
-    source: Buffer,
-    target: Buffer,
-    epilogue: Epilogue,
-    norm: str | None = None,
-) -> Linear:
-    names = tuple(f"{prefix}{name}_proj" for name in outputs)
-    biases = tuple(f"{name}.bias" for name in names if bias)
-    return Linear(names, tuple(outputs.values()), source, target, norm, epilogue, biases)

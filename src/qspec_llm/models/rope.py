@@ -8,35 +8,40 @@ from numpy.typing import NDArray
 
 from qspec_llm.core.assets import ROPE_GAIN
 from qspec_llm.core.errors import ModelError
+from qspec_llm.core.ops import Rope
 from qspec_llm.models.config import MAX_POSITIONS, Config
 
-SCALINGS = ("default", "linear", "llama3", "yarn", "longrope")
+STRETCHED = ("llama3", "yarn", "longrope")
+"""The scalings that start from an original length."""
 ORIGINAL = "original_max_position_embeddings"
 YARN_FIELDS = ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate")
 FIELDS = {
     "default": (),
     "linear": ("factor",),
+    "proportional": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": ("factor", *YARN_FIELDS),
     "longrope": ("factor", "attention_factor", "short_factor", "long_factor"),
 }
 """What each scaling reads, beyond the fields that all share."""
 SHARED_FIELDS = ("type", "rope_type", "rope_theta", "partial_rotary_factor", ORIGINAL, ROPE_GAIN)
+SECTION_FIELDS = ("mrope_section", "mrope_interleaved")
 Doubles = NDArray[np.float64]
 
 
 class Rotary(NamedTuple):
-    frequencies: Doubles
-    scale: float
+    rope: Rope
     positions: int
 
 
 def rotary(
-    config: Config, head_dim: int, partial: bool, positions: int, max_model_len: int | None
+    config: Config, head_dim: int, partial: bool, max_model_len: int | None, sections: bool = False
 ) -> Rotary:
-    """`positions` stands in where the config has no max_position_embeddings."""
+    """`partial` and `sections` say whether the family knows these kinds of rotation."""
     rope, kind = _settings(config)
-    if not partial:
+    if not sections:
+        rope.require("mrope_section", None)
+    if not partial and kind != "proportional":
         rope.require("partial_rotary_factor", 1)
     width = int(head_dim * rope.number("partial_rotary_factor", 1))
     theta = rope.number("rope_theta", 10000)
@@ -46,12 +51,18 @@ def rotary(
             f"must leave an even part of a head ({width} of {head_dim})"
         )
     frequencies, scale = theta ** (-np.arange(0, width, 2) / width), 1.0
-    positions = config.size("max_position_embeddings", positions, MAX_POSITIONS)
-    original = rope.size(ORIGINAL, positions, MAX_POSITIONS, least=2) if kind in SCALINGS[2:] else 0
+    positions = config.size("max_position_embeddings", limit=MAX_POSITIONS)
+    original = rope.size(ORIGINAL, positions, MAX_POSITIONS, least=2) if kind in STRETCHED else 0
     with np.errstate(all="ignore"):
         if kind == "linear":
             frequencies /= rope.number("factor")
             positions = max(positions, int(positions * rope.number("factor")))
+        elif kind == "proportional":
+            # Pairs lie half a whole head apart, and only the fastest of them turn.
+            frequencies = theta ** (-np.arange(0, head_dim, 2) / head_dim) / rope.number(
+                "factor", 1
+            )
+            frequencies[width // 2 :] = 0
         elif kind == "llama3":
             frequencies = _llama3(rope, frequencies, original)
         elif kind == "yarn":
@@ -67,20 +78,22 @@ def rotary(
     scale *= rope.number(ROPE_GAIN, 1)
     if not (np.all(frequencies < 1e6) and scale < 1e6):
         raise ModelError(f"the model's {kind} rope_scaling gives rotations that are out of range")
-    return Rotary(frequencies, scale, min(positions, MAX_POSITIONS))
+    return Rotary(Rope(tuple(frequencies.tolist()), scale), min(positions, MAX_POSITIONS))
 
 
 def unread_fields(config: Config) -> list[str]:
     """RoPE settings that neither QSpec nor transformers applies, though another engine may."""
+    if _by_layer(config.fields.get("rope_parameters")):
+        return []
     rope, kind = _settings(config)
-    known = (*SHARED_FIELDS, *FIELDS[kind], "finetuned")
+    known = (*SHARED_FIELDS, *SECTION_FIELDS, *FIELDS[kind], "finetuned")
     return [name for name, value in rope.fields.items() if name not in known and value != 1]
 
 
 def _settings(config: Config) -> tuple[Config, str]:
     """The RoPE fields under every spelling, with the precedence that transformers gives them."""
     given = config.fields.get("rope_scaling") or config.fields.get("rope_parameters") or {}
-    if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
+    if not isinstance(given, dict) or _by_layer(given):
         raise ModelError(f"the model's rope_scaling of {given!r:.80} is not supported")
     fields = {name: config.fields.get(name) for name in ("rope_theta", "partial_rotary_factor")}
     fields |= Config(given).fields
@@ -89,15 +102,19 @@ def _settings(config: Config) -> tuple[Config, str]:
     kind = fields.get("rope_type", fields.get("type", "default"))
     if kind in ("su", "yarn") and "long_factor" in fields:  # Phi-3's earlier names.
         kind = "longrope"
-    if kind not in SCALINGS:
+    if not isinstance(kind, str) or kind not in FIELDS:
         raise ModelError(
             f"the model's rope_scaling has the rope_type {kind!r:.80}, which is not supported; "
-            f"QSpec runs: {', '.join(SCALINGS)}"
+            f"QSpec runs: {', '.join(FIELDS)}"
         )
     rope = Config(fields)
-    for name in ("mrope_section", "long_mscale", "short_mscale"):
+    for name in ("long_mscale", "short_mscale"):
         rope.require(name, None)
     return rope, kind
+
+
+def _by_layer(given: object) -> bool:
+    return isinstance(given, dict) and any(isinstance(value, dict) for value in given.values())
 
 
 def _llama3(rope: Config, frequencies: Doubles, original: int) -> Doubles:

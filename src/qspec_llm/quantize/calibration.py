@@ -67,7 +67,8 @@ def write_windows(backend: Backend, tokenizer: Tokenizer, count: int) -> Iterato
     """Text that the model writes itself, from openings on many subjects."""
     program, size = backend.program, window_size(backend.program)
     pages, lines = pages_for(size), _resource("openings.txt").splitlines()
-    backend.allocate_cache(pages * min(count, WRITTEN_TOGETHER))
+    together = min(count, WRITTEN_TOGETHER)
+    backend.allocate_cache(pages * together, states=together)
     ends = tuple(token for token in sorted(tokenizer.eos_token_ids) if token < program.vocab)
     chat = Chat(tokenizer)
     for first in range(0, count, WRITTEN_TOGETHER):
@@ -82,6 +83,7 @@ def write_windows(backend: Backend, tokenizer: Tokenizer, count: int) -> Iterato
                 range(slot * pages, (slot + 1) * pages),
                 # Without a floor, a small model's text decays into nonsense.
                 sampling=Sampling(1.0, min_p=0.01, stream=n, banned=ends, banned_until=size),
+                state=slot,
             )
             for slot, (n, window) in enumerate(zip(numbers, windows, strict=True))
         ]

@@ -3,7 +3,7 @@
 import json
 import logging
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,14 +14,16 @@ from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
 from qspec_llm.backends import open_backend
+from qspec_llm.checkpoint.foreign import in_pieces, read_pieces
 from qspec_llm.checkpoint.format import VERSION, tensor_checksum, text_checksum
 from qspec_llm.checkpoint.reader import read_checkpoint
 from qspec_llm.checkpoint.writer import check_destination, write_checkpoint
 from qspec_llm.core import checks
 from qspec_llm.core.assets import ModelAssets
 from qspec_llm.core.errors import InputError, ModelError
-from qspec_llm.core.matrix import UNIT, Floats, Matrix
-from qspec_llm.core.program import Buffer, Embed, Epilogue, Linear, Program
+from qspec_llm.core.matrix import UNIT, Floats, Matrix, Run
+from qspec_llm.core.ops import Buffer, Epilogue, Linear, Report
+from qspec_llm.core.program import Program
 from qspec_llm.models import build_program
 from qspec_llm.quantize import calibration, gptq
 from qspec_llm.quantize.calibration import Documents
@@ -31,7 +33,7 @@ from qspec_llm.quantize.methods import EVEN_SHARE, METHODS, Arrangement, arrange
 from qspec_llm.quantize.moments import Moments
 from qspec_llm.quantize.resume import ResumeFolder, resume_folder
 from qspec_llm.quantize.rounding import round_to_nearest
-from qspec_llm.quantize.streams import Streams, batches, stages
+from qspec_llm.quantize.streams import Stage, Streams, batches, stages
 from qspec_llm.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -106,7 +108,11 @@ class _Job:
             raise ModelError(f"{source.name} is already quantized; start from the original model")
         self.source, self.options, self.device, self.progress = source, options, device, progress
         self.program = build_program(source.config)
-        self.stages = stages(self.program)
+        parts = [self.program, self.program.head] if self.program.head else [self.program]
+        self.linears = [
+            (part, op) for part in parts for stage in stages(part) for op in stage.linears
+        ]
+        """Those that are calibrated, in order."""
         self.group = choose_group(self.program, options.group_size, options.method)
         self.tokenizer = Tokenizer(source.text)
         self.limit = options.calibration_tokens or (GPTQ_TOKENS if options.gptq else PLAIN_TOKENS)
@@ -117,11 +123,13 @@ class _Job:
 
     def run_plain(self, destination: Path, title: str) -> None:
         def matrices() -> Iterator[Matrix]:
-            streams = self._streams(self._embedded()[None])
-            for stage in self.progress.track(self.stages, description=title):
-                weights = self._weights(stage[0])
-                moments = streams.measure(stage, weights)
-                arrangement = self._arrange(stage[0], weights, moments, EVEN_SHARE)
+            steps = self._walk(self._new_streams(1), 0, lambda done: None)
+            for streams, stage, op in self.progress.track(
+                steps, len(self.linears), description=title
+            ):
+                weights = self._weights(streams.program, op)
+                moments = streams.measure(stage, op, weights)
+                arrangement = self._arrange(op, weights, moments, EVEN_SHARE)
                 weights = arrangement.apply(weights)
                 runs, first = [], 0
                 for bits, columns in arrangement.runs:
@@ -142,7 +150,7 @@ class _Job:
                 self.windows += self._written_windows(folder.scratch / "writer")
                 folder.save_windows(self.windows)
             self._compensate(folder)
-            self._write(destination, map(folder.matrix, range(len(self.stages))))
+            self._write(destination, map(folder.matrix, range(len(self.linears))))
 
     def _written_windows(self, scratch: Path) -> Windows:
         """A quick quantization writes the text: the original might not fit in memory."""
@@ -158,16 +166,17 @@ class _Job:
         return list(self.progress.track(windows, count, description="Writing text"))
 
     def _compensate(self, folder: ResumeFolder) -> None:
-        done, hidden = folder.streams() or (0, np.stack([self._embedded()] * 2))
-        for index, (op, _) in enumerate(self.stages[:done]):
-            folder.check_stage(index, tensor_checksum(self._weights(op)))
+        done, hidden = folder.streams() or (0, self._new_streams(2))
+        total = len(self.linears)
+        for index, (part, op) in enumerate(self.linears[:done]):
+            folder.check_stage(index, tensor_checksum(self._weights(part, op)))
         if done:
-            log.warning("Resuming from %s: %d of %d done", folder.path, done, len(self.stages))
-        streams = self._streams(hidden)
-        task = self.progress.add_task("Quantizing", total=len(self.stages), completed=done)
-        for index, stage in list(enumerate(self.stages))[done:]:
-            op, weights = stage[0], self._weights(stage[0])
-            moments = streams.measure(stage, weights)
+            log.warning("Resuming from %s: %d of %d done", folder.path, done, total)
+        task = self.progress.add_task("Quantizing", total=total, completed=done)
+        steps = self._walk(hidden, done, lambda count: folder.save_streams(count, hidden))
+        for index, (streams, stage, op) in enumerate(steps, done):
+            weights = self._weights(streams.program, op)
+            moments = streams.measure(stage, op, weights)
             arrangement = self._arrange(op, weights, moments, gptq.INPUT_SHARE)
             residual = op.epilogue == Epilogue.ADD
             matrix = gptq.round_with_compensation(
@@ -175,25 +184,53 @@ class _Job:
             )
             folder.save_matrix(index, matrix, tensor_checksum(weights))
             del weights
-            streams.follow(stage, matrix.dequantize())
-            if op.target == Buffer.HIDDEN:  # Nothing but the residual streams is alive here.
-                folder.save_streams(index + 1, hidden)
+            streams.follow(stage, op, matrix.dequantize())
             self.progress.advance(task)
 
+    def _new_streams(self, count: int) -> Floats:
+        shape = (count, sum(map(len, self.windows)), self.program.widths[Buffer.HIDDEN])
+        return np.empty(shape, np.float32)
+
+    def _walk(
+        self, hidden: Floats, done: int, at_boundary: Callable[[int], None]
+    ) -> Iterator[tuple[Streams, Stage, Linear]]:
+        """The linear ops after the first `done`, which `hidden` has been through.
+
+        It is [streams, tokens, width]. At a boundary, it is all that a later run would need.
+        """
+        streams, count = self._streams(self.program, hidden), 0
+        for stage in stages(self.program):
+            count += len(stage.linears)
+            if count > done or not done:
+                yield from streams.walk(stage)
+                if count and stage.is_boundary:
+                    at_boundary(count)
+        if self.program.head is None:
+            return
+        norm = next(op.norm for op in self.program.ops if isinstance(op, Report))
+        head = self._streams(self.program.head, hidden)
+        for state in (*head.original, *head.quantized):
+            reported = streams.normed(state.buffers[Buffer.HIDDEN], norm)
+            for segment, rows in state.rows():
+                segment.given = np.pad(reported[rows][:-1], [(1, 0), (0, 0)])
+        for stage in stages(self.program.head):
+            yield from head.walk(stage)
+
     def _write(self, destination: Path, matrices: Iterable[Matrix]) -> None:
-        """`matrices` has one for each stage, with the rows of all of its op's weights."""
+        """`matrices` has one for each of `linears`, with the rows of all of its weights."""
         program, weights = self.program, self.source.weights
         with write_checkpoint(destination) as writer:
             for name, length in program.vectors().items():
                 writer.add_vector(name, _finite(name, weights.vector(name, length)))
-            calibrated = {name for op, _ in self.stages for name in op.weights}
+            calibrated = {name for _, op in self.linears for name in op.weights}
+            delicate = program.delicate_matrices()
             for name, shape in program.matrices().items():
-                if name not in calibrated:  # The embedding and the head keep 8 bits.
-                    values = _finite(name, weights.matrix(name, shape).runs[0].codes)
-                    run = round_to_nearest(values, 8, 32 if shape[1] % 64 else 64)
-                    writer.add_matrix(name, Matrix((run,)))
-                    del values, run
-            for matrix, (op, _) in zip(matrices, self.stages, strict=True):
+                if name in delicate:
+                    values = _finite(name, weights.matrix(name, shape).dequantize())
+                    writer.add_matrix(name, Matrix((Run(16, values.astype(np.float16)),)))
+                elif name not in calibrated:  # The embeddings and the output head keep 8 bits.
+                    writer.add_matrix(name, self._eight_bits(name, shape))
+            for matrix, (_, op) in zip(matrices, self.linears, strict=True):
                 first = 0
                 for name, rows in zip(op.weights, op.outputs, strict=True):
                     writer.add_matrix(name, matrix.take_rows(slice(first, first := first + rows)))
@@ -205,19 +242,20 @@ class _Job:
             }
             writer.finish(self.source.config, self.tokenizer.assets, record)
 
-    def _embedded(self) -> Floats:
-        name = next(op.weights for op in self.program.ops if isinstance(op, Embed))
-        table = self.source.weights.matrix(name, self.program.matrices()[name])
-        return _finite(name, table.take_rows(np.concatenate(self.windows)).dequantize())
+    def _eight_bits(self, name: str, shape: tuple[int, int]) -> Matrix:
+        def convert(rows: range) -> Run:
+            (values,) = read_pieces(self.source.weights, name, shape, [rows])
+            return round_to_nearest(_finite(name, values), 8, 32 if shape[1] % 64 else 64)
 
-    def _streams(self, hidden: Floats) -> Streams:
-        """`hidden` is [streams, tokens, width], and stays up to date as they advance."""
+        return Matrix((in_pieces(shape, convert),))
+
+    def _streams(self, program: Program, hidden: Floats) -> Streams:
         original, *others = (batches(self.windows, rows) for rows in hidden)
         quantized = others[0] if others else []
-        return Streams(self.program, self.source.weights, self.device, original, quantized)
+        return Streams(program, self.source.weights, self.device, original, quantized)
 
-    def _weights(self, op: Linear) -> Floats:
-        inputs, read = self.program.widths[op.source], self.source.weights.matrix
+    def _weights(self, program: Program, op: Linear) -> Floats:
+        inputs, read = program.widths[op.source], self.source.weights.matrix
         parts = zip(op.weights, op.outputs, strict=True)
         return np.concatenate(
             [_finite(n, read(n, (rows, inputs)).dequantize()) for n, rows in parts]

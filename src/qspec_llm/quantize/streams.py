@@ -1,14 +1,18 @@
 """Carries the calibration text through a model, one linear op at a time."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from qspec_llm.backends.reference import Interpreter, Pass
+from qspec_llm.backends.reference import Interpreter, Memory, Pass, write
 from qspec_llm.backends.reference_linear import inverse_rms
+from qspec_llm.checkpoint.foreign import finite, read_pieces
+from qspec_llm.core import ops
 from qspec_llm.core.matrix import Floats, Weights, bfloat16
-from qspec_llm.core.program import Attend, Buffer, Epilogue, Linear, Op, PickRows, Program, StoreKV
+from qspec_llm.core.ops import Buffer, Epilogue, Experts, Linear, Op, live_before
+from qspec_llm.core.program import Program
 from qspec_llm.core.rows import Segment, pages_for
 from qspec_llm.quantize.device import Array, Device
 from qspec_llm.quantize.moments import Moments
@@ -16,33 +20,62 @@ from qspec_llm.quantize.moments import Moments
 WINDOWS_A_BATCH = 4
 FIRST_TOKEN_SHARE = 1 / 16
 """Every later token attends to a window's first, so it counts as this share of the window."""
+LEAST_EXPERT_ROWS = 256
+"""An expert that fewer tokens chose is also calibrated on those that came nearest to it."""
 
-Stage = tuple[Linear, list[Op]]
-"""A linear op, and the ops between it and the next."""
+
+class Stage(NamedTuple):
+    op: Linear | Experts | None
+    """What is quantized. None before the first such op."""
+    following: list[Op]
+    buffers: frozenset[int]
+    caches: frozenset[int]
+    """What later stages still read."""
+
+    @property
+    def linears(self) -> list[Linear]:
+        if isinstance(self.op, Experts):
+            return [linear for pair in self.op.experts for linear in pair]
+        return [self.op] if self.op else []
+
+    @property
+    def is_boundary(self) -> bool:
+        """Nothing but the residual stream is alive after it."""
+        return self.buffers == {Buffer.HIDDEN} and not self.caches
 
 
 def stages(program: Program) -> list[Stage]:
-    """Without the head, which needs no calibration."""
-    found: list[Stage] = []
-    for op in program.ops:
-        if isinstance(op, Linear):
-            found.append((op, []))
-        elif isinstance(op, StoreKV | Attend):
-            # A batch attends as soon as it has stored, so one layer's cache serves them all.
-            found[-1][1].append(replace(op, layer=0))
-        elif found and not isinstance(op, PickRows):  # Every row counts for calibration.
-            found[-1][1].append(op)
-    return [stage for stage in found if stage[0].target != Buffer.LOGITS]
+    """Without the output head, which needs no calibration."""
+    found, following = [], list[Op]()
+    after = buffers = frozenset[int]([Buffer.HIDDEN])
+    caches_after = caches = frozenset[int]()
+    end = next(index for index, op in enumerate(program.ops) if isinstance(op, ops.Report))
+    for op in reversed(program.ops[:end]):
+        buffers = live_before(op, buffers)
+        if isinstance(op, ops.Attend):
+            caches |= {op.cache}
+        elif isinstance(op, ops.StoreKV) and not op.queries_only:
+            caches -= {op.cache}
+        if isinstance(op, Experts) or (isinstance(op, Linear) and not op.delicate):
+            found.append(Stage(op, following, after, caches_after))
+            following, after, caches_after = [], buffers, caches
+        elif not isinstance(op, ops.PickRows):  # Every row counts for calibration.
+            following.insert(0, op)
+    return [Stage(None, following, after, caches_after), *reversed(found)]
 
 
 def batches(windows: Sequence[Sequence[int]], hidden: Floats) -> list[Pass]:
-    """`hidden` has a row for each token of each window."""
+    """`hidden` has a row for each token of each window, and is kept up to date."""
     pages, found, row = pages_for(max(map(len, windows))), [], 0
     for first in range(0, len(windows), WINDOWS_A_BATCH):
         some = windows[first : first + WINDOWS_A_BATCH]
-        segments = [Segment(w, 0, range(i * pages, (i + 1) * pages)) for i, w in enumerate(some)]
+        segments = [
+            Segment(window, 0, range(i * pages, (i + 1) * pages), state=i)
+            for i, window in enumerate(some)
+        ]
         rows = hidden[row : (row := row + sum(map(len, some)))]
-        found.append(Pass(segments, 16, {Buffer.HIDDEN: rows}))
+        memory = Memory(len(some) * pages, len(some) * pages)
+        found.append(Pass(segments, 16, memory, {Buffer.HIDDEN: rows}))
     return found
 
 
@@ -59,63 +92,115 @@ class Streams(Interpreter):
         original: list[Pass],
         quantized: list[Pass],
     ) -> None:
-        super().__init__(replace(program, layers=1), weights)
-        self.allocate_cache(sum(len(segment.pages) for segment in original[0].segments))
+        super().__init__(program, weights)
         self.device, self.original, self.quantized = device, original, quantized
         self._product = np.zeros(0, np.float32)
 
-    def measure(self, stage: Stage, weights: Floats) -> Moments:
+    def walk(self, stage: Stage) -> Iterator[tuple["Streams", Stage, Linear]]:
+        """Each linear op of the stage, which the caller must `measure` and then `follow`."""
+        if isinstance(stage.op, Linear):
+            yield self, stage, stage.op
+            return
+        if stage.op:
+            yield from self._walk_experts(stage.op)
+        for state in (*self.original, *self.quantized):
+            self._run(stage, state, stage.following)
+
+    def measure(self, stage: Stage, op: Linear, weights: Floats) -> Moments:
         """Takes the original stream past the stage, and sums up the inputs on the way."""
-        op, device, matrix = stage[0], self.device, self.device.put(weights)
+        device, matrix = self.device, self.device.put(weights)
         moments, residual = Moments(device, weights.shape[1]), op.epilogue == Epilogue.ADD
         for index, state in enumerate(self.original):
             x = self._inputs(op, state)
             other = self.quantized[index] if self.quantized else None
             lag = state.buffers[op.target] - other.buffers[op.target] if other and residual else 0
-            self._advance(stage, state, x, matrix)
-            emphasis = self._emphasis(op, state)
+            self._advance(stage, op, state, x, matrix)
+            emphasis = self._emphasis(op, state, len(x))
             if other is None:
                 moments.add_squares(x * emphasis)
                 continue
             seen = self._inputs(op, other) * emphasis
             drift = device.put(x * emphasis - seen)
             if residual:
-                drift = drift @ matrix.T + device.put(lag * emphasis)
+                drift = drift @ matrix.T + device.put(lag * emphasis / op.scale)
             moments.add_squares(seen)
             moments.add_products(device.put(seen), drift)
         return moments
 
-    def follow(self, stage: Stage, weights: Floats) -> None:
+    def follow(self, stage: Stage, op: Linear, weights: Floats) -> None:
         """Takes the quantized stream past the stage, with the weights as they were rounded."""
         matrix = self.device.put(weights)
         for state in self.quantized:
-            self._advance(stage, state, self._inputs(stage[0], state), matrix)
+            self._advance(stage, op, state, self._inputs(op, state), matrix)
 
     def multiply(self, op: Linear, x: Floats, bits: int) -> Floats:
-        return self._product
+        if not op.delicate:
+            return self._product
+        parts = zip(op.weights, op.outputs, strict=True)
+        weights = [self.matrix(name, (rows, x.shape[1])).dequantize() for name, rows in parts]
+        return (self.normed(x, op.norm) if op.norm else x) @ np.concatenate(weights).T
+
+    def table_rows(self, name: str, shape: tuple[int, int], rows: NDArray[np.int64]) -> Floats:
+        wanted, places = np.unique(rows, return_inverse=True)
+        pieces = read_pieces(self.weights, name, shape, (range(i, i + 1) for i in wanted))
+        return finite(name, np.concatenate(list(pieces)).astype(np.float32))[places]
+
+    def _walk_experts(self, op: Experts) -> Iterator[tuple["Streams", Stage, Linear]]:
+        """Both streams take the original's routes, so that their rows can be compared."""
+        streams = [stream for stream in (self.original, self.quantized) if stream]
+        scores = _joined(self.original, op.scores)
+        chosen, shares = self.route(op, scores)
+        # How far short of the chosen ones each expert fell.
+        shortfalls = np.take_along_axis(scores, chosen[:, -1:], axis=1) - scores
+        sources = [_joined(stream, op.source) for stream in streams]
+        totals = np.zeros((len(streams), len(scores), self.program.widths[op.target]), np.float32)
+        for expert, pair in enumerate(op.experts):
+            rows, ranks = np.nonzero(chosen == expert)
+            others = np.argsort(shortfalls[:, expert], kind="stable")
+            others = others[~np.isin(others, rows)][: max(LEAST_EXPERT_ROWS - len(rows), 0)]
+            halves = np.array_split(np.concatenate([rows, others]), 2)  # As `Moments` needs.
+            own = [[Pass([], 16, buffers={op.source: x[half]}) for half in halves] for x in sources]
+            quantized = own[1] if self.quantized else []
+            inner = Streams(self.program, self.weights, self.device, own[0], quantized)
+            for linear in pair:
+                yield inner, Stage(linear, [], frozenset([linear.target]), frozenset()), linear
+            for total, passes in zip(totals, own, strict=True):
+                outputs = _joined(passes, pair[-1].target)[: len(rows)]
+                total[rows] += outputs * shares[rows, ranks, None]
+        for total, stream in zip(totals, streams, strict=True):
+            first = 0
+            for state in stream:
+                hidden = state.buffers[Buffer.HIDDEN]
+                write(state.buffers, op, total[first : (first := first + len(hidden))])
+                hidden[:] = state.buffers[Buffer.HIDDEN]
+                state.buffers[Buffer.HIDDEN] = hidden
 
     def _inputs(self, op: Linear, state: Pass) -> Floats:
         x: Floats = state.buffers[op.source].astype(np.float32, copy=False)
-        if op.norm:
-            x = x * inverse_rms(x, self.program.eps) * self.weights.vector(op.norm, x.shape[1])
-        return x
+        return self.normed(x, op.norm) if op.norm else x
 
-    def _advance(self, stage: Stage, state: Pass, x: Floats, matrix: Array) -> None:
-        op, following = stage
-        hidden = state.buffers[Buffer.HIDDEN]
+    def _advance(self, stage: Stage, op: Linear, state: Pass, x: Floats, matrix: Array) -> None:
         self._product = self.device.get(self.device.put(x) @ matrix.T)
-        for step in (op, *following):
-            self.execute(step, state)
-        # Only the residual stream and the next op's input are kept, and that at half size.
-        hidden[:] = state.buffers[Buffer.HIDDEN]
-        last = next(o.target for o in (*following[::-1], op) if isinstance(o, Linear | Attend))
-        rows, state.buffers = state.buffers[last], {Buffer.HIDDEN: hidden}
-        if last != Buffer.HIDDEN:
-            state.buffers[last] = rows.astype(bfloat16())
+        self._run(stage, state, [op, *stage.following])
 
-    def _emphasis(self, op: Linear, state: Pass) -> Floats:
+    def _run(self, stage: Stage, state: Pass, steps: list[Op]) -> None:
+        """Keeps only what later stages read, and all but the residual stream at half size."""
+        hidden = state.buffers.get(Buffer.HIDDEN)
+        for step in steps:
+            for buffer in live_before(step, frozenset()):
+                state.buffers[buffer] = state.buffers[buffer].astype(np.float32, copy=False)
+            self.execute(step, state)
+        kept = {b: state.buffers[b].astype(bfloat16()) for b in stage.buffers - {Buffer.HIDDEN}}
+        if hidden is not None:
+            hidden[:] = state.buffers[Buffer.HIDDEN]
+            kept[Buffer.HIDDEN] = hidden
+        state.buffers = kept
+        state.memory.states.clear()
+        state.memory.pools = {cache: state.memory.pools[cache] for cache in stage.caches}
+
+    def _emphasis(self, op: Linear, state: Pass, count: int) -> Floats:
         """How much an error in each row matters."""
-        emphasis = np.ones((len(state.buffers[Buffer.HIDDEN]), 1), np.float32)
+        emphasis = np.ones((count, 1), np.float32)
         for segment, rows in state.rows():
             emphasis[rows.start] = max(1, FIRST_TOKEN_SHARE * len(segment.tokens)) ** 0.5
         if op.epilogue == Epilogue.ADD:
@@ -123,3 +208,7 @@ class Streams(Interpreter):
             # A first token's is hundreds of times the others', and would drown them out.
             emphasis *= inverse_rms(state.buffers[op.target], self.program.eps)
         return emphasis
+
+
+def _joined(passes: list[Pass], buffer: int) -> Floats:
+    return np.concatenate([state.buffers[buffer] for state in passes], dtype=np.float32)

@@ -32,7 +32,7 @@ def filled(request):
 
 
 def scores_for(backend):
-    return np.zeros((2, backend.program.kv_heads, 17), np.float32)
+    return np.zeros((*backend.program.page_lists, 17), np.float32)
 
 
 def test_decode_and_verify_give_the_bits_of_prefill_on_both_sides_of_a_span(filled):

@@ -36,9 +36,9 @@ def native(request, monkeypatch):
     if kind != "installed":
         monkeypatch.setattr(cpu._native, "Model", drive)
 
-    def open_backend(program, weights, pages=8, threads=2):
+    def open_backend(program, weights, pages=8, threads=2, states=1):
         backend = cpu.CpuBackend(program, weights, threads, isa)
-        backend.allocate_cache(pages)
+        backend.allocate_cache(pages, states=states)
         if kind == "installed":
             backend.model.cache().fill(0x7E00)
         else:

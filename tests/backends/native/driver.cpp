@@ -1,6 +1,7 @@
 // Serves a Model over stdin and stdout, so that driver.py can test the kernels where Python
 // cannot load them: under emulation and under sanitizers. Every value is a length, then bytes.
 #include <cstdio>
+#include <tuple>
 
 #include "model.h"
 
@@ -31,25 +32,45 @@ void reply(const std::vector<T>& values) {
   std::fflush(stdout);
 }
 
-void add_weights(Model& model) {
+template <class T>
+T argument() {
+  if constexpr (std::is_same_v<T, float>) return real();
+  else if constexpr (std::is_integral_v<T>) return T(integer());
+  else return list<typename T::value_type>();
+}
+
+template <class Result, class... T>
+void call(Model& model, Result (Model::*method)(T...)) {
+  // Braces fix the order in which arguments are read.
+  const std::tuple<Model&, T...> arguments{model, argument<T>()...};
+  if constexpr (std::is_void_v<Result>) std::apply(method, arguments);
+  else reply(std::vector{std::apply(method, arguments)});
+}
+
+void define_weights(Model& model) {
   std::deque<std::vector<char>> arrays;
   const auto bytes = [&] { return Bytes(arrays.emplace_back(list<char>())); };
   std::vector<StoredRun> runs;
   for (int count = integer(); count; count--)
     runs.push_back({Code(integer()), integer(), integer(), bool(integer()), bytes(), bytes(), bytes()});
-  const int outputs = integer(), gated = integer();
-  reply(std::vector{model.add_weights(runs, outputs, gated)});
+  const int outputs = integer(), gated = integer(), whole = integer();
+  reply(std::vector{model.define_weights(runs, outputs, gated, whole)});
 }
 
 void run_pass(Model& model) {
   const int bits = integer();
   std::vector<Segment> segments(integer());
   std::deque<std::vector<int32_t>> arrays;
-  std::deque<std::vector<float>> scores;
+  std::deque<std::vector<float>> scores, given;
   for (Segment& s : segments) {
-    for (auto* field : {&s.tokens, &s.pages, &s.targets, &s.history, &s.sampling.banned})
+    for (auto* field : {&s.tokens, &s.pages, &s.window_pages, &s.targets, &s.history, &s.sampling.banned})
       *field = list<int32_t>();
-    for (auto* field : {&s.masks, &s.blocks}) *field = arrays.emplace_back(list<int32_t>());
+    for (auto* field : {&s.masks, &s.blocks, &s.shortlist})
+      *field = arrays.emplace_back(list<int32_t>());
+    s.given = given.emplace_back(list<float>());
+    for (int* field : {&s.state, &s.settled, &s.restore}) *field = integer();
+    s.hidden = integer();
+    for (int count = integer(); count; count--) s.saves.push_back({integer(), integer()});
     s.scores = scores.emplace_back(integer());
     Sampling& o = s.sampling;
     for (int* field : {&s.start, &s.outputs, &s.logprobs, &s.prompt_logprobs, &s.tail, &o.top_k,
@@ -68,6 +89,7 @@ void run_pass(Model& model) {
     logits.insert(logits.end(), first, first + model.vocab());
   }
   reply(logits);
+  reply(Floats(model.hidden().begin(), model.hidden().end()));
   for (const auto& filled : scores) reply(filled);
   for (const Choice& choice : model.sample(segments)) {
     std::vector<float> fields{float(choice.token), choice.margin, choice.logprob};
@@ -78,36 +100,13 @@ void run_pass(Model& model) {
 
 }  // namespace
 
-// Braces fix the order in which arguments are read.
 int main() {
-  const std::string isa = word();
-  const int threads = integer();
-  Model model(isa, threads,
-              {integer(), integer(), integer(), integer(), integer(), list<int>(), list<float>(), real()});
+  Model model{word(), integer(), list<int32_t>(), real()};
   for (std::string command; !(command = word()).empty();) {
-    if (command == "add_weights") {
-      add_weights(model);
-    } else if (command == "add_embed") {
-      const int a[] = {integer(), integer()};
-      model.add_embed(a[0], a[1]);
-    } else if (command == "add_linear") {
-      model.add_linear({integer(), integer(), integer(), integer(), Epilogue(integer()), real(),
-                        integer(), list<int32_t>(), list<float>(), list<float>()});
-    } else if (command == "add_store_kv") {
-      const int a[] = {integer(), integer()};
-      const std::vector<float> norms[] = {list<float>(), list<float>()};
-      model.add_store_kv(a[0], a[1], norms[0], norms[1], real());
-    } else if (command == "add_attend") {
-      const int a[] = {integer(), integer(), integer(), integer()};
-      model.add_attend(a[0], a[1], a[2], a[3]);
-    } else if (command == "add_pick") {
-      model.add_pick(list<int>());
-    } else if (command == "allocate_cache") {
-      model.allocate_cache(integer());
-    } else if (command == "fill_cache") {
-      std::fill(model.cache().begin(), model.cache().end(), uint16_t(integer()));
-    } else {
-      run_pass(model);
-    }
+#define METHOD(name) if (command == #name) call(model, &Model::name);
+    QSPEC_PLAIN_METHODS(METHOD)
+    if (command == "define_weights") define_weights(model);
+    if (command == "fill_cache") std::ranges::fill(model.cache(), uint16_t(integer()));
+    if (command == "pass") run_pass(model);
   }
 }

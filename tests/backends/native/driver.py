@@ -9,6 +9,7 @@ import numpy as np
 from support import program
 
 from qspec_llm.core import machine
+from qspec_llm.core.ops import Buffer
 
 ROOT = Path(__file__).parents[3]
 SANITIZE = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS"
@@ -39,28 +40,32 @@ def command(kind):
 
 
 class DrivenModel:
-    def __init__(self, kind, isa, threads, vocab, *shape):
+    def __init__(self, kind, isa, threads, widths, eps):
         self.process = subprocess.Popen(
             command(kind), stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
-        self.vocab = vocab
-        self.send(isa, threads, vocab, *shape)
+        self.vocab = widths[Buffer.LOGITS]
+        self.send(isa, threads, widths, eps)
 
     def close(self):
         self.process.communicate(timeout=60)
         assert self.process.returncode == 0
 
     def __getattr__(self, name):
-        return functools.partial(self.send, name)
+        return functools.partial(self.call, name)
+
+    def call(self, name, *arguments):
+        self.send(name, *arguments)
+        return int(self.receive(np.int32)[0]) if name.startswith("define") else None
 
     def weight_bytes(self):
         return 0
 
-    def add_weights(self, runs, outputs, gated):
-        self.send(
-            "add_weights", len(runs), *(field for run in runs for field in run), outputs, gated
-        )
-        return int(self.receive(np.int32)[0])
+    def define_weights(self, runs, *rest):
+        return self.call("define_weights", len(runs), *(f for run in runs for f in run), *rest)
+
+    def hidden(self):
+        return self.reported
 
     def logits(self, segments, bits):
         return self.run_pass(segments, bits)[0]
@@ -72,7 +77,9 @@ class DrivenModel:
         self.send("pass", bits, len(segments))
         for s in segments:
             o = s.sampling
-            self.send(s.tokens, s.pages, s.targets, s.history, o.banned, s.masks, s.blocks)
+            self.send(s.tokens, s.pages, s.window_pages, s.targets, s.history, o.banned)
+            self.send(s.masks, s.blocks, s.shortlist, s.given, s.state, s.settled, s.restore)
+            self.send(s.hidden, len(s.saves), *(field for save in s.saves for field in save))
             self.send(0 if s.scores is None else s.scores.size, s.start, s.outputs, s.logprobs)
             self.send(s.prompt_logprobs, s.tail, o.top_k, o.prompt_length, o.banned_until)
             self.send(o.id_limit)
@@ -81,6 +88,7 @@ class DrivenModel:
             self.send(np.array([o.stream], np.uint64), len(o.logit_bias))
             self.send(*(field for token, bias in o.logit_bias for field in (token, float(bias))))
         logits = self.receive().reshape(-1, self.vocab)
+        self.reported = self.receive()
         for s in segments:
             if (scores := self.receive()).size:
                 s.scores.flat = scores

@@ -1,12 +1,12 @@
 """Small programs that expose one op at a time: rows come in as an embedding, out as logits."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from qspec_llm.backends.reference import ReferenceBackend
+from qspec_llm.backends.reference_positions import new_pool
 from qspec_llm.core.matrix import Matrix, Run
-from qspec_llm.core.program import Buffer, Embed, Linear, PickRows, Program
+from qspec_llm.core.ops import Buffer, Embed, Linear, PickRows
+from qspec_llm.core.program import Cache, Program
 
 HIDDEN, QKV, ATTENDED, INNER, LOGITS = Buffer
 
@@ -26,8 +26,8 @@ def floats(values):
 
 
 def program(ops, widths, **changes):
-    plain = Program(tuple(ops), tuple(widths), 1, 1, 1, 16, 1e-5, (1.0,), 1.0, 4096)
-    return replace(plain, **changes)
+    plain = {"layers": 1, "caches": (Cache(1, 16),), "eps": 1e-5, "max_positions": 4096}
+    return Program(ops=tuple(ops), widths=tuple(widths), **plain | changes)
 
 
 def identity_model(rows):
@@ -47,8 +47,9 @@ def random_run(random, outputs, columns, bits, group=64, scale_type=np.float16, 
     return Run(bits, codes, scales, shifts if offsets else None)
 
 
-def reference(program, tensors, pages=8):
+def reference(program, tensors, pages=8, states=1):
     backend = ReferenceBackend(program, tensors)
-    backend.allocate_cache(pages)
-    backend.cache.fill(np.nan)
+    backend.allocate_cache(pages, states=states)
+    for index, cache in enumerate(program.caches):
+        backend.memory.pools[index] = np.full_like(new_pool(cache, pages), np.nan)
     return backend

@@ -3,7 +3,8 @@ import pytest
 from backends.native.programs import ATTENDED, LOGITS, QKV, Tensors, floats, program, reference
 from support import relative_error
 
-from qspec_llm.core.program import Attend, Embed, Linear, PickRows, StoreKV
+from qspec_llm.core.ops import Attend, Embed, Linear, PickRows, Rope, StoreKV
+from qspec_llm.core.program import Cache
 from qspec_llm.core.rows import Segment, pages_for
 
 PAGES = 64
@@ -19,17 +20,16 @@ def attention(heads, kv_heads, dim, window=0, norms=False, pairs=None):
     width, qkv = heads * dim, (heads + 2 * kv_heads) * dim
     tensors = Tensors(x=floats(random.normal(size=(width, qkv))), head=floats(np.eye(width)))
     tensors["q"], tensors["k"] = random.uniform(0.5, 1.5, (2, dim)).astype("f")
+    rope = Rope(tuple(0.7 ** np.arange(pairs or dim // 2)), 1.1)
     ops = [
         Embed("x", QKV),
-        StoreKV(1, QKV, *("qk" if norms else ())),
-        Attend(1, QKV, ATTENDED, window),
+        StoreKV(1, QKV, heads, rope, *("qk" if norms else ())),
+        Attend(1, QKV, ATTENDED, heads, dim**0.5),
         PickRows((ATTENDED,)),
         Linear(("head",), (width,), ATTENDED, LOGITS),
     ]
-    shape = {"layers": 2, "heads": heads, "kv_heads": kv_heads, "head_dim": dim}
-    frequencies = tuple(0.7 ** np.arange(pairs or dim // 2))
-    widths = (1, qkv, width, 1, width)
-    return program(ops, widths, frequencies=frequencies, rotary_scale=1.1, **shape), tensors
+    caches = (Cache(kv_heads, dim, window),) * 2
+    return program(ops, (1, qkv, width, 1, width), caches=caches), tensors
 
 
 def sequences(*lengths):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from backends.native.programs import identity_model
+from backends.native.test_whole_models import model, rows
 
 from qspec_llm.backends.cpu import CpuBackend
 from qspec_llm.core.rows import Sampling, Segment
@@ -34,3 +35,26 @@ def test_a_bad_segment_is_refused(changes, message):
     with pytest.raises(ValueError, match=message):
         backend.run([Segment(**GOOD_SEGMENT | changes)], 16)
     assert backend.run([Segment(**GOOD_SEGMENT)], 16).choices[0].token == 5
+
+
+@pytest.mark.parametrize(
+    ("segments", "message"),
+    [
+        ([rows(20, 21, state=4)], "out of range"),
+        ([rows(20, 21), rows(0, 1, 1, state=0)], "shared"),
+        ([rows(21, 22)], "must start where"),
+        ([rows(19, 20)], "must start where"),
+        ([rows(20, 40, settled=21)], "too many unsettled"),
+        ([rows(20, 24, settled=21, saves=[(22, 1)])], "settled rows"),
+        ([rows(20, 21, restore=9)], "restored from"),
+        ([rows(20, 21, given=np.zeros((1, 64), np.float32))], "draft head"),
+        ([rows(20, 21, shortlist=np.array([4], np.int32))], "shortlist"),
+    ],
+)
+def test_a_segment_that_its_state_cannot_serve_is_refused(segments, message):
+    backend = CpuBackend(*model("recurrent"))
+    backend.allocate_cache(10, states=4)
+    backend.run([rows(0, 20)], 16)
+    with pytest.raises(ValueError, match=message):
+        backend.run(segments, 16)
+    assert len(backend.run([rows(20, 21)], 16).choices) == 1

@@ -14,7 +14,7 @@ from backends.native.programs import (
 from support import relative_error
 
 from qspec_llm.core.matrix import Matrix, Run, bfloat16
-from qspec_llm.core.program import Embed, Epilogue, Linear, PickRows
+from qspec_llm.core.ops import Embed, Epilogue, Linear, PickRows
 from qspec_llm.core.rows import Segment
 
 WIDTH, OUTPUTS = 576, 75
@@ -102,7 +102,7 @@ def test_gating_and_the_residual(native, gate, up):
     )
     ops = [
         Embed("x", HIDDEN),
-        Linear(("gate", "up"), (96, 96), HIDDEN, INNER, None, Epilogue.SWIGLU, ("a", "b")),
+        Linear(("gate", "up"), (96, 96), HIDDEN, INNER, None, Epilogue.GATED, ("a", "b")),
         Linear(("down",), (WIDTH,), INNER, HIDDEN, None, Epilogue.ADD),
         PickRows((HIDDEN,)),
         Linear(("head",), (OUTPUTS,), HIDDEN, LOGITS),

@@ -5,6 +5,7 @@ import os
 from typing import TYPE_CHECKING
 
 from qspec_llm.backends.cuda.driver import Card, CudaError, find_card
+from qspec_llm.backends.cuda.support import require_support
 from qspec_llm.core.matrix import Weights
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.program import Program
@@ -30,6 +31,7 @@ def usable_card() -> Card:
 def open_cuda(program: Program, weights: Weights, options: EngineOptions) -> "CudaBackend":
     """Checks the kernels on the card, then loads the model. Any failure is a `CudaError`."""
     card = None if interpreting() else usable_card()
+    require_support(program)
     for package in ("torch", "triton"):
         try:
             importlib.import_module(package)

@@ -16,12 +16,14 @@ from qspec_llm.backends.cuda.kernels import layout
 from qspec_llm.backends.cuda.memory import Budget
 from qspec_llm.backends.cuda.scratch import MOST_CHOSEN, Limits, Scratch
 from qspec_llm.backends.cuda.stages import Stage, Stages
+from qspec_llm.backends.cuda.support import Attention
 from qspec_llm.backends.cuda.tables import HEADER_WORDS, Tables
 from qspec_llm.backends.cuda.weights import DeviceWeights
 from qspec_llm.core.errors import InputError
 from qspec_llm.core.matrix import Floats, Weights
+from qspec_llm.core.ops import Buffer
 from qspec_llm.core.options import EngineOptions
-from qspec_llm.core.program import Buffer, Program
+from qspec_llm.core.program import Program
 from qspec_llm.core.rows import PAGE_TOKENS, Choice, PageTable, PassResult, Segment
 
 CHOICE_WORDS: int = layout.CHOICE_WORDS.value
@@ -104,7 +106,8 @@ class CudaBackend:
         used = self.weight_bytes + self.scratch.bytes
         return self._budget.size - used, self._budget.describe(used)
 
-    def allocate_cache(self, pages: int) -> None:
+    def allocate_cache(self, pages: int, window_pages: int = 0, states: int = 1) -> None:
+        """Caches with a window have the same pages as the others, and keep them all."""
         p, (room, why) = self.program, self.cache_room()
         needed = pages * PAGE_TOKENS * p.kv_bytes_per_token
         need = f"a KV cache of {pages * PAGE_TOKENS} tokens needs {size_text(needed)}"
@@ -114,7 +117,8 @@ class CudaBackend:
             )
         self.cache = torch.empty(0)
         self._forget_graphs()
-        shape = (p.layers, pages, 2 * p.kv_heads, PAGE_TOKENS, p.head_dim)
+        _, kv_heads, head_dim, _ = Attention.of(p)
+        shape = (len(p.caches), pages, 2 * kv_heads, PAGE_TOKENS, head_dim)
         try:
             self.cache = torch.empty(shape, dtype=torch.float16, device=self.device.place)
         except torch.OutOfMemoryError:  # Another process has taken memory since the weights loaded.
@@ -122,7 +126,7 @@ class CudaBackend:
             raise InputError(f"{need}, and only {free} of GPU memory is still free") from None
 
     def keep_scores(self, pages: int) -> KeptScores:
-        return KeptScores((self.program.layers, self.program.kv_heads, pages))
+        return KeptScores((*self.program.page_lists, pages))
 
     def best_pages(self, scores: PageTable, count: int) -> BestPages:
         assert isinstance(scores, KeptScores)

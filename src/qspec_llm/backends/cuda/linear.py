@@ -13,14 +13,15 @@ from qspec_llm.backends.cuda.kernels.product_int4 import product_int4
 from qspec_llm.backends.cuda.scratch import Scratch
 from qspec_llm.backends.cuda.weights import STEP, Product
 from qspec_llm.backends.reference_linear import CODE_LIMITS
-from qspec_llm.core.program import Buffer, Epilogue, Program
+from qspec_llm.core.ops import Epilogue
+from qspec_llm.core.program import Program
 
 
 def linear_launches(
     product: Product,
     program: Program,
     scratch: Scratch,
-    buffers: Mapping[Buffer, Tensor],
+    buffers: Mapping[int, Tensor],
     rows: int,
     bits: int,
     has_int4: bool,

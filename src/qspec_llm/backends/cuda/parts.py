@@ -8,6 +8,7 @@ import numpy as np
 from qspec_llm.backends.cuda.kept import BestPages
 from qspec_llm.backends.cuda.kernels import layout
 from qspec_llm.backends.cuda.scratch import SPAN, Limits
+from qspec_llm.core.errors import InputError
 from qspec_llm.core.params import MAX_LOGPROBS
 from qspec_llm.core.program import Program
 from qspec_llm.core.rows import PAGE_TOKENS, SCORED_ROWS, Segment, pages_for
@@ -82,7 +83,11 @@ def check(segment: Segment, program: Program, stand_ins: int) -> None:
         0 <= segment.tail <= segment.start // PAGE_TOKENS,
         "a sparse view must include the segment's own pages",
     )
-    heads = (program.layers, program.kv_heads)
+    heads = program.page_lists
+    if segment.hidden:
+        raise InputError(
+            "the CUDA back end gives no hidden rows, which embeddings need; use the CPU"
+        )
     blocks = segment.blocks
     _require(
         blocks is None or blocks.shape[:-1] == heads, "blocks must be [layers, KV heads, count]"

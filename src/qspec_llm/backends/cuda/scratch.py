@@ -7,9 +7,11 @@ import torch
 from qspec_llm.backends.cuda import tiles
 from qspec_llm.backends.cuda.device import Device
 from qspec_llm.backends.cuda.kernels import layout
+from qspec_llm.backends.cuda.support import Attention
 from qspec_llm.backends.cuda.weights import STEP, DeviceWeights
+from qspec_llm.core.ops import Buffer
 from qspec_llm.core.params import MAX_LOGPROBS
-from qspec_llm.core.program import Buffer, Program
+from qspec_llm.core.program import Program
 from qspec_llm.core.rows import PAGE_TOKENS
 
 SPAN: int = layout.SPAN.value
@@ -37,7 +39,8 @@ class Limits(NamedTuple):
 
         room = min(SHARE * memory / 4, MOST_ELEMENTS)
         rows = within(rows, min(MOST_ROWS, MOST_ELEMENTS / 2 / max(program.widths[:-1])))
-        spans, unit = -(-longest // SPAN), program.heads * (program.head_dim + 18)
+        heads, _, head_dim, _ = Attention.of(program)
+        spans, unit = -(-longest // SPAN), heads * (head_dim + 18)
         units = max(min(rows * spans, int(room / unit)), 16 * spans)
         return cls(rows, within(rows, room / 3 / program.vocab), units)
 
@@ -47,9 +50,10 @@ class Scratch:
         self, device: Device, program: Program, weights: DeviceWeights, limits: Limits
     ) -> None:
         self.bytes, self._place = 0, device.place
-        rows, outputs, records = limits.rows, limits.outputs, limits.units * program.heads
-        widths = {buffer: program.widths[buffer] for buffer in Buffer}
-        self.buffers: dict[Buffer, torch.Tensor] = {
+        heads, _, head_dim, rope = Attention.of(program)
+        rows, outputs, records = limits.rows, limits.outputs, limits.units * heads
+        widths = dict(enumerate(program.widths))
+        self.buffers: dict[int, torch.Tensor] = {
             b: self._new(rows * w) for b, w in widths.items() if b != Buffer.LOGITS
         }
         self.picked = {b: self._new(outputs * w) for b, w in widths.items()}
@@ -73,13 +77,13 @@ class Scratch:
         self.carry, self.slice_sums = self._new(carried), self._new(partial)
         self.arrivals = self._new(tile_count, torch.int32)
 
-        self.frequencies = torch.tensor(program.frequencies, dtype=torch.float32).to(self._place)
-        self.turns = self._new(rows * 2 * len(program.frequencies))
-        self.queries = self._new(rows * program.heads * program.head_dim, torch.float16)
-        self.partials = self._new(records * program.head_dim)
+        self.frequencies = torch.tensor(rope.frequencies, dtype=torch.float32).to(self._place)
+        self.turns = self._new(rows * 2 * len(rope.frequencies))
+        self.queries = self._new(rows * heads * head_dim, torch.float16)
+        self.partials = self._new(records * head_dim)
         self.peaks, self.masses = self._new(records), self._new(records)
         self.page_logs = self._new(records * SPAN // PAGE_TOKENS)
-        self.row_logs = self._new(rows * program.heads)
+        self.row_logs = self._new(rows * heads)
 
         self.adjusted = self._new(outputs * program.vocab)
         self.marks = self._new(outputs * program.vocab, torch.int32)

@@ -16,8 +16,9 @@ from qspec_llm.backends.cuda.driver import CudaError
 from qspec_llm.backends.reference_sampling import choose_rows
 from qspec_llm.checkpoint.random_weights import RandomWeights
 from qspec_llm.core.matrix import Floats, Matrix, Weights
+from qspec_llm.core.ops import Attend, Embed, Linear, StoreKV
 from qspec_llm.core.options import EngineOptions
-from qspec_llm.core.program import Attend, Embed, Linear, Program, StoreKV
+from qspec_llm.core.program import Program
 from qspec_llm.core.rows import Sampling, Segment, pages_for
 
 VOCAB = 272
@@ -37,12 +38,14 @@ class LastLayer:
         embed, head = ops[0], ops[-1]
         assert isinstance(embed, Embed) and isinstance(head, Linear)
         layer = [
-            replace(op, layer=0) if isinstance(op, StoreKV | Attend) else op
+            replace(op, cache=0) if isinstance(op, StoreKV | Attend) else op
             for op in ops[store - 1 : -1]
         ]
         ends = replace(head, weights=(embed.weights,), outputs=(VOCAB,), biases=())
         widths = (*program.widths[:-1], VOCAB)
-        self.program = replace(program, ops=(embed, *layer, ends), widths=widths, layers=1)
+        self.program = replace(
+            program, ops=(embed, *layer, ends), widths=widths, layers=1, caches=program.caches[-1:]
+        )
         self._embedding, self._weights = embed.weights, weights
 
     def matrix(self, name: str, shape: tuple[int, int]) -> Matrix:
@@ -100,7 +103,7 @@ def self_check(device: Device, program: Program, weights: Weights, threads: int 
             same = np.array_equal(ours.logits([rows(LENGTH - count)], bits), whole[-count:])
             require(same, f"A{bits} rows change when {count} are run in place of {LENGTH}")
 
-    shape = (1, program.kv_heads, len(pages))
+    shape = (*program.page_lists, len(pages))
     verify = replace(rows(LENGTH - 8), sampling=SAMPLING, history=tokens, logprobs=2)
     scores, their_scores = np.empty((2, *shape), np.float32)
     kept = ours.keep_scores(len(pages))

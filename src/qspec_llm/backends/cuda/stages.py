@@ -21,9 +21,11 @@ from qspec_llm.backends.cuda.kernels.sample import choose, report
 from qspec_llm.backends.cuda.kernels.store_kv import rotations, store_kv
 from qspec_llm.backends.cuda.linear import linear_launches
 from qspec_llm.backends.cuda.scratch import Scratch
+from qspec_llm.backends.cuda.support import Attention
 from qspec_llm.backends.cuda.tables import Selection
 from qspec_llm.backends.cuda.weights import DeviceWeights
-from qspec_llm.core.program import Attend, Buffer, Embed, Linear, Op, PickRows, Program, StoreKV
+from qspec_llm.core.ops import Attend, Buffer, Embed, Linear, Op, PickRows, StoreKV
+from qspec_llm.core.program import Program
 from qspec_llm.core.rows import SCORED_ROWS
 
 NO_WINDOW = 1 << 30
@@ -65,7 +67,7 @@ class Stages:
             size *= 4
         return Launch(
             select_pages,
-            (self.program.layers * self.program.kv_heads, selection.orders),
+            (math.prod(self.program.page_lists), selection.orders),
             {
                 "tables": self.scratch.tables,
                 "scores": selection.scores,
@@ -75,7 +77,7 @@ class Stages:
             min(size // 512, 16),
         )
 
-    def _op(self, op: Op, stage: Stage, buffers: Mapping[Buffer, Tensor]) -> Iterator[Launch]:
+    def _op(self, op: Op, stage: Stage, buffers: Mapping[int, Tensor]) -> Iterator[Launch]:
         program, scratch, rows = self.program, self.scratch, stage.rows
         match op:
             case Embed():
@@ -118,7 +120,7 @@ class Stages:
             yield self._copy(embed, rows, run.columns, arguments)
 
     def _rotations(self, rows: int) -> Launch:
-        scratch, pairs = self.scratch, len(self.program.frequencies)
+        scratch, pairs = self.scratch, len(self._attention.rope.frequencies)
         return Launch(
             rotations,
             (-(-rows // tiles.HEAD_ROWS),),
@@ -134,7 +136,7 @@ class Stages:
         )
 
     def _store(self, op: StoreKV, rows: int) -> Launch:
-        p, scratch = self.program, self.scratch
+        p, scratch = self._attention, self.scratch
         return Launch(
             store_kv,
             (-(-rows * (p.heads + 2 * p.kv_heads) // tiles.HEAD_ROWS),),
@@ -145,31 +147,32 @@ class Stages:
                 "query_norm": self.weights.head_norms[op.query_norm],
                 "key_norm": self.weights.head_norms[op.key_norm],
                 "queries": scratch.queries,
-                "cache": self.cache[op.layer],
-                "width": p.widths[op.source],
-                "eps": float(p.eps),
-                "rotary_scale": float(p.rotary_scale),
+                "cache": self.cache[op.cache],
+                "width": self.program.widths[op.source],
+                "eps": float(self.program.eps),
+                "rotary_scale": float(p.rope.scale),
                 "query_scale": math.log2(math.e) / p.head_dim**0.5,
                 "KV_HEADS": p.kv_heads,
-                "PAIRS": len(p.frequencies),
+                "PAIRS": len(p.rope.frequencies),
                 "TILE": tiles.HEAD_ROWS,
                 **self._heads,
             },
         )
 
     def _attend(self, op: Attend, stage: Stage) -> Iterator[Launch]:
-        p, scratch, card = self.program, self.scratch, self.device.card
-        common: dict[str, object] = {"tables": scratch.tables, "window": op.window or NO_WINDOW}
+        p, scratch, card = self._attention, self.scratch, self.device.card
+        window = self.program.caches[op.cache].window
+        common: dict[str, object] = {"tables": scratch.tables, "window": window or NO_WINDOW}
         sums = {"partials": scratch.partials, "peaks": scratch.peaks, "masses": scratch.masses}
-        per_head = {"layer": op.layer, "KV_HEADS": p.kv_heads, "page_logs": scratch.page_logs}
+        per_head = {"layer": op.cache, "KV_HEADS": p.kv_heads, "page_logs": scratch.page_logs}
         grid = (-(-tiles.ATTENTION_WAVES * card.processors // p.kv_heads), p.kv_heads)
         keys, stages = tiles.attention_keys(self._heads["PADDED"])
-        reads = {"queries": scratch.queries, "cache": self.cache[op.layer]}
+        reads = {"queries": scratch.queries, "cache": self.cache[op.cache]}
         tile = {"PAIRS": tiles.ATTENTION_PAIRS, "KEYS": keys, "STAGES": stages}
         yield Launch(attend, grid, {**common, **sums, **per_head, **reads, **tile, **self._heads})
 
         common["row_logs"] = scratch.row_logs
-        writes = {"target": scratch.buffers[op.target], "width": p.widths[op.target]}
+        writes = {"target": scratch.buffers[op.target], "width": self.program.widths[op.target]}
         yield Launch(
             merge,
             (-(-stage.rows * p.heads // tiles.HEAD_ROWS),),
@@ -182,9 +185,13 @@ class Stages:
             )
 
     @property
+    def _attention(self) -> Attention:
+        return Attention.of(self.program)
+
+    @property
     def _heads(self) -> dict[str, int]:
-        dim = self.program.head_dim
-        return {"HEADS": self.program.heads, "DIM": dim, "PADDED": tiles.power_of_two(max(dim, 16))}
+        heads, _, dim, _ = self._attention
+        return {"HEADS": heads, "DIM": dim, "PADDED": tiles.power_of_two(max(dim, 16))}
 
     def _draws(self, stage: Stage) -> Iterator[Launch]:
         scratch, vocab = self.scratch, self.program.vocab

@@ -1,5 +1,6 @@
 """Writes one part of a pass as the words that `kernels/layout.py` describes: one upload."""
 
+import math
 import struct
 from array import array
 from collections.abc import Iterable
@@ -11,6 +12,7 @@ from qspec_llm.backends.cuda import tiles
 from qspec_llm.backends.cuda.kept import BestPages
 from qspec_llm.backends.cuda.kernels import layout
 from qspec_llm.backends.cuda.parts import Piece
+from qspec_llm.backends.cuda.support import Attention
 from qspec_llm.core.program import Program
 from qspec_llm.core.rows import PAGE_TOKENS, SCORED_ROWS, Segment, pages_for
 
@@ -48,7 +50,8 @@ class Tables:
         if np.frombuffer(self.words, np.uint32)[pages_at:].max() >= pages:
             raise ValueError("a page is outside the cache")
         draws_at = self._add(self._draws(chosen))
-        group = program.heads // program.kv_heads
+        heads, kv_heads, _, _ = Attention.of(program)
+        group = heads // kv_heads
         counts = [-(-(p.end - p.first) * group // tiles.ATTENTION_PAIRS) * p.spans for p in pieces]
         items_at = self._add(bytes(4 * ITEM_WORDS * sum(counts)))
         self.size = self._add_views(items)
@@ -168,7 +171,7 @@ class Tables:
                 kept, count = segment.blocks.scores, segment.blocks.count
                 self._add((kept.offset, kept.shape[-1], segment.tail, count, size))
                 item[layout.ITEM_BLOCKS_AT] = size
-                size += self._program.layers * self._program.kv_heads * count
+                size += math.prod(self._program.page_lists) * count
             longest = max(segment.tail for segment, _ in views)
             self.selections.append(Selection(kept.place, orders_at, len(views), longest))
         return size
@@ -180,5 +183,5 @@ class Tables:
                 item[layout.ITEM_SCORED] = max(end - first - SCORED_ROWS, 0)
                 item[layout.ITEM_SCORES_AT] = self.size
                 self.scored.append((segment, self.size - first_at))
-                lists = self._program.layers * self._program.kv_heads
+                lists = math.prod(self._program.page_lists)
                 self.size += lists * pages_for(segment.start + end)

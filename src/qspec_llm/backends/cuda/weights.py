@@ -19,7 +19,8 @@ from qspec_llm.backends.cuda.kernels import epilogue, layout
 from qspec_llm.backends.cuda.memory import Budget
 from qspec_llm.core.errors import ModelError
 from qspec_llm.core.matrix import UNIT, Floats, Matrix, Run, Weights, stacked
-from qspec_llm.core.program import Embed, Epilogue, Linear, Op, Program, StoreKV
+from qspec_llm.core.ops import Embed, Epilogue, Linear, Op, StoreKV
+from qspec_llm.core.program import Program
 
 STEP: int = layout.STEP.value
 OUTPUT_UNIT = 128
@@ -87,7 +88,8 @@ class DeviceWeights:
                 self.products[op] = self._linear(op)
             elif isinstance(op, StoreKV):
                 for name in filter(None, (op.query_norm, op.key_norm)):
-                    self.head_norms[name] = self._put(weights.vector(name, program.head_dim))
+                    dim = program.caches[op.cache].head_dim
+                    self.head_norms[name] = self._put(weights.vector(name, dim))
         del self._weights
 
     def _add_embed(self, op: Embed) -> None:
@@ -115,9 +117,9 @@ class DeviceWeights:
         products, first = [], 0
         for matrix in groups:
             rows, column, kind = np.arange(matrix.shape[0]), first, int(op.epilogue)
-            if op.epilogue == Epilogue.SWIGLU and len(groups) > 1:
+            if op.epilogue == Epilogue.GATED and len(groups) > 1:
                 column, kind = 0, (epilogue.GATE if first else epilogue.STORE).value
-            elif op.epilogue == Epilogue.SWIGLU:
+            elif op.epilogue == Epilogue.GATED:
                 rows = rows.reshape(2, -1).T.ravel()  # Each gate beside its up, in one tile.
             packed = self._pack(op.weights[0], matrix, rows)
             order = None if matrix.permutation is None else self._put(matrix.permutation)

@@ -4,11 +4,14 @@ from qspec_llm.backends import Backend
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.engine.drafts.cheaper_pass import CheaperPass
 from qspec_llm.engine.drafts.lookup import Lookup
+from qspec_llm.engine.drafts.shipped_head import ShippedHead
 from qspec_llm.engine.drafts.small_model import SmallModel
 from qspec_llm.engine.drafts.source import DraftSource
 
 
-def open_sources(options: EngineOptions, main: Backend, small: Backend | None) -> list[DraftSource]:
+def open_sources(
+    options: EngineOptions, main: Backend, small: Backend | None, head: Backend | None = None
+) -> list[DraftSource]:
     """Those that `options.draft` allows."""
     spec, sources = options.draft_spec, list[DraftSource]()
     if spec.allows("lookup"):
@@ -17,4 +20,6 @@ def open_sources(options: EngineOptions, main: Backend, small: Backend | None) -
         sources.append(CheaperPass(options, main))
     if spec.allows("model") and small is not None:
         sources.append(SmallModel(options, small, main))
+    if spec.allows("mtp") and head is not None:
+        sources.append(ShippedHead(head))
     return sources

@@ -76,6 +76,8 @@ class SmallModel(DraftSource):
         progress = self._progress.get(sequence)
         if progress is None or progress.pages is not sequence.pages:
             progress = self._progress[sequence] = _Progress(sequence.pages)
+        if self._backend.program.states:  # None of its states is saved, so it reads from the start.
+            return progress
         for index in range(progress.read // PAGE_TOKENS, sequence.published):
             if self._contents.get(sequence.pages[index]) != sequence.page_keys[index]:
                 break
@@ -97,7 +99,8 @@ class SmallModel(DraftSource):
             if unread > SHORT_BACKLOG and rows:
                 count = min(unread, rows)
                 tokens = sequence.tokens[progress.read : progress.read + count]
-                self._run(round, [Segment(tokens, progress.read, sequence.pages, outputs=0)])
+                segment = Segment(tokens, progress.read, sequence.pages, 0, state=sequence.state)
+                self._run(round, [segment])
                 progress.read += count
                 self._label_pages(sequence, progress)
                 rows, unread = rows - count, unread - count
@@ -110,6 +113,7 @@ class SmallModel(DraftSource):
         fitting = self._backend.program.max_positions - draft.context - len(draft.tokens)
         guesses = draft.guesses.tokens[: min(draft.carried, fitting)]
         segment = sequence.segment(1, draft.tokens + guesses, skip=len(draft.tokens))
+        segment.window_pages, segment.restore = (), -1
         if read < segment.start:
             segment.tokens = [*sequence.tokens[read : segment.start], *segment.tokens]
             segment.start = read

@@ -26,6 +26,10 @@ class DraftSource(Protocol):
         """Asks the verify pass for anything that later drafts will need."""
         return
 
+    def observe(self, round: Round) -> None:
+        """Sees every round once it is committed, those with prompts or no drafts too."""
+        return
+
     def hear(self, draft: Draft) -> None:
         """Learns from the verdict, once the sequence has its new tokens."""
         return

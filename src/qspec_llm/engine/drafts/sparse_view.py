@@ -22,7 +22,7 @@ class View(NamedTuple):
 def new_scores(device: DeviceBackend | None, program: Program, pages: int) -> PageTable:
     if device is not None:
         return device.keep_scores(pages)
-    return np.empty((program.layers, program.kv_heads, pages), np.float32)
+    return np.empty((*program.page_lists, pages), np.float32)
 
 
 def choose_view(

@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from qspec_llm.core.program import Epilogue
+from qspec_llm.core.ops import Epilogue
 
 STORE, ADD, SWIGLU = (tl.constexpr(int(epilogue)) for epilogue in Epilogue)
 GATE = tl.constexpr(len(Epilogue))

@@ -1,0 +1,32 @@
+// AVX-512 without VNNI, as on Skylake.
+#include <immintrin.h>
+
+#include <utility>
+
+#include "../../jobs.h"
+
+namespace qspec {
+namespace {
+
+constexpr char kName[] = "avx512bw";
+constexpr int kLanes = 16, kRegisters = 32, kTileRows = 8, kTurnPairs = 4, kTileQueries = 6;
+constexpr bool kEightStreams = true;
+#include "../../kernels/vectors.h"
+#include "../avx512/floats.h"
+
+// Stops the compiler from regrouping a chain of additions, which spills registers.
+QSPEC_INLINE I in_order(I sum) {
+  asm("" : "+v"(sum));
+  return sum;
+}
+QSPEC_INLINE I add_word_products(I sum, I a, I b) {
+  return in_order(sum + I(_mm512_madd_epi16(__m512i(a), __m512i(b))));
+}
+QSPEC_INLINE I byte_products(I a, I b) { return I(_mm512_maddubs_epi16(__m512i(a), __m512i(b))); }
+#include "../../kernels/words.h"
+#include "../../kernels/pairs.h"
+#include "../../kernels/table.h"
+
+}  // namespace
+extern const Kernels kAvx512bw = kTable;
+}  // namespace qspec

@@ -1,0 +1,65 @@
+// Dot products for x86 without VNNI, whose multiplications add only neighbouring pairs.
+// The including file defines in_order and byte_products.
+
+template <int Bits>
+struct ByteDot;
+
+// A unit's products fit 16-bit lanes (8 * 2 * 15 * 128), so they are widened once a unit.
+template <>
+struct ByteDot<4> {
+  static constexpr int kSteps = 2;
+  struct Sum {
+    I words, total;
+  };
+  static QSPEC_INLINE Sum start(int32_t zero) { return {I{}, splat(zero)}; }
+  static QSPEC_INLINE I unpack(I packed, int step) { return packed >> 4 * step & 0x0f0f0f0f; }
+  static QSPEC_INLINE I fetch(const char* x) { return PlainSum::fetch(x); }
+  static QSPEC_INLINE Sum add(Sum sum, I weights, I x) {
+    return {in_order(I(Words(sum.words) + Words(byte_products(weights, x)))), sum.total};
+  }
+  static QSPEC_INLINE Sum settle(Sum sum) {
+    return {I{}, add_word_products(sum.total, sum.words, splat(0x00010001))};
+  }
+  static QSPEC_INLINE I finish(Sum sum) { return sum.total; }
+};
+
+// Whole bytes would saturate vpmaddubsw, so each nibble is multiplied apart.
+template <>
+struct ByteDot<8> : PlainSum {
+  static constexpr int kSteps = 1;
+  static QSPEC_INLINE I unpack(I packed, int) { return packed; }
+  static QSPEC_INLINE I add(I sum, I weights, I x) {
+    sum = add_word_products(sum, byte_products(weights & 0x0f0f0f0f, x), splat(0x00010001));
+    return add_word_products(sum, byte_products(weights >> 4 & 0x0f0f0f0f, x), splat(0x00100010));
+  }
+};
+
+// One row leaves registers for a sum for each place in a word, which saves shifting the nibbles
+// down. The largest sum of a block, 16 * 0xf00 * 32512, still fits.
+struct LoneWordDot {
+  static constexpr int kSteps = 4;
+  struct Sum {
+    I at[3];
+  };
+  struct Nibbles {
+    I words;
+    int place;
+  };
+  static QSPEC_INLINE Sum start(int32_t zero) { return {{splat(zero), I{}, I{}}}; }
+  static QSPEC_INLINE Nibbles unpack(I packed, int step) {
+    const int place = step % 2 * 2 + step / 2;
+    if (place == 3) return {I(Words(packed) >> 12), 0};
+    return {packed & 0x000f000f << 4 * place, place};
+  }
+  static QSPEC_INLINE I fetch(const char* x) { return PlainSum::fetch(x); }
+  static QSPEC_INLINE Sum add(Sum sum, Nibbles weights, I x) {
+    sum.at[weights.place] = add_word_products(sum.at[weights.place], weights.words, x);
+    return sum;
+  }
+  static QSPEC_INLINE Sum settle(Sum sum) { return sum; }
+  static QSPEC_INLINE I finish(Sum sum) { return sum.at[0] + (sum.at[1] >> 4) + (sum.at[2] >> 8); }
+};
+
+template <int Bits, bool Wide, int Rows>
+using Dot = std::conditional_t<
+    Wide, std::conditional_t<Bits == 4 && Rows == 1, LoneWordDot, WordDot<Bits>>, ByteDot<Bits>>;

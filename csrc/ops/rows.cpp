@@ -1,0 +1,124 @@
+// The ops that change, move or drop rows one by one.
+#include "../model.h"
+#include "../require.h"
+
+namespace qspec {
+
+void Model::add_given(int target) {
+  require(!picked_ && !given_width_, "rows are given once, before they are picked");
+  given_width_ = width_of(target);
+  ops_.push_back([=, this] {
+    for (const Part& part : parts_)
+      for (int row = 0; row < part.rows; row++)
+        std::copy_n(&part.segment->given[size_t(row) * given_width_], given_width_,
+                    rows_of(target)[part.first_row + row]);
+  });
+}
+
+void Model::add_norm(int source, int target, int epilogue, Floats weight) {
+  const int width = width_of(source), group = int(weight.size());
+  require(group && width % group == 0 && source != target, "a norm's weight must divide its row");
+  require_width(target, width);
+  ops_.push_back([=, this] {
+    const Rows from = rows_of(source), to = rows_of(target);
+    for_rows([&](int row) {
+      for (int i = 0; i < width; i += group)
+        kernels_.norm(from[row] + i, weight.data(), group, eps_, Epilogue(epilogue), to[row] + i);
+    });
+  });
+}
+
+void Model::add_gate(int source, int target, int activation) {
+  const int width = width_of(target);
+  const bool one_gate = width_of(source) == 1;
+  require_width(source, one_gate ? 1 : width);
+  ops_.push_back([=, this] {
+    const Rows gates = rows_of(source), rows = rows_of(target);
+    for_rows([&](int row) {
+      kernels_.gate(gates[row], one_gate, Activation(activation), width, rows[row]);
+    });
+  });
+}
+
+void Model::add_scale(int target, float factor) {
+  ops_.push_back([=, this, width = width_of(target)] {
+    const Rows rows = rows_of(target);
+    for_rows([&](int row) {
+      for (float& value : std::span(rows[row], width)) value *= factor;
+    });
+  });
+}
+
+void Model::add_soft_cap(int target, float cap) {
+  constexpr int kPiece = 1 << 14;  // One row of logits is long enough to share out.
+  const int width = width_of(target), pieces = (width + kPiece - 1) / kPiece;
+  ops_.push_back([=, this] {
+    const Rows rows = rows_of(target);
+    pool_->for_each(rows_ * pieces, [&](int item, int) {
+      const int first = item % pieces * kPiece;
+      kernels_.soft_cap(cap, std::min(width - first, int(kPiece)), rows[item / pieces] + first);
+    });
+  });
+}
+
+void Model::add_gather(int target, Integers spans) {
+  require(spans.size() % 3 == 0, "a span is three numbers");
+  int total = 0;
+  for (size_t i = 0; i < spans.size(); i += 3) {
+    const int first = spans[i + 1], columns = spans[i + 2];
+    require(spans[i] != target && first >= 0 && first <= kMaxWidth && columns >= 0 &&
+                columns <= kMaxWidth,
+            "bad span");
+    require_width(spans[i], first + columns);
+    require_width(target, total += columns);
+  }
+  ops_.push_back([=, this] {
+    for_rows([&](int row) {
+      float* to = rows_of(target)[row];
+      for (size_t i = 0; i < spans.size(); i += 3)
+        to = std::copy_n(rows_of(spans[i])[row] + spans[i + 1], spans[i + 2], to);
+    });
+  });
+}
+
+void Model::keep_rows(const Integers& buffers, bool with_hidden) {
+  const int before = rows_;
+  rows_ = 0;
+  for (Part& part : parts_) {
+    const int kept = with_hidden && part.segment->hidden ? part.rows : part.segment->outputs;
+    const int first = part.first_row + part.rows - kept;
+    for (const int buffer : buffers) {
+      const Rows rows = rows_of(buffer);
+      if (first != rows_) std::memmove(rows[rows_], rows[first], kept * rows.stride * sizeof(float));
+    }
+    part = {part.segment, rows_, kept};
+    rows_ += kept;
+  }
+  for (Rope& rope : ropes_) rope.current &= rows_ == before;
+}
+
+void Model::add_pick(Integers buffers) {
+  require(!picked_, "rows are picked once");
+  for (const int buffer : buffers) width_of(buffer);
+  picked_ = true;
+  ops_.push_back([=, this] { keep_rows(buffers, true); });
+}
+
+void Model::add_report(int source, Floats norm) {
+  const int width = width_of(source);
+  require(picked_ && int(norm.size()) == width, "rows are reported after they are picked");
+  for (const Linear& linear : linears_)
+    require(linear.target != kLogits, "rows are reported before the logits are made");
+  reports_ = true;
+  ops_.push_back([=, this, buffers = Integers{source}] {
+    for (const Part& part : parts_)
+      for (int row = 0; part.segment->hidden && row < part.rows; row++) {
+        hidden_.resize(hidden_.size() + width);
+        kernels_.norm(rows_of(source)[part.first_row + row], norm.data(), width, eps_,
+                      Epilogue::kStore, &hidden_[hidden_.size() - width]);
+      }
+    keep_rows(buffers, false);
+  });
+}
+
+}  // namespace qspec

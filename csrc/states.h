@@ -1,0 +1,44 @@
+#pragma once
+#include <vector>
+
+#include "memory.h"
+#include "pool.h"
+#include "segment.h"
+
+namespace qspec {
+
+DeltaLayout delta_layout(int key_heads, int value_heads, int key_dim, int value_dim, int taps,
+                         int lanes);
+
+// The slots that hold the recurrent layers' states, and the op that advances them.
+class States {
+ public:
+  States(const Kernels& kernels, Pool& pool, const std::vector<DeltaLayout>& layouts, int slots);
+
+  // Refuses segments that their slots cannot serve, before any slot is changed.
+  void check(const std::vector<Segment>& segments) const;
+  // `common` has the layer's weights, and the first row of each buffer.
+  void run(const std::vector<Part>& parts, int layer, const DeltaJob& common);
+  // Notes where a pass has left each slot.
+  void finish(const std::vector<Segment>& segments);
+
+ private:
+  // The state has taken in the positions before `folded`, and holds updates up to `end`.
+  struct Progress {
+    int folded = 0, end = 0;
+  };
+  Progress before(const Segment& segment) const;
+  int settled(const Segment& segment) const;
+  float* memory(int slot, int layer, int key_head) const;
+
+  const Kernels& kernels_;
+  Pool& pool_;
+  std::vector<DeltaLayout> layouts_;
+  std::vector<size_t> offsets_;
+  size_t slot_size_ = 0;
+  std::vector<Progress> progress_;
+  std::unique_ptr<Region> region_;
+  Scratch<float> scratch_;
+};
+
+}  // namespace qspec

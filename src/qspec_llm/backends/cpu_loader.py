@@ -1,0 +1,188 @@
+"""Hands a Program to csrc/, repacking one op's weights at a time and letting the originals go."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qspec_llm.backends import _native
+from qspec_llm.core import ops
+from qspec_llm.core.errors import ModelError
+from qspec_llm.core.matrix import FLOAT_TYPES, UNIT, Floats, Matrix, Run, Weights, stacked
+from qspec_llm.core.ops import Buffer, Epilogue, Linear, Op, Rope
+from qspec_llm.core.program import Program
+
+GATE = 3
+"""The native epilogue activation(target) * output, for a gate and up that differ in format."""
+NONE = -1
+NO_ROTATION = Rope(())
+
+
+class Loader:
+    def __init__(
+        self, model: _native.Model, program: Program, weights: Weights, tables: Mapping[str, int]
+    ) -> None:
+        """`tables` holds the embedding and the output head, if the model has them already."""
+        self._model, self._program, self._weights = model, program, weights
+        self._tables = dict(tables)
+        self._ropes = {
+            rope: model.define_rope(np.array(rope.frequencies, np.float32), rope.scale)
+            for rope in (NO_ROTATION, *program.ropes)
+        }
+
+    def load(self) -> dict[str, int]:
+        """Returns its tables, for a draft head to borrow."""
+        for cache in self._program.caches:
+            self._model.define_cache(*cache)
+        for state in self._program.states:
+            self._model.define_state(*state)
+        for op in self._program.ops:
+            self._add(op)
+        return self._tables
+
+    def _add(self, op: Op) -> None:
+        model, widths = self._model, self._program.widths
+        match op:
+            case ops.Embed():
+                table = self._table(op.weights, self._program.table_shape(op))
+                model.add_embed(table, op.target, op.tokens.start if op.tokens else 0)
+            case ops.Given():
+                model.add_given(op.target)
+            case ops.Linear():
+                for linear in self._define_linear(op):
+                    model.add_linear(linear)
+            case ops.Experts():
+                self._add_experts(op)
+            case ops.StoreKV():
+                dim = self._program.caches[op.cache].head_dim
+                query, key = self._norm(op.query_norm, dim), self._norm(op.key_norm, dim)
+                rope = self._ropes[op.rope or NO_ROTATION]
+                model.add_store_kv(
+                    op.cache, op.source, op.heads, rope, query, key, op.value_norm, op.queries_only
+                )
+            case ops.Attend():
+                model.add_attend(op.cache, op.source, op.target, op.heads, op.divisor, op.first)
+            case ops.DeltaNet():
+                self._add_delta_net(op)
+            case ops.Norm():
+                weight = self._norm(op.weight, op.group or widths[op.source])
+                model.add_norm(op.source, op.target, op.epilogue, weight)
+            case ops.Gate():
+                model.add_gate(op.source, op.target, op.activation)
+            case ops.Scale(factor=str(name)):
+                model.add_scale(op.target, self._weights.vector(name, 1).item())
+            case ops.Scale():
+                model.add_scale(op.target, float(op.factor))
+            case ops.SoftCap():
+                model.add_soft_cap(op.target, op.cap)
+            case ops.Gather():
+                model.add_gather(op.target, _integers(op.spans))
+            case ops.PickRows():
+                model.add_pick(_integers(op.buffers))
+            case ops.Report():
+                model.add_report(op.source, self._norm(op.norm, widths[op.source]))
+
+    def _add_experts(self, op: ops.Experts) -> None:
+        count, linears = len(op.experts), []
+        for first, second in op.experts:
+            gate, *up = self._define_linear(first, whole=True)
+            linears += [gate, *(up or [NONE]), *self._define_linear(second, whole=True)]
+        scales = self._weights.vector(op.scales, count) if op.scales else np.ones(count, np.float32)
+        self._model.add_experts(
+            op.scores,
+            op.target,
+            op.active,
+            op.among_chosen,
+            op.epilogue,
+            scales,
+            _integers(linears),
+        )
+
+    def _add_delta_net(self, op: ops.DeltaNet) -> None:
+        shape, vector = self._program.states[op.state], self._weights.vector
+        self._model.add_delta_net(
+            op.state,
+            op.source,
+            op.rates,
+            op.target,
+            vector(op.taps, shape.channels * shape.taps),
+            np.exp(vector(op.log_decay, shape.value_heads)),
+            vector(op.decay_bias, shape.value_heads),
+            vector(op.norm, shape.value_dim),
+        )
+
+    def _define_linear(self, op: Linear, whole: bool = False) -> list[int]:
+        """One native op for each run of matrices that share a format."""
+        inputs = self._program.widths[op.source]
+        norm = self._norm(op.norm, inputs) if op.norm else None
+        biases = map(self._weights.vector, op.biases, op.outputs)
+        bias = np.concatenate([np.empty(0, np.float32), *biases]) * op.scale
+
+        def define(packed: int, column: int, epilogue: int, *transform: Any) -> int:
+            where = op.source, op.target, column, epilogue, op.activation
+            return self._model.define_linear(packed, *where, norm is not None, *transform)
+
+        if len(op.weights) == 1 and op.weights[0] in self._tables:
+            gain = np.ones(inputs, np.float32) if norm is None else norm
+            table = self._tables[op.weights[0]]
+            return [define(table, 0, op.epilogue, 0, _integers(()), gain * op.scale, bias)]
+
+        parts = zip(op.weights, op.outputs, strict=True)
+        groups = stacked(self._weights.matrix(name, (outputs, inputs)) for name, outputs in parts)
+        defined, row = [], 0
+        for matrix in groups:
+            column, epilogue = row, int(op.epilogue)
+            if op.epilogue == Epilogue.GATED and len(groups) > 1:
+                column, epilogue = 0, GATE if row else Epilogue.STORE
+            packed = self._pack(matrix, epilogue == Epilogue.GATED, whole)
+            if op.target == Buffer.LOGITS and len(groups) == 1 and not matrix.transforms_input:
+                self._tables[op.weights[0]] = packed
+            order = _integers(()) if matrix.permutation is None else matrix.permutation
+            gain, own_bias = matrix.gain(norm) * op.scale, bias[row : row + matrix.shape[0]]
+            defined.append(define(packed, column, epilogue, matrix.hadamard, order, gain, own_bias))
+            row += matrix.shape[0]
+        return defined
+
+    def _table(self, name: str, shape: tuple[int, int]) -> int:
+        if name not in self._tables:
+            matrix = self._weights.matrix(name, shape)
+            if matrix.transforms_input:
+                raise ModelError(f"the embedding {name} cannot have an input transform")
+            self._tables[name] = self._pack(matrix, gated=False, whole=False)
+        return self._tables[name]
+
+    def _pack(self, matrix: Matrix, gated: bool, whole: bool) -> int:
+        if any(run.columns % UNIT for run in matrix.runs):
+            raise ModelError(f"a width of {matrix.shape[1]} is not a multiple of {UNIT}")
+        runs = [
+            (
+                _kind(run),
+                run.columns,
+                run.group,
+                run.scales is not None and run.scales.dtype == np.float32,
+                _bytes(run.codes),
+                _bytes(run.scales),
+                _bytes(run.offsets),
+            )
+            for run in matrix.runs
+        ]
+        return self._model.define_weights(runs, matrix.shape[0], gated, whole)
+
+    def _norm(self, name: str | None, length: int) -> Floats:
+        if name is None:
+            return np.empty(0, np.float32)
+        return self._program.norm_weight(self._weights, name, length)
+
+
+def _integers(values: Iterable[Any]) -> NDArray[np.int32]:
+    return np.array(values, np.int32)
+
+
+def _kind(run: Run) -> int:
+    """The run's `Code` in csrc/jobs.h."""
+    return run.bits // 8 if run.bits < 16 else 2 + FLOAT_TYPES.index(run.codes.dtype.name)
+
+
+def _bytes(array: NDArray[Any] | None) -> NDArray[np.uint8]:
+    return np.empty(0, np.uint8) if array is None else np.ascontiguousarray(array).view(np.uint8)

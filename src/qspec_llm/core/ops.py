@@ -1,0 +1,249 @@
+"""The steps that a model is made of. `backends/reference.py` defines what each one means.
+
+Ops hand one another rows of floats in numbered buffers, each of which has one width.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+
+class Buffer(IntEnum):
+    """The buffers that most models have. A model numbers any others from here on."""
+
+    HIDDEN = 0
+    QKV = 1
+    ATTENDED = 2
+    INNER = 3
+    LOGITS = 4
+
+
+class Epilogue(IntEnum):
+    STORE = 0
+    ADD = 1
+    GATED = 2
+    """Stores activation(first half of the outputs) * second half."""
+
+
+class Activation(IntEnum):
+    SILU = 0
+    GELU = 1
+    """In its approximation by tanh."""
+    SIGMOID = 2
+
+
+@dataclass(frozen=True)
+class Embed:
+    weights: str
+    target: int
+    tokens: range | None = None
+    """A large table comes in parts. Each fills the rows of its own tokens."""
+
+
+@dataclass(frozen=True)
+class Given:
+    """Takes its rows from `Segment.given`."""
+
+    target: int
+
+
+@dataclass(frozen=True)
+class Linear:
+    """Matrices that read the same input, with their outputs side by side."""
+
+    weights: tuple[str, ...]
+    outputs: tuple[int, ...]
+    source: int
+    target: int
+    norm: str | None = None
+    """The weight of an RMS norm that is applied first."""
+    epilogue: Epilogue = Epilogue.STORE
+    biases: tuple[str, ...] = ()
+    """One for each matrix, or none."""
+    scale: float = 1.0
+    """Multiplies the outputs, biases included, before the epilogue."""
+    activation: Activation = Activation.SILU
+    delicate: bool = False
+    """Small, and the source of decisions such as which experts run. It is not quantized."""
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Each row goes through its best experts, and their outputs are mixed by a softmax."""
+
+    scores: int
+    experts: tuple[tuple[Linear, Linear], ...]
+    """A gated product and a plain one. Only the first one's source is read from outside."""
+    target: int
+    active: int
+    among_chosen: bool = True
+    """Whether the softmax is over the chosen experts, or over all."""
+    scales: str | None = None
+    """A vector with one more factor for each expert."""
+    epilogue: Epilogue = Epilogue.ADD
+
+    @property
+    def source(self) -> int:
+        return self.experts[0][0].source
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]
+    """Radians a position, for each rotated pair of a head."""
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class StoreKV:
+    """Norms and rotates queries and keys in place, then writes keys and values to the cache."""
+
+    cache: int
+    source: int
+    heads: int
+    """Of queries, which the cache's keys and then its values follow in the source."""
+    rope: Rope | None
+    query_norm: str | None = None
+    key_norm: str | None = None
+    value_norm: bool = False
+    """An RMS norm with no weight."""
+    queries_only: bool = False
+    """The layer reads a cache that another has written, and the source holds only queries."""
+
+
+@dataclass(frozen=True)
+class Attend:
+    cache: int
+    source: int
+    target: int
+    heads: int
+    divisor: float
+    """Of the products of queries and keys."""
+    first: int = 0
+    """Later rows do not see the positions before this one."""
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """A short causal convolution, the gated delta rule, and a gated norm of each head's output."""
+
+    state: int
+    source: int
+    """Queries, keys and values, then the gates of the outputs."""
+    rates: int
+    """For each value head, how strongly a row writes; then for each, how fast the state fades."""
+    target: int
+    taps: str
+    """[channels, taps], as one vector."""
+    log_decay: str
+    decay_bias: str
+    norm: str
+
+
+@dataclass(frozen=True)
+class Norm:
+    source: int
+    target: int
+    weight: str
+    epilogue: Epilogue = Epilogue.STORE
+    group: int | None = None
+    """Columns that are normed together. By default, the whole row."""
+
+
+@dataclass(frozen=True)
+class Gate:
+    """Multiplies the target by the activation of the source, which is as wide or has one column."""
+
+    source: int
+    target: int
+    activation: Activation
+
+
+@dataclass(frozen=True)
+class Scale:
+    target: int
+    factor: float | str
+    """A number, or the name of a vector that holds one."""
+
+
+@dataclass(frozen=True)
+class SoftCap:
+    """cap * tanh(x / cap)."""
+
+    target: int
+    cap: float
+
+
+class Span(NamedTuple):
+    buffer: int
+    first: int
+    columns: int
+
+
+@dataclass(frozen=True)
+class Gather:
+    """Lays columns of other buffers side by side."""
+
+    spans: tuple[Span, ...]
+    target: int
+
+
+@dataclass(frozen=True)
+class PickRows:
+    """Keeps only the rows that need logits, and all rows of a segment that asks for `hidden`."""
+
+    buffers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Report:
+    """Gives out the normed rows that segments asked for, then keeps those that need logits."""
+
+    source: int
+    norm: str
+
+
+Op = (
+    Embed
+    | Given
+    | Linear
+    | Experts
+    | StoreKV
+    | Attend
+    | DeltaNet
+    | Norm
+    | Gate
+    | Scale
+    | SoftCap
+    | Gather
+    | PickRows
+    | Report
+)
+
+
+def live_before(op: Op, live_after: frozenset[int]) -> frozenset[int]:
+    """The buffers whose rows are still needed, by this op or by later ones."""
+    match op:
+        case Embed(tokens=range(start=start)) if start:
+            return live_after | {op.target}
+        case Embed() | Given():
+            return live_after - {op.target}
+        case Linear() | Norm() | Experts():
+            read = {op.source, op.scores} if isinstance(op, Experts) else {op.source}
+            if op.epilogue == Epilogue.ADD:
+                read.add(op.target)
+            return live_after - {op.target} | read
+        case Attend():
+            return live_after - {op.target} | {op.source}
+        case DeltaNet():
+            return live_after - {op.target} | {op.source, op.rates}
+        case Gather():
+            return live_after - {op.target} | {span.buffer for span in op.spans}
+        case Gate():
+            return live_after | {op.source, op.target}
+        case Scale() | SoftCap():
+            return live_after | {op.target}
+        case StoreKV() | Report():
+            return live_after | {op.source}
+        case PickRows():
+            return live_after
