@@ -162,6 +162,12 @@ def test_a_tools_arguments_come_in_any_order_beside_reasoning_and_an_answer(writ
     assert all(writer.takes(start, {"name": "f", "x": 1}, indent=n) for n in (None, 2))
 
 
+def test_keys_that_the_schema_never_mentions_wait_for_the_required(writer):
+    start = writer.start(json={"properties": dict.fromkeys("ab", INTEGER), "required": ["b"]})
+    assert writer.takes(start, {"b": 1, "a": 2, "data": 3})
+    assert not writer.takes(start, {"data": 3, "b": 1})
+
+
 def test_an_escape_does_not_get_a_listed_key_past_its_schema(writer):
     start = writer.start(json={"properties": {"a": INTEGER, "\n": INTEGER}})
     assert writer.write(start, r'{"b\n": "x"}')

@@ -261,7 +261,9 @@ class JsonWriter:
             if most == required:
                 members = [member for member in members if member.required]
         fewest = least if required < least <= len(members) else 1
-        if unlisted and most is None and least <= len(members):
+        # A model that does not know the schema would invent keys and never reach the required.
+        invited = shape.all("additionalProperties") or shape.all("patternProperties")
+        if unlisted and (invited or not required) and most is None and least <= len(members):
             # Unlisted keys may stand anywhere, so long as nothing has to count them.
             more = self._rules.rule(f"(COMMA {unlisted})*")
             members = [Member(f"{member.lark} {more}", member.required) for member in members]
