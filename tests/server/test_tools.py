@@ -161,6 +161,34 @@ def test_a_template_without_tools_can_still_be_made_to_call(smol):
     )
 
 
+def test_a_model_that_was_never_taught_tools_answers_or_streams_a_call(smol):
+    parameters = {"properties": {"a": {"type": "integer"}, "b": {"type": "integer"}}}
+    function = {"name": "add", "description": "Add two numbers.", "parameters": parameters}
+    question = [{"role": "user", "content": "Add 1234 and 4321."}]
+    tools = [{"type": "function", "function": function}]
+    options = {"messages": question, "tools": tools, "stop": '"', "max_tokens": 60}
+    assert smol.chat(tools=tools, max_tokens=4).choices[0].message.content
+
+    options["extra_body"] = {"return_token_sources": True}  # A chunk for each token.
+    options["tool_choice"] = "required"
+    (call,) = smol.chat(**options, parallel_tool_calls=False).choices[0].message.tool_calls
+    assert json.loads(call.function.arguments) == {"a": 1234, "b": 4321}
+    chunks = smol.chat(stream=True, **options)
+    arrivals = [at for at, chunk in enumerate(chunks) if chunk.choices[0].delta.tool_calls]
+    assert len(arrivals) > 3
+
+    # Cut off inside the arguments, it is content in a whole answer and unfinished in a stream.
+    options["max_tokens"] = arrivals[2]
+    (choice,) = smol.chat(**options).choices
+    assert choice.message.tool_calls is None and '"name": "add"' in choice.message.content
+    chunks = smol.chat(stream=True, **options)
+    parts = [
+        part.function.arguments for c in chunks for part in c.choices[0].delta.tool_calls or ()
+    ]
+    assert parts and call.function.arguments.startswith("".join(parts))
+    assert chunks[-1].choices[0].finish_reason == choice.finish_reason == "length"
+
+
 def test_the_stream_helper_and_the_next_turn(servers, tagged_model):
     server = servers("mistral")
     options = {"model": server.name, "tools": TOOLS, "tool_choice": NAMED, "temperature": 0}

@@ -95,16 +95,16 @@ class ExchangeView {
     const verdict = add(this.#reply, "p", "verdict");
     const said = ({ ids, reasoning, content }) => JSON.stringify([ids, reasoning.text, content.text]);
     if (said(off) === said(on)) {
-      add(verdict, "b", "identical", `The texts are identical, in all ${on.ids.length} tokens. `);
+      add(verdict, "strong", "identical", `The texts are identical, in all ${on.ids.length} tokens. `);
     } else {
       const parting = off.ids.findIndex((id, at) => id !== on.ids[at]);
       const place = (parting < 0 ? off.ids.length : parting) + 1;
-      add(verdict, "b", "error", `The texts differ, from token ${place} on. `);
+      add(verdict, "strong", "error", `The texts differ, from token ${place} on. `);
     }
     if (off.speed && on.speed) {
       const speeds = `${figures(off).speed} tokens/s with drafts off, ${figures(on).speed} with them on`;
       verdict.append(`${speeds}: `);
-      add(verdict, "b", "gain", `${(on.speed / off.speed).toFixed(2)}×`);
+      add(verdict, "strong", "gain", `${(on.speed / off.speed).toFixed(2)}×`);
       verdict.append(". ");
     } else verdict.append("They were too short to time. ");
     if (!on.drafted) {
