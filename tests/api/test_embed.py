@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tiny
 import tokenizers
+import torch
 import transformers
 from foreign_models import edit_json
 from sentence_transformers import SentenceTransformer
@@ -141,6 +142,19 @@ def test_no_batch_chunk_or_cached_prefix_changes_a_bit(folder, mode):
     ids = [{"prompt_token_ids": result.prompt_token_ids} for result in results]
     assert np.array_equal(vectors(crowded.embed(ids)), expected)
     assert crowded.stats().kv_tokens_in_use == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape"), [("qwen3_5_text", tiny.QWEN3_5), ("gemma4_text", tiny.GEMMA4_SMALL)]
+)
+def test_models_with_states_or_windows(tmp_path, unquantized, kind, shape):
+    model = tiny.save_model(tmp_path, kind, **shape).model
+    llm = LLM(tmp_path, runner="pooling", max_num_batched_tokens=29)
+    cold, warm = llm.embed(TEXTS), llm.embed(TEXTS)
+    assert np.array_equal(vectors(cold), vectors(warm))
+    for result in cold:
+        last = model(torch.tensor([result.prompt_token_ids])).last_hidden_state[0, -1].detach()
+        assert result.outputs.embedding == pytest.approx((last / last.norm()).tolist(), abs=1e-3)
 
 
 def test_a_chat_model_embeds_only_when_told_to_and_still_generates(tiny_model):

@@ -16,7 +16,7 @@ from qspec_llm.api.loading import cached_checkpoint, load_model, open_model
 from qspec_llm.checkpoint import adapter as merging
 from qspec_llm.quantize import pipeline
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 WEIGHTS = "adapter_model.safetensors"
 TIED, BIASED = {"tie_word_embeddings": True}, {"attention_bias": True}
 ATTENTION = {"target_modules": ["q_proj", "v_proj"]}
@@ -39,6 +39,11 @@ KINDS = {
     "kept tied whole": (
         TIED,
         ATTENTION | {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+    ),
+    "recurrent": ({"model_type": "qwen3_5_text"} | tiny.QWEN3_5, {"target_modules": "all-linear"}),
+    "shared caches": (
+        {"model_type": "gemma4_text"} | tiny.GEMMA4_SMALL,
+        {"target_modules": ["embed_tokens", "q_proj", "v_proj", "down_proj"]},
     ),
     "fused": ({"model_type": "phi3"}, {"target_modules": ["qkv_proj", "gate_up_proj"]}),
 }
@@ -81,6 +86,17 @@ def test_merged_logits_are_pefts(tmp_path, kind):
     expected = expected_logits(save_adapter(base, folder := tmp_path / "adapter", **settings))
     assert relative_error(plain, expected) > 0.05
     assert relative_error(logits_of(open_model(str(base), None, str(folder))), expected) < 3e-3
+
+
+def test_an_adapter_that_was_trained_on_the_whole_multimodal_model(tiny_model, tmp_path):
+    expected = expected_logits(save_adapter(tiny_model, tmp_path / "adapter", **ATTENTION))
+    path = tmp_path / "adapter" / WEIGHTS
+    tensors = {
+        n.replace(".layers.", ".language_model.layers."): t for n, t in load_file(path).items()
+    }
+    tensors["base_model.model.model.visual.blocks.0.qkv.lora_A.weight"] = torch.ones(4, 8)
+    save_file(tensors, path)
+    assert relative_error(logits_of(open_model(str(path.parent))), expected) < 3e-3
 
 
 def test_added_tokens_and_the_adapters_template_come_along(tiny_model, tmp_path):

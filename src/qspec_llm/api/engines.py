@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from qspec_llm.api.loading import load_model
 from qspec_llm.core.assets import ModelAssets
 from qspec_llm.core.errors import ModelError
 from qspec_llm.core.options import EngineOptions
-from qspec_llm.core.pooling import has_head
+from qspec_llm.core.pooling import POOLING, has_head
 from qspec_llm.engine.loop import Engine
 
 log = logging.getLogger(__name__)
@@ -19,7 +20,14 @@ def open_engine(
 ) -> Engine:
     if must_generate:
         check_generates(model.name, model.config)
+    elif POOLING in model.config:
+        options = for_embedding(options)
     return Engine.load(model, options, load_draft_model(options))
+
+
+def for_embedding(options: EngineOptions) -> EngineOptions:
+    """The CUDA back end gives no hidden rows."""
+    return replace(options, device="cpu") if options.device == "auto" else options
 
 
 def check_generates(name: str, config: Mapping[str, Any]) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from qspec_llm.api import requests
 from qspec_llm.api.arguments import EngineArgs
 from qspec_llm.api.driver import Ask, Driver
-from qspec_llm.api.engines import check_generates, open_engine
+from qspec_llm.api.engines import check_generates, for_embedding, open_engine
 from qspec_llm.api.loading import load_model
 from qspec_llm.api.progress import Progress, UseTqdm
 from qspec_llm.api.requests import Prompt
@@ -53,6 +53,8 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._arguments = EngineArgs.from_keywords({"model": model, **options})
         chosen = self._arguments.options
+        if self._arguments.runner == "pooling":
+            chosen = for_embedding(chosen)
         assets = load_model(self._arguments.model, chosen.revision, chosen.lora)
         self._name, self._config = assets.name, assets.config
         self._engine = open_engine(assets, chosen, must_generate=False)

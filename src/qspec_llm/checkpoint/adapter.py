@@ -11,31 +11,24 @@ from numpy.typing import NDArray
 from qspec_llm.checkpoint.adapter_config import WEIGHTS, AdapterConfig
 from qspec_llm.checkpoint.files import read_text
 from qspec_llm.checkpoint.foreign import PIECE_WEIGHTS
+from qspec_llm.checkpoint.tensor_names import is_for_text
 from qspec_llm.checkpoint.tensors import FLOATS, Entry, TensorFiles
 from qspec_llm.checkpoint.tokenizer_files import read_text_assets
 from qspec_llm.core.assets import TextAssets
 from qspec_llm.core.errors import ModelError
 from qspec_llm.core.matrix import Floats
 
-HEAD, EMBEDDING_END = "lm_head.weight", "embed_tokens.weight"
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+PREFIX = "base_model.model."
 KEY = re.compile(
-    r"(?:base_model\.model\.)?(?P<module>.+?)\.(?:base_layer\.|modules_to_save\.)?"
+    r"(?P<module>.+?)\.(?:base_layer\.|modules_to_save\.)?"
     r"(?P<part>lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector|weight|bias)"
 )
 LINEAR, LOOKUP = ("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lora_embedding_B")
 MAGNITUDE, EXTRA_BIAS = "lora_magnitude_vector", "lora_B.bias"
-OTHER_SENSES = (
-    "visual.",
-    "vision_",
-    "audio_",
-    "multi_modal_projector",
-    "embed_vision",
-    "embed_audio",
-)
-"""Parts of a multimodal model that QSpec does not run."""
 WRAPPERS = re.compile(r"^(model\.|language_model\.)*")
 """What comes before a layer's name depends on the class that the model was opened with."""
-LAYER = re.compile(r"\.\d+\.")
+LAYER = re.compile(r"layers\.\d+\.")
 
 
 @dataclass(frozen=True)
@@ -61,24 +54,22 @@ class MergedTensors(TensorFiles):
     """A model's tensors as peft would use them. Merged ones keep their type, as they do there."""
 
     def __init__(self, base: TensorFiles, adapter: AdapterConfig, config: dict[str, Any]) -> None:
-        """Corrects the vocab_size in `config`, where the adapter brings a larger embedding."""
+        """Updates `config`: the size of the vocabulary, and a tie that it left unsaid."""
         self.paths, self.entries = base.paths, dict(base.entries)
         self._adapter, self._own = adapter, _open(adapter)
-        embedding = next((name for name in self.entries if name.endswith(EMBEDDING_END)), HEAD)
-        settings = config.get("text_config", config)
-        tied = config.get("tie_word_embeddings", settings.get("tie_word_embeddings"))
-        borrowed = tied and HEAD not in self.entries and embedding in self.entries
-        if borrowed:  # peft adapts the two apart, even where they start as one.
-            self.entries[HEAD] = self.entries[embedding]
+        # peft adapts the head and the embedding apart, even where they start as one.
+        tied = config.setdefault("tie_word_embeddings", HEAD not in base)
+        if tied and (shared := base.entries.get(EMBEDDING) or base.entries.get(HEAD)):
+            self.entries = {EMBEDDING: shared, HEAD: shared} | self.entries
         self._names = {WRAPPERS.sub("", name): name for name in self.entries}
         modules = self._modules()
         for module, parts in modules.items():
             self._replace(module, parts)
             self._update(module, parts)
         self._check_layers([module for module, parts in modules.items() if LINEAR[0] in parts])
-        if embedding in base and self.entries[embedding].shape != base.entry(embedding).shape:
-            settings["vocab_size"] = self.entries[embedding].shape[0]
-        if borrowed and self.entries[HEAD] is self.entries[embedding]:
+        if EMBEDDING in base and self.entry(EMBEDDING).shape != base.entry(EMBEDDING).shape:
+            config["vocab_size"] = self.entry(EMBEDDING).shape[0]
+        if tied and self.entry(HEAD) is self.entry(EMBEDDING):
             del self.entries[HEAD]
 
     def read(
@@ -116,11 +107,12 @@ class MergedTensors(TensorFiles):
         """The names of the adapter's tensors, by module and then by part."""
         modules: dict[str, dict[str, str]] = defaultdict(dict)
         for name, entry in self._own.entries.items():
-            found = KEY.fullmatch(name)
+            if not is_for_text(name.removeprefix(PREFIX)):
+                continue
+            found = KEY.fullmatch(name.removeprefix(PREFIX))
             if found is None or "lora_" in found["module"] or entry.dtype not in FLOATS:
                 raise self._adapter.refusal(f"its tensor {name:.200} is of an unknown kind")
-            if not any(word in name for word in OTHER_SENSES):
-                modules[found["module"]][found["part"]] = name
+            modules[found["module"]][found["part"]] = name
         if not modules:
             raise self._adapter.refusal(f"{WEIGHTS} has no tensor for a text model")
         return modules
@@ -130,7 +122,7 @@ class MergedTensors(TensorFiles):
         for part in parts.keys() & {"weight", "bias"}:
             name, new = self._name(module, part), self._own.entry(parts[part])
             shape = self.entries[name].shape
-            if name.endswith((EMBEDDING_END, HEAD)):  # Tokens may have been added.
+            if name in (EMBEDDING, HEAD):  # Tokens may have been added.
                 shape = (*new.shape[:1], *shape[1:])
             self._expect(parts[part], shape)
             self.entries[name] = new
@@ -175,13 +167,11 @@ class MergedTensors(TensorFiles):
         narrowed = fields.get("layers_to_transform") is not None or fields.get("exclude_modules")
         if narrowed or not isinstance(targets, list):
             return
-        covered = {WRAPPERS.sub("", module) for module in adapted}
-        kinds = {LAYER.sub(".", module) for module in covered}
-        ends = tuple(f".{target}" for target in targets)
+        covered = {found[0] for module in adapted if (found := LAYER.search(module))}
+        ends = tuple(f".{target}.weight" for target in targets)
         for name in self._names:
-            module = name.removesuffix(".weight")
-            if module.endswith(ends) and module not in covered and LAYER.sub(".", module) in kinds:
-                raise self._other_base(f"it has nothing for the model's {module}")
+            if name.endswith(ends) and (found := LAYER.match(name)) and found[0] not in covered:
+                raise self._other_base(f"it has nothing for the model's {name}")
 
     def _name(self, module: str, part: str) -> str:
         """Of the model's tensor."""

@@ -75,7 +75,7 @@ def _read_pooling(folder: Path, config: dict[str, Any]) -> Pooling:
     if (default := model.get("default_prompt_name")) is not None:
         checks.one_of("default_prompt_name", default, prompts)
     return Pooling(
-        width=config.get("text_config", config)["hidden_size"],
+        width=config["hidden_size"],
         mode=_mode(pooling),
         normalize="Normalize" in kinds,
         dimensions=_count(model, "truncate_dim"),

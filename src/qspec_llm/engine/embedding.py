@@ -138,9 +138,10 @@ class PooledSequence(Sequence):
         return segment
 
     def take_hidden(self, start: int, rows: Floats) -> None:
-        """After a preemption, some of the rows come a second time."""
-        assert self.unscored is not None
+        """Rows may come that are not needed: for a draft head, or again after a preemption."""
         end, wanted = start + len(rows), self.pooler.rows
+        if self.unscored is None or end <= self.unscored:
+            return
         for position in range(self.unscored, min(end, wanted.stop)):
             self.pooler.add(position, rows[position - start])
         self.unscored = end if end < wanted.stop else None
