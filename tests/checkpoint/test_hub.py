@@ -191,7 +191,7 @@ def test_an_adapter_is_fetched_by_its_id(repository, tiny_model):
     assert names_in(repository.local) == ["adapter_config.json", "adapter_model.safetensors"]
     assert "newer" not in invoke("pull", tiny_model, "--lora", NAME).stderr
     repository.commit = "2" * 40
-    assert f"newer revision of {NAME}" in invoke("pull", tiny_model, "--lora", NAME).stderr
+    assert f"{NAME} has a newer revision" in invoke("pull", tiny_model, "--lora", NAME).stderr
     repository.online = False
     shutil.rmtree(repository.cache)
     assert load_model(NAME).quantization == load_model(str(tiny_model), None, NAME).quantization

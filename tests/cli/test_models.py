@@ -48,10 +48,11 @@ def test_pull_list_and_rm(model):
 def test_an_entry_is_found_without_its_model_or_its_name(model):
     as_first_release(entry := pulled(model))
     assert listed()[0]["model"] == "model"
-    invoke("rm", model)
-    assert not entry.exists()
-    invoke("rm", pulled(model).name)
-    assert not entry.exists()
+    kept = shutil.copytree(entry, model.with_name("kept"))
+    for name in (model, entry.name):
+        invoke("rm", name)
+        assert not entry.exists()
+        shutil.copytree(kept, entry)
     pulled(model)
     shutil.rmtree(model)
     invoke("rm", model)

@@ -63,6 +63,10 @@ class CacheEntry:
         """Of the hub model that the entry was made from."""
         return self._origin().get("commit")
 
+    def record_name(self) -> None:
+        """An entry of QSpec 0.1.0 does not say which model it holds."""
+        self._record(self._origin() | self._about)
+
     def note(self, files: list[Path], commit: str | None) -> None:
         """Lists a model that needs no entry, since its `files` are quantized already."""
         place = files[0].parent if files[0].suffix == ".safetensors" else files[0]

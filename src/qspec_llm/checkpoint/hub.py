@@ -68,7 +68,7 @@ def _check_architecture(repository: str, revision: str | None, name: str) -> Non
 
 def _first_bytes(repository: str, revision: str | None, name: str) -> bytes:
     from huggingface_hub import get_session, hf_hub_url
-    from huggingface_hub.utils import build_hf_headers
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
     url = hf_hub_url(repository, name, revision=revision)
     headers = build_hf_headers() | {"Range": f"bytes=0-{GGUF_START_BYTES - 1}"}

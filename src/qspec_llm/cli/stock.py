@@ -25,7 +25,9 @@ def pull_model(model: str, revision: str | None, lora: str | None) -> None:
         open_model(model, revision, lora)  # The old one goes only once the new one is here.
         entry.remove()
     load_model(model, revision, lora)
-    if on_hub and not entry.folder.exists() and (path := hub.at_hand(model, revision)):
+    if entry.folder.exists():
+        entry.record_name()
+    elif on_hub and (path := hub.at_hand(model, revision)):
         files = parts_of(path) if path.is_file() else list(path.glob("*.safetensors"))
         entry.note(files, hub.commit_at_hand(model, revision))
     if held := _holding(entry):
@@ -72,8 +74,11 @@ def _is_behind(model: str, revision: str | None, commit: str | None) -> bool:
         return False
     if latest is None or latest == commit:
         return False
-    ours = commit[:SHORT_COMMIT] if commit else "a commit that was not recorded"
-    say(f"The hub has a newer revision of {model}: updating from {ours} to {latest[:SHORT_COMMIT]}")
+    new = latest[:SHORT_COMMIT]
+    if commit is None:
+        say(f"The cache does not say which commit of {model} it holds: updating to {new}")
+    else:
+        say(f"{model} has a newer revision: updating from {commit[:SHORT_COMMIT]} to {new}")
     return True
 
 

@@ -75,7 +75,8 @@ def _records(
     """None for plain text."""
     if not text.strip():
         raise InputError(f"{path} is empty")
-    suffix, names = path.suffix.lower(), (field_key(field),) if field else PROMPT_FIELDS
+    suffix = path.suffix.lower()
+    names: tuple[str, ...] = (field_key(field),) if field else PROMPT_FIELDS
     wanted = template.keys if template else _with_plurals(names)
     needs_fields = not template.takes_plain_text if template else bool(field)
     if suffix in TABLE_SUFFIXES + JSON_SUFFIXES:
