@@ -14,6 +14,7 @@ import itertools
 import json
 import multiprocessing
 import random
+import re
 import resource
 import tempfile
 import time
@@ -22,6 +23,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import psutil
 from tables import header, row
 
 from qspec_llm.api.loading import load_model
@@ -129,10 +131,10 @@ def tool_list(rng, size):
 CASES = {
     "A prompt, in words": (prompt, 2000),
     "A history, in calls": (history, 30),
-    "A streamed chat answer with a stop, in words": (stopped_answer, 2000),
-    "A whole chat answer": (partial(answer, CHAT, "messages", False), 2000),
-    "A streamed response": (partial(answer, "/v1/responses", "input", True), 2000),
-    "A streamed call's arguments": (long_call, 2000),
+    "A streamed chat answer with a stop, in words": (stopped_answer, 500),
+    "A whole chat answer": (partial(answer, CHAT, "messages", False), 500),
+    "A streamed response": (partial(answer, "/v1/responses", "input", True), 500),
+    "A streamed call's arguments": (long_call, 500),
     "A schema, in properties": (formatted, 60),
     "A list of tools": (tool_list, 30),
     "A file of prompts, JSON lines": (".jsonl", 5000),
@@ -191,6 +193,12 @@ def files(path):
     return prepare
 
 
+def processor_seconds():
+    """With those of the process that renders templates. Other work on the machine adds none."""
+    children = (child.cpu_times() for child in psutil.Process().children())
+    return time.process_time() + sum(times.user + times.system for times in children)
+
+
 def measure(name, model, repeats):
     """For each of the two sizes: seconds, and MiB of Python's objects and of resident memory."""
 
@@ -198,9 +206,9 @@ def measure(name, model, repeats):
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
     def seconds(run):
-        start = time.perf_counter()
+        start = processor_seconds()
         run()
-        return time.perf_counter() - start
+        return processor_seconds() - start
 
     def traced(run):
         tracemalloc.start()
@@ -229,12 +237,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL, help="Gives the tokenizer and the template")
     parser.add_argument("--repeats", type=int, default=3, help="The least time counts")
-    parser.add_argument("--only", default="", help="The cases whose names hold this")
+    parser.add_argument("--only", default="", help="A pattern for the cases' names")
     args = parser.parse_args()
 
-    header("Input", "Sizes", "Time, ms", "Python's objects, MiB", "Resident, MiB")
+    header("Input", "Sizes", "Processor, ms", "Python's objects, MiB", "Resident, MiB")
     worst = 0
-    for name in (name for name in CASES if args.only in name):
+    for name in (name for name in CASES if re.search(args.only, name)):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             times, objects, resident = pool.submit(measure, name, args.model, args.repeats).result()
         ratios = times[1] / times[0], objects[1] / objects[0]

@@ -168,8 +168,9 @@ def _add_model_routes(app: FastAPI, model: ServedModel, host: Host, ignored: Ign
 
 
 def _add_embedding_route(app: FastAPI, model: ServedModel, host: Host, ignored: IgnoredLog) -> None:
-    served = model.embedding
-    embedder = served and Embedder(served.pooling, Tokenizer(served.text, served.max_model_len))
+    embedder = None
+    if served := model.embedding:
+        embedder = Embedder(served.pooling, Tokenizer(served.text, served.max_model_len))
 
     @app.post("/v1/embeddings")
     def embeddings(body: EmbeddingBody) -> Response:
@@ -238,7 +239,7 @@ async def _error_response(request: Request, cause: Exception) -> Response:
             f"{method} {route.path_format}"
             for route in request.app.routes
             if isinstance(route, APIRoute)
-            for method in route.methods
+            for method in route.methods or ()
         ]
         asked = f"{request.method} {request.scope['path']:.100}"
         error.detail = f"there is no route {asked}; the routes are {', '.join(routes)}"

@@ -152,7 +152,7 @@ class ModelBody(Body):
 class SamplingBody(ModelBody):
     """What every route that generates takes."""
 
-    IGNORED = (
+    IGNORED: ClassVar[tuple[str, ...]] = (
         "user",
         "metadata",
         "service_tier",

@@ -108,7 +108,7 @@ class ByType:
         choices = {f"[{name}]": handler.generate_schema(m) for name, m in named.items()}
         if other is not None:
             choices["[]"] = handler.generate_schema(other)
-        tagged = core_schema.tagged_union_schema(choices, tag)  # type: ignore[arg-type]
+        tagged = core_schema.tagged_union_schema(choices, tag)
         return core_schema.no_info_before_validator_function(check, tagged)
 
 

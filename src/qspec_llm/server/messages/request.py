@@ -31,7 +31,7 @@ CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
 class Block(Body):
-    IGNORED = ("cache_control", "caller", "signature")
+    IGNORED: ClassVar[tuple[str, ...]] = ("cache_control", "caller", "signature")
 
 
 class Source(Block):
@@ -183,7 +183,7 @@ class MessagesBody(SamplingBody, TemplateFields):
 
     @property
     def thinks(self) -> bool | None:
-        return self.thinking and self.thinking.type != "disabled"
+        return None if self.thinking is None else self.thinking.type != "disabled"
 
     def conversation(self, reasons: bool) -> Conversation:
         """`reasons` is whether the model can."""

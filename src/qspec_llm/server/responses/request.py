@@ -26,7 +26,13 @@ HOSTED_ENDINGS = ("_call", "_output", "_list_tools", "_approval_request", "_appr
 
 class ItemFields(Body):
     # An earlier response's items come back with all that a client's library added to them.
-    IGNORED = ("id", "phase", "parsed_arguments", "encrypted_content", "caller")
+    IGNORED: ClassVar[tuple[str, ...]] = (
+        "id",
+        "phase",
+        "parsed_arguments",
+        "encrypted_content",
+        "caller",
+    )
     status: str | None = None
 
 
@@ -89,7 +95,7 @@ class Format(Body):
     type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
     description: str | None = None
-    definition: Object | None = Field(None, alias="schema")
+    definition: Object | None = Field(default=None, alias="schema")
     strict: bool | None = None
 
 
