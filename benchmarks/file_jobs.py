@@ -59,9 +59,9 @@ def run(*arguments):
         return seconds, usage.ru_maxrss / 1024, log.read()
 
 
-def label_by_command(model, source, output):
+def label_by_command(model, source, output, *options):
     output.unlink(missing_ok=True)
-    flags = ["--system", SYSTEM, "--template", TEMPLATE, "--keep-fields"]
+    flags = ["--system", SYSTEM, "--template", TEMPLATE, "--keep-fields", *options]
     flags += [word for choice in CHOICES for word in ("--choice", choice)]
     return run("-m", "qspec_llm", "generate", model, "-i", source, "-o", output, *flags)
 
@@ -144,11 +144,12 @@ def save_tiny_model(folder):
 
 def as_the_file_grows(folder, rows):
     os.environ["QSPEC_CACHE"] = str(folder / "cache")
-    model, output = save_tiny_model(folder / "tiny"), folder / "labels.csv"
+    model = save_tiny_model(folder / "tiny")
+    source, output = folder / "reviews.csv", folder / "labels.csv"
     label_by_command(model, write_reviews(folder / "warm.csv", 2), output)
     # The small file runs before and after the large one, in case the machine's speed drifts.
     before, large, after = (
-        label_by_command(model, write_reviews(folder / "reviews.csv", count), output)[:2]
+        label_by_command(model, write_reviews(source, count), output, "--draft", "off")[:2]
         for count in (rows // 10, rows, rows // 10)
     )
     small = [median(pair) for pair in zip(before, after, strict=True)]

@@ -5,9 +5,10 @@ import json
 
 import pytest
 from commands import invoke, refusal
-from openai.types import Completion, ErrorObject
+from openai.types import Completion, CreateEmbeddingResponse, ErrorObject
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
+from server.embedding import save_embedding_model
 from support import PARIS, greedy
 
 from qspec_llm import LLM, QSpecError, SamplingParams
@@ -108,6 +109,17 @@ def test_a_batch_resumes_and_spares_what_is_not_its_own(command, whole, tmp_path
 
     other = ("-i", "-", "-o", out)
     assert "another request than input line 1" in refusal(*command, *other, input=LINES[2])
+
+
+@pytest.mark.slow
+def test_embeddings_come_from_the_second_model(command, tmp_path):
+    model = save_embedding_model(tmp_path)
+    text = "\n".join([line("embed", "/v1/embeddings", input="Once", model=str(model)), LINES[0]])
+    result = invoke(*command, "-i", "-", "--embedding-model", model, input=text)
+    embed, chat = results_in(result.stdout.encode())
+    (entry,) = CreateEmbeddingResponse.model_validate(embed["response"]["body"]).data
+    assert entry.embedding == LLM(model).embed("Once")[0].outputs.embedding
+    assert chat["response"]["body"]["object"] == "chat.completion"
 
 
 def test_lines_are_held_back_kept_in_order_and_left_if_the_engine_is_gone(tmp_path):
