@@ -20,9 +20,9 @@ from qspec_llm.chat.conversation import Conversation
 from qspec_llm.chat.template import Message, read_template
 from qspec_llm.chat.turns import Chat, Turn
 from qspec_llm.core.errors import InputError, ModelError, QSpecError
+from qspec_llm.core.ops import Embed
 from qspec_llm.core.params import PoolingParams, SamplingParams
 from qspec_llm.core.pooling import Pooling, pooling_of
-from qspec_llm.core.program import Embed
 from qspec_llm.core.results import (
     EmbeddingOutput,
     EmbeddingRequestOutput,
