@@ -1,0 +1,50 @@
+"""The shapes of published models, for timing them with random weights."""
+
+from qspec_llm.checkpoint.random_weights import RandomWeights
+from qspec_llm.core.assets import ModelAssets
+from qspec_llm.models import build_program
+
+QWEN3_5 = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "tie_word_embeddings": True,
+    "mtp_num_hidden_layers": 1,
+    "rope_theta": 1e7,
+}
+SHAPES = {
+    "Qwen3.5-0.8B": QWEN3_5
+    | {
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "linear_num_value_heads": 16,
+    },
+    "Qwen3.5-4B": QWEN3_5
+    | {
+        "hidden_size": 2560,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "linear_num_value_heads": 32,
+    },
+    "Gemma-4-E2B": {
+        "model_type": "gemma4_text",
+        "hidden_size": 1536,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 35,
+        "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
+        "num_key_value_heads": 1,
+        "num_kv_shared_layers": 20,
+        "use_double_wide_mlp": True,
+        "final_logit_softcapping": 30.0,
+    },
+}
+
+
+def random_assets(name):
+    program = build_program(SHAPES[name])
+    weights = RandomWeights(program.vocab, program.delicate_matrices())
+    return ModelAssets(name, SHAPES[name], weights, None, {"method": "random"})
