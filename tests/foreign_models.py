@@ -71,9 +71,11 @@ def assert_drafts_change_nothing(model, drafts=("a8", "a4+sparse+lookup")):
     alone = {"threads": 1, "max_num_seqs": 1, "enable_prefix_caching": False}
     plain = LLM(model, draft="off", kv_cache_tokens=1024, **alone)
     expected = answers(plain.generate(prompts, params))
-    counts = Counter()
+    counts, program = Counter(), plain._engine.backend.program
+    # Where every layer has a window, sequences hold so little that more would preempt none.
+    cache = 112 if all(0 < cache.window < 64 for cache in program.caches) else 528
     for draft in drafts:
-        crowded = {"threads": 2, "max_num_batched_tokens": 61, "kv_cache_tokens": 528}
+        crowded = {"threads": 2, "max_num_batched_tokens": 61, "kv_cache_tokens": cache}
         llm = LLM(model, draft=draft, spec_tokens=3, **crowded)
         assert answers(llm.generate(prompts, params)) == expected, draft
         for _ in ("cold", "cached"):

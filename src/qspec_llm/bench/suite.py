@@ -35,7 +35,12 @@ class Plan:
 
 def run(model: str, options: EngineOptions, plan: Plan, random_weights: bool) -> Report:
     load = random_model if random_weights else load_model
-    assets = load(model, options.revision)
+    if not random_weights:
+        assets = load_model(model, options.revision, options.lora)
+    elif options.lora:
+        raise InputError("--lora cannot be combined with --random-weights")
+    else:
+        assets = random_model(model, options.revision)
     small = load(options.draft_model) if options.draft_model else None
     # Every draft decodes from the same cached prompts.
     batch_limit = max(options.max_num_seqs, *plan.batches)

@@ -111,7 +111,7 @@ def test_a_state_forgets_rejected_rows_and_is_saved_and_restored(cpu):
 
 def test_a_shortlist_gives_its_own_logits_and_no_others(cpu):
     backend, segment = cpu("recurrent"), rows(0, 3)
-    whole = backend.logits([segment], 8)
+    whole = backend.logits([segment], 8).copy()
     listed = backend.logits([replace(segment, shortlist=np.array([3, 0], np.int32))], 8)
     whole[:, SHORTLIST_BLOCK : 3 * SHORTLIST_BLOCK] = -np.inf
     assert np.array_equal(listed, whole)
