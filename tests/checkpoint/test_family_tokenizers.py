@@ -13,6 +13,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers, processors
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
+from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX as WITH_MARKS
 
 from qspec_llm.checkpoint.tokenizer_files import read_text_assets
 from qspec_llm.checkpoint.transformers_folder import read_folder_config
@@ -32,6 +33,7 @@ WORDS = [
     ",",
     "é",
     "e\u0301",
+    "x\u0301\u0302y",
     "日本",
     "🙂",
 ]
@@ -39,18 +41,21 @@ DIGITS = "sugar,  3/4 of 1234"
 
 
 def pieces(space):
-    """`space` is normalizer, as early conversions have it, or a scheme of the Metaspace step."""
+    """`space` is gemma, normalizer as early conversions have it, or a scheme of Metaspace."""
     tokens, merges = sentencepiece_vocabulary()
     vocab = {token: index for index, token in enumerate(tokens)}
     model = tokenizers.models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True)
     inner = tokenizers.Tokenizer(model)
-    if space == "normalizer":
+    if space == "gemma":
+        inner.normalizer = normalizers.Replace(" ", "▁")
+        inner.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    elif space == "normalizer":
         steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
         inner.normalizer = normalizers.Sequence(steps)
     else:
         inner.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=space, split=False)
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    inner.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    inner.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1, 0)] * (space != "gemma"))
     inner.add_special_tokens(["<unk>", "<s>", "</s>"])
     return inner
 
@@ -73,10 +78,12 @@ def byte_pairs(split):
         pattern = PRETOKENIZE_REGEX.replace(
             r"|\p{N}|", r"|\p{N}{1,3}|" if split == 3 else r"|\p{N}|"
         )
-        first = pre_tokenizers.Split(Regex(pattern), "isolated")
+        first = pre_tokenizers.Split(
+            Regex(WITH_MARKS if split == "qwen3.5" else pattern), "isolated"
+        )
         steps = [first, pre_tokenizers.ByteLevel(False, use_regex=False)]
     inner.pre_tokenizer = pre_tokenizers.Sequence(steps)
-    inner.normalizer = normalizers.NFC() if split == "qwen" else None
+    inner.normalizer = normalizers.NFC() if split in ("qwen", "qwen3.5") else None
     return inner
 
 
@@ -96,10 +103,13 @@ class Family:
 
 LLAMA, FAST = "LlamaTokenizer", "PreTrainedTokenizerFast"
 NEW, LEGACY = {"legacy": False}, {"legacy": True}
-SPACED = {"add_prefix_space": True}
+SPACED, PADDED = {"add_prefix_space": True}, {"pad_token": "<|im_end|>"}
 PHI, INST = "<|endoftext|> <|user|> <|assistant|> <|end|>", "[INST] [/INST] [TOOL_CALLS]"
 IM, HEADERS = "<|endoftext|> <|im_start|> <|im_end|>", "<|begin|> <|start_header_id|> <|eot_id|>"
 STRIP = {"rstrip": True}
+ROLES = "<|end_of_text|> <|start_of_role|> <|end_of_role|>"
+GEMMA = "<pad> <eos> <bos> <mask> <start_of_turn> <end_of_turn> <start_of_image>"
+IMAGE = {"extra_special_tokens": {"boi_token": "<start_of_image>"}, "eos_token": "<eos>"}
 FAMILIES = {
     "Llama 2": Family("llama", LLAMA, "normalizer", "", NEW, opening="<s>", listed=False),
     "Vicuna": Family("llama", LLAMA, "normalizer", "", opening="<s>", listed=False),
@@ -119,18 +129,35 @@ FAMILIES = {
     "Mistral Nemo": Family("mistral", FAST, 1, f"<s> </s> {INST}", opening="<s>"),
     "Qwen2.5": Family("qwen2", "Qwen2Tokenizer", "qwen", IM, {"add_prefix_space": False}),
     "Qwen2 with a space": Family("qwen2", "Qwen2Tokenizer", "qwen", IM, SPACED),
-    "R1 on Qwen2": Family("qwen2", LLAMA + "Fast", "qwen", IM, LEGACY, opening="<|im_start|>"),
+    "R1 on Qwen2": Family(
+        "qwen2", LLAMA + "Fast", "qwen", IM, LEGACY | PADDED, opening="<|im_start|>"
+    ),
     "Qwen3": Family("qwen3", "Qwen2Tokenizer", "qwen", f"{IM} <think>", flags={"special": False}),
     "R1 on Qwen3": Family("qwen3", LLAMA + "Fast", "qwen", IM, LEGACY),
     "Phi-3": Family("phi3", LLAMA, "normalizer", PHI, NEW, STRIP),
     "Phi-3 as a Mistral": Family("mistral", LLAMA, "normalizer", PHI, NEW, STRIP),
     "Phi-3 as a Llama": Family("llama", LLAMA, "normalizer", PHI, NEW, STRIP),
     "Phi-4": Family("phi3", "GPT2Tokenizer", 3, IM, flags=STRIP | {"lstrip": True}),
+    "SmolLM3": Family("smollm3", FAST, 3, IM, {"clean_up_tokenization_spaces": True}),
+    "Granite 3": Family("granitemoe", "GPT2Tokenizer", "digits", ROLES, {"add_bos_token": False}),
+    "Granite 4": Family("granite", "GPT2Tokenizer", 3, ROLES, {"add_prefix_space": False}),
+    "Qwen3-MoE": Family("qwen3_moe", "Qwen2Tokenizer", "qwen", IM),
+    "Qwen3.5": Family("qwen3_5", "Qwen2Tokenizer", "qwen3.5", IM, {"add_prefix_space": False}),
+    "Qwen3.5, saved again": Family("qwen3_5_text", "Qwen3_5Tokenizer", "qwen3.5", IM, SPACED),
+    "Gemma 3": Family("gemma3_text", "GemmaTokenizer", "gemma", GEMMA, IMAGE, opening="<bos>"),
+    "Gemma 4": Family(
+        "gemma4_text",
+        "GemmaTokenizer",
+        "gemma",
+        GEMMA,
+        {"bos_token": "<bos>", "extra_special_tokens": ["<start_of_turn>"]},
+        listed=False,
+    ),
 }
 
 
 def save(folder, family):
-    build = pieces if family.steps in ("normalizer", "first") else byte_pairs
+    build = pieces if family.steps in ("normalizer", "first", "gemma") else byte_pairs
     inner, flags = build(family.steps), {"special": True, "normalized": False} | family.flags
     inner.add_tokens([AddedToken(marker, **flags) for marker in family.markers.split()])
     if opening := family.opening:
@@ -153,6 +180,7 @@ def test_ids_and_text_are_those_of_transformers(tmp_path, name):
     markers = save(tmp_path, FAMILIES[name])
     ours = Tokenizer(read_text_assets(tmp_path, read_folder_config(tmp_path)))
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path, trust_remote_code=False)
+    assert ours.assets.special_tokens.items() >= theirs.special_tokens_map.items()
     if FAMILIES[name].steps == "digits":
         # transformers drops this step of the file, though the model was trained with it.
         file = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))

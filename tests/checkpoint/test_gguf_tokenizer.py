@@ -19,7 +19,7 @@ from qspec_llm.quantize.pipeline import builtin_text
 from qspec_llm.text.tokenizer import Tokenizer
 
 HARD = (
-    " It's CamelCase, DON'T we'll 1234567 3.14 x+=(a/b);/\n\n\t  é 日本語 🙂!!\r\n"
+    " It's CamelCase, DON'T we'll 1234567 3.14 x+=(a/b);/\n\n\t  é x\u0301y 日本語 🙂!!\r\n"
     "</s> the<s>end  \n   it   "
 )
 
@@ -74,6 +74,28 @@ def test_sentencepiece_matches_llama_cpp(model, tmp_path, opens):
         writer.add_add_space_prefix(opens)
 
     assert_same_as_llama_cpp(save_gguf(tmp_path / "m.gguf", model, extra=extra))
+
+
+def test_gemma_4_matches_llama_cpp(model, tmp_path):
+    pieces, merges = sentencepiece_vocabulary()
+    tokens = [*pieces, "<eos>", "<turn|>", "<|tool_response>", "<|tool_call>"]
+
+    def extra(writer):
+        writer.add_tokenizer_model("gemma4")
+        writer.add_token_list(tokens)
+        writer.add_token_types([2, 3, 3, *[6] * 256, *[1] * (len(pieces) - 259), 1, 3, 4, 4])
+        writer.add_token_merges([" ".join(pair) for pair in merges])
+        writer.add_bos_token_id(1)
+        writer.add_eos_token_id(tokens.index("<turn|>"))
+        writer.add_add_bos_token(False)
+
+    path, text = save_gguf(tmp_path / "m.gguf", model, extra=extra), " the<|tool_call>a b<eos> 🙂\n"
+    ours, text = read(path), text + builtin_text()[:3000]
+    ids = llama_cpp("tokenize", "-m", path, "--stdin", "--ids", "--no-escape", input=text.encode())
+    assert ours.encode(text) == json.loads(ids)
+    assert ours.decode(json.loads(ids), skip_special_tokens=False) == f"<s>{text}"
+    assert ours.eos_token_ids == set(range(len(pieces), len(pieces) + 3))
+    assert "<|tool_call>" in ours.special_tokens
 
 
 def test_phi_3_under_llamas_name_matches_llama_cpp(model, tmp_path):

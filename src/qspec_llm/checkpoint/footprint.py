@@ -23,7 +23,12 @@ def packed_bytes(program: Program, scheme: Scheme) -> int:
 
 
 def gguf_bytes(program: Program, types: Mapping[str, str]) -> int:
-    return _total(program, lambda name, inputs: GGUF_BITS.get(types[name], _rounded(8, inputs)))
+    """`types` leaves out the matrices that are kept as 32-bit floats."""
+
+    def bits_of(name: str, inputs: int) -> float:
+        return GGUF_BITS.get(types[name], _rounded(8, inputs)) if name in types else 32
+
+    return _total(program, bits_of)
 
 
 def _rounded(bits: int, inputs: int) -> float:

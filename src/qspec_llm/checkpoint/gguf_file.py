@@ -7,7 +7,7 @@ import math
 import mmap
 import re
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -45,6 +45,11 @@ class Tensor:
         data = read_bytes(self.path, self.offset + rows.start * width, len(rows) * width)
         return data.reshape(len(rows), width)
 
+    def part(self, first: int, count: int) -> "Tensor":
+        """A stretch of the outermost axis."""
+        step, shape = self.size // self.shape[0], (count, *self.shape[1:])
+        return replace(self, shape=shape, offset=self.offset + first * step, size=count * step)
+
 
 @dataclass(frozen=True)
 class GgufFile:
@@ -58,6 +63,19 @@ class GgufFile:
             found = "is missing" if value is None else f"is {value!r:.60}, not a {kind.__name__}"
             raise ModelError(f"in {self.path}, {name} {found}")
         return value
+
+    def tensor(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        if name not in self.tensors:
+            raise ModelError(f"{self.path} has no tensor {name}")
+        if shape is not None and self.tensors[name].shape != shape:
+            self.refuse_shape(name, f"implies {shape}")
+        return self.tensors[name]
+
+    def refuse_shape(self, name: str, claim: str) -> NoReturn:
+        tensor = self.tensors[name]
+        raise ModelError(
+            f"{name} in {tensor.path} has shape {tensor.shape}, but the metadata {claim}"
+        )
 
 
 def is_gguf(path: Path) -> bool:

@@ -16,11 +16,15 @@ END_OF_TEXT = "<|endoftext|>"
 DEFAULT_TOKENS = {
     "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     "Qwen2Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), END_OF_TEXT),
+    "Qwen3_5Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), END_OF_TEXT),
+    "GemmaTokenizer": {f"{n}_token": f"<{n}>" for n in ("bos", "eos", "unk", "pad", "mask")},
     "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), END_OF_TEXT),
 }
 """What each class of transformers assumes where the settings are silent."""
 REBUILT_FAMILIES = ("llama", "qwen3")
 """For the other families, transformers disbelieves a tokenizer_class of LlamaTokenizer."""
+NAMED_GROUPS = ("extra_special_tokens", "model_specific_special_tokens")
+"""Settings that may name more tokens, as Gemma's do."""
 TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -37,9 +41,12 @@ def read_text_assets(folder: Path, config: Mapping[str, Any]) -> TextAssets:
         settings |= read_json(folder / "special_tokens_map.json", optional=True)
     declared = settings.get("tokenizer_class") or config.get("tokenizer_class")
     declared = str(declared).removesuffix("Fast")
+    given = DEFAULT_TOKENS.get(declared, {}) | settings
+    for group in NAMED_GROUPS:
+        given |= settings[group] if isinstance(settings.get(group), dict) else {}
     named = {
         key: value
-        for key, value in (DEFAULT_TOKENS.get(declared, {}) | settings).items()
+        for key, value in given.items()
         if key.endswith("_token") and isinstance(_content(value), str)
     }
 
@@ -140,7 +147,7 @@ def _set_byte_level_space(
     tokenizer: dict[str, Any], declared: str, settings: Mapping[str, Any]
 ) -> None:
     """These classes take it from the settings. The file's other steps stay, as in training."""
-    if declared in ("GPT2Tokenizer", "Qwen2Tokenizer"):
+    if declared in ("GPT2Tokenizer", "Qwen2Tokenizer", "Qwen3_5Tokenizer"):
         splitter = tokenizer.get("pre_tokenizer") or {}
         for step in splitter.get("pretokenizers", [splitter]):
             if step.get("type") == "ByteLevel":

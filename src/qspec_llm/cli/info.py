@@ -94,7 +94,7 @@ def _format(path: Path, config: Mapping[str, Any], program: Program) -> dict[str
             return facts | {"weight_bytes": size}
         return facts | {"weight_bytes": footprint.default_bytes(program)}  # Still on the hub.
     if is_gguf(path):
-        types = GgufWeights(open_gguf(path), config["head_dim"], None).check(program)
+        types = GgufWeights(open_gguf(path), config, None).check(program)
         if not set(types.values()) <= set(FLOATS):
             return {
                 "method": "gguf",
