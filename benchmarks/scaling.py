@@ -58,7 +58,7 @@ class ScriptedBackend:
     def __init__(self, program):
         self.program, self.script, self.start = program, [], None
 
-    def allocate_cache(self, pages):
+    def allocate_cache(self, *sizes):
         pass
 
     def run(self, segments, bits):

@@ -46,7 +46,7 @@ def run_side(side, llm, endpoint, chats, max_tokens):
     settings = {"max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
     if side == PYTHON:
         start = time.perf_counter()
-        llm.chat(chats, SamplingParams(**settings))
+        llm.chat(chats, SamplingParams(**settings), use_tqdm=False)
         return len(chats) * max_tokens / (time.perf_counter() - start), []
     if FIELDS[side] == "prompt":
         chats = [tokens(endpoint, chat) for chat in chats]
