@@ -1,27 +1,33 @@
-"""Writes a SmolLM2 model as a 16-bit GGUF file, the input of llama.cpp's quantizer."""
+"""Writes GGUF files for timing llama.cpp.
 
+    python benchmarks/to_gguf.py HuggingFaceTB/SmolLM2-135M-Instruct 135M-f16.gguf
+    python benchmarks/to_gguf.py --random config.json random-Q4_0.gguf
+
+The first is a SmolLM2 model in 16 bits, the input of llama.cpp's quantizer. The second has the
+shape of any model that QSpec runs, random weights, and the types that the quantizer's Q4_0 gives.
+It has no tokenizer and no draft head, and llama-bench needs neither.
+"""
+
+import argparse
 import json
-import sys
+import math
+from dataclasses import replace
 
 import gguf
 import numpy as np
+from gguf_fields import ARCHITECTURES, attentions, describe
 
-from qspec_llm.api.loading import open_model
+from qspec_llm.api.loading import open_model, read_config
+from qspec_llm.checkpoint import gguf_families
+from qspec_llm.checkpoint.gguf_names import LAYER_TABLE, stored_name
+from qspec_llm.core.assets import text_config
 from qspec_llm.models import build_program
 
-
-def describe(writer, config, program):
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
-    writer.add_vocab_size(program.vocab)
-    writer.add_context_length(program.max_positions)
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_block_count(program.layers)
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(program.caches[0].kv_heads)
-    writer.add_layer_norm_rms_eps(program.eps)
-    writer.add_rope_dimension_count(program.caches[0].head_dim)
-    writer.add_rope_freq_base(config["rope_theta"])
+Type = gguf.GGMLQuantizationType
+DISTINCT_BLOCKS = 65521
+"""A tensor repeats this many random blocks: a prime, so that its rows differ."""
+SCALES = {Type.Q4_0: (0, 4.6), Type.Q8_0: (0, 74), Type.Q6_K: (104, 18.5 * 74)}
+"""Which 16-bit word of a block is its scale, and the spread of what that multiplies."""
 
 
 def add_tokenizer(writer, config, text):
@@ -46,6 +52,7 @@ def write_gguf(model_id, path):
     model = open_model(model_id)
     program = build_program(model.config)
     writer = gguf.GGUFWriter(path, "llama", use_temp_file=True)
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     describe(writer, model.config, program)
     add_tokenizer(writer, model.config, model.text)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, program.layers)
@@ -67,5 +74,84 @@ def write_gguf(model_id, path):
     writer.close()
 
 
+def stored_shapes(program, architecture):
+    """Of each tensor of the file, by its name there. Experts are stacked, and tables whole."""
+    own, shapes = gguf_families.ARCHITECTURES[architecture].names, {}
+    for name, (outputs, inputs) in program.matrices().items():
+        stored = stored_name(f"{name}.weight", program.layers, own)
+        if stored.module == LAYER_TABLE:
+            shapes[str(stored)] = (program.vocab, inputs)
+        elif stored.index is not None:
+            shapes[str(stored)] = (stored.index + 1, outputs, inputs)
+        else:
+            shapes[str(stored)] = (outputs, inputs) if outputs > 1 else (inputs,)
+    for name, length in program.vectors().items():
+        stored = stored_name(name, program.layers, own)
+        is_taps = stored.module == "ssm_conv1d"
+        shapes[str(stored)] = (
+            (program.states[0].channels, program.states[0].taps) if is_taps else (length,)
+        )
+    if architecture == "gemma4":
+        shapes["rope_freqs.weight"] = (program.caches[attentions(program)[-1].cache].head_dim // 2,)
+    return shapes
+
+
+def stored_type(name, shape, tied):
+    if len(shape) == 1 or "gate_inp" in name or "conv1d" in name:
+        return Type.F32
+    if name == "per_layer_model_proj.weight":
+        return Type.F16
+    if name == "output.weight" or (tied and name.endswith("token_embd.weight")):
+        return Type.Q8_0 if shape[-1] % 256 else Type.Q6_K
+    return Type.Q4_0
+
+
+def random_tensor(name, shape, kind, random):
+    """Its bytes. Rows keep the size of their inputs, so no value overflows or vanishes."""
+    if name.endswith("ssm_a"):
+        return np.full(shape, -0.1, np.float32)
+    if name == "rope_freqs.weight":
+        return np.where(np.arange(shape[0]) < shape[0] // 4, 1, 1e30).astype(np.float32)
+    if len(shape) == 1 and "shexp" not in name:
+        return np.full(shape, 0 if name.endswith(".bias") else 1, np.float32)
+    if kind not in SCALES:
+        values = random.standard_normal(shape, np.float32) / math.sqrt(shape[-1])
+        return values.astype(np.float32 if kind == Type.F32 else np.float16)
+    (weights, size), (word, spread) = gguf.GGML_QUANT_SIZES[kind], SCALES[kind]
+    count = math.prod(shape) // weights
+    blocks = random.integers(256, size=(min(count, DISTINCT_BLOCKS), size), dtype=np.uint8)
+    scale = 1 / spread / math.sqrt(shape[-1])
+    blocks.view(np.float16)[:, word] = random.choice([-scale, scale], len(blocks))
+    return np.resize(blocks, (count, size))
+
+
+def write_random_gguf(model, path):
+    """`model` is a hub id, a folder or a config.json. One tensor is in memory at a time."""
+    config = text_config(read_config(str(model)))
+    program = replace(build_program(config), head=None)
+    architecture = ARCHITECTURES[config["model_type"].removesuffix("_text")]
+    shapes = stored_shapes(program, architecture)
+    kinds = {n: stored_type(n, shape, "output.weight" not in shapes) for n, shape in shapes.items()}
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_0)
+    writer.add_tokenizer_model("none")
+    describe(writer, config, program)
+    for name, shape in shapes.items():
+        stored = gguf.quant_shape_to_byte_shape(shape, kinds[name])
+        writer.add_tensor_info(name, stored, np.dtype(np.uint8), math.prod(stored), kinds[name])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    random = np.random.default_rng(0)
+    for name, shape in shapes.items():
+        writer.write_tensor_data(random_tensor(name, shape, kinds[name], random))
+    writer.close()
+
+
 if __name__ == "__main__":
-    write_gguf(*sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model")
+    parser.add_argument("path")
+    parser.add_argument("--random", action="store_true", help="random Q4_0 weights at its shape")
+    options = parser.parse_args()
+    (write_random_gguf if options.random else write_gguf)(options.model, options.path)
