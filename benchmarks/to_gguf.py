@@ -81,8 +81,8 @@ def stored_shapes(program, architecture):
         stored = stored_name(f"{name}.weight", program.layers, own)
         if stored.module == LAYER_TABLE:
             shapes[str(stored)] = (program.vocab, inputs)
-        elif stored.index is not None:
-            shapes[str(stored)] = (stored.index + 1, outputs, inputs)
+        elif stored.number is not None:
+            shapes[str(stored)] = (stored.number + 1, outputs, inputs)
         else:
             shapes[str(stored)] = (outputs, inputs) if outputs > 1 else (inputs,)
     for name, length in program.vectors().items():

@@ -76,6 +76,21 @@ def test_sentencepiece_matches_llama_cpp(model, tmp_path, opens):
     assert_same_as_llama_cpp(save_gguf(tmp_path / "m.gguf", model, extra=extra))
 
 
+def test_gemma_3_matches_llama_cpp(model, tmp_path):
+    """Its runs of white space are tokens that are matched whole."""
+    tokens = [*sentencepiece_vocabulary()[0], "\n", "\n\n", "  ", "   ", "<end_of_turn>"]
+
+    def extra(writer):
+        writer.add_tokenizer_model("llama")
+        writer.add_token_list(tokens)
+        writer.add_token_types([2, 3, 3, *[6] * 256, *[1] * (len(tokens) - 264), 4, 4, 4, 4, 3])
+        writer.add_token_scores([-float(index) for index in range(len(tokens))])
+        writer.add_add_space_prefix(False)
+
+    assert_same_as_llama_cpp(path := save_gguf(tmp_path / "m.gguf", model, extra=extra))
+    assert len(tokens) - 1 in read(path).eos_token_ids
+
+
 def test_gemma_4_matches_llama_cpp(model, tmp_path):
     pieces, merges = sentencepiece_vocabulary()
     tokens = [*pieces, "<eos>", "<turn|>", "<|tool_response>", "<|tool_call>"]

@@ -58,10 +58,10 @@ class Layout:
             rows = self._table_rows(stored, shape[1])
             tensor = self._file.tensor(name, (self._config["vocab_size"], shape[1]))
             tensor = tensor.part(rows.start, len(rows))
-        elif stored.index is not None:
-            if len(tensor.shape) != 3 or stored.index >= tensor.shape[0]:
-                self._file.refuse_shape(name, f"implies {stored.index + 1} or more experts")
-            tensor = replace(tensor.part(stored.index, 1), shape=tensor.shape[1:])
+        elif stored.number is not None:
+            if len(tensor.shape) != 3 or stored.number >= tensor.shape[0]:
+                self._file.refuse_shape(name, f"implies {stored.number + 1} or more experts")
+            tensor = replace(tensor.part(stored.number, 1), shape=tensor.shape[1:])
         if place is not None and (len(tensor.shape) > 1 or tensor.kind in FLOATS):
             first = tensor.shape[0] + place * shape[0] if place else 0
             if 0 <= first <= tensor.shape[0] - shape[0]:
@@ -116,4 +116,4 @@ class Layout:
 
     def _table_rows(self, stored: StoredName, width: int) -> range:
         parts = table_parts(LAYER_TABLE, (self._config["vocab_size"], width))
-        return parts[f"{LAYER_TABLE}.{stored.index}"]
+        return parts[f"{LAYER_TABLE}.{stored.number}"]

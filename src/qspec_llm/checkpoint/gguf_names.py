@@ -73,7 +73,7 @@ class StoredName(NamedTuple):
     block: int | None
     module: str
     ending: str
-    index: int | None = None
+    number: int | None = None
     """Of an expert in its stack, or of a part of a table."""
 
     def __str__(self) -> str:
