@@ -234,22 +234,15 @@ def test_the_config_file_scales_up_and_moves_no_stream_to_other_kernels(
         # This is the call that `serve deploy` has the dashboard make.
         _get_global_client().deploy_apps(ServeDeploySchema.model_validate(config))
         wait_until(lambda: running() == 1, 120)
+        (tmp_path / "kernels").write_text("portable")  # Before any load can start a replica.
         (expected,) = LLM(tiny_model, draft="off").generate(COUNT, greedy())
         assert front.complete().choices[0].text == expected.outputs[0].text
         assert front.send("/v1/models")[0] == 401
-        said, options = front.chat().choices[0].message.content, {"temperature": 0}
-        response = front.respond(max_output_tokens=24, stream=True, **options)[-1].response
-        assert front.client.responses.retrieve(response.id).output_text == said
-        assert front.message(max_tokens=24, extra_body=options).content[0].text == said
-        (embedded,) = LLM(args["embedding_model"]).embed(COUNT)
-        found = front.client.embeddings.create(model=args["embedding_model"], input=[COUNT] * 70)
-        assert [entry.embedding for entry in found.data] == [embedded.outputs.embedding] * 70
         with front.start_stream(n=64) as stream:
             next(stream)
         front.wait_until_idle()
         assert front.metric("request_success_total", finished_reason="abort") > 0
 
-        (tmp_path / "kernels").write_text("portable")
         (first,) = replicas()
         held = list(range(10, 74))  # A prompt that the router will keep sending to `first`.
         with front.start_stream(n=64, prompt=held), front.start_stream(n=64):
@@ -260,7 +253,14 @@ def test_the_config_file_scales_up_and_moves_no_stream_to_other_kernels(
         first.kill()
         with pytest.raises(openai.APIError, match=r"would go on differently with .*portable"):
             list(stream)
-        assert front.complete().choices[0].finish_reason
+        said, options = front.chat().choices[0].message.content, {"temperature": 0}
+        response = front.respond(max_output_tokens=24, stream=True, **options)[-1].response
+        assert front.client.responses.retrieve(response.id).output_text == said
+        assert front.message(max_tokens=24, extra_body=options).content[0].text == said
+        (embedded,) = LLM(args["embedding_model"]).embed(COUNT)
+        found = front.client.embeddings.create(model=args["embedding_model"], input=[COUNT] * 70)
+        expected = pytest.approx(embedded.outputs.embedding, abs=1e-2)  # From other kernels.
+        assert [entry.embedding for entry in found.data] == [expected] * 70
     finally:
         front.client.close()
 
