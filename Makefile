@@ -36,7 +36,7 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.dev: $(NATIVE) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -e '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile -e '.[dev]'
 	@touch $@ .venv/.installed
 
 dist: | $(BIN)/python
