@@ -9,7 +9,7 @@ NAMED_TESTS = $(filter tests% ./tests% $(CURDIR)/tests%,$(ARGS))
 .PHONY: run test test-all lint install dev dist clean
 
 run: install
-	$(BIN)/qspec generate $(MODEL) --chat --draft a4 -p "$(PROMPT)"
+	$(BIN)/qspec generate $(MODEL) --chat -p "$(PROMPT)"
 
 # The quick tests. A path in ARGS runs every test there, since it may hold no quick one.
 test: dev

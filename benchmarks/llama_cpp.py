@@ -20,13 +20,14 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+from shapes import SHAPES, random_assets
 from tables import header, row
-from to_gguf import write_gguf
+from to_gguf import write_gguf, write_random_gguf
 
 from qspec_llm import SamplingParams
 from qspec_llm.api.loading import load_model
 from qspec_llm.backends.cpu import read_bandwidth
-from qspec_llm.bench.race import prefill, race
+from qspec_llm.bench.race import prefill, race, weight_bytes_a_pass
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.engine.loop import Engine
 
@@ -49,10 +50,20 @@ CASES = {
     "prompt": Case("Prompt of 512 tokens", "1.7B", 1, 512, 0, ("w4a16", "w4a8")),
     "long": Case("Decode after 4,096 tokens", "360M", 1, 4096, 64),
 }
+USUAL_CASES = list(CASES)
+TRAINED = {
+    "SmolLM3": "HuggingFaceTB/SmolLM3-3B",
+    "Granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
+"""llama.cpp gets random weights at these shapes."""
+for family in (*TRAINED, *SHAPES):
+    CASES[family] = CASES["1.7B"]._replace(size=family)
+    CASES[f"{family}-batch"] = CASES["batch"]._replace(size=family)
+    CASES[f"{family}-prompt"] = CASES["prompt"]._replace(size=family)
 
 
 def hub_id(size):
-    return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+    return TRAINED.get(size) or f"HuggingFaceTB/SmolLM2-{size}-Instruct"
 
 
 def output_of(*command):
@@ -63,8 +74,15 @@ def output_of(*command):
 
 def q4_0(options, size):
     path = options.ggufs / f"{size}-Q4_0.gguf"
-    if not path.exists():
-        options.ggufs.mkdir(parents=True, exist_ok=True)
+    if path.exists():
+        return path
+    options.ggufs.mkdir(parents=True, exist_ok=True)
+    if size in SHAPES:
+        (config := path.with_suffix(".json")).write_text(json.dumps(SHAPES[size]))
+        write_random_gguf(config, path)
+    elif size in TRAINED:
+        write_random_gguf(hub_id(size), path)
+    else:
         write_gguf(hub_id(size), half := path.with_name(f"{size}-f16.gguf"))
         output_of(options.bin / "llama-quantize", half, path, "Q4_0")
     return path
@@ -95,7 +113,7 @@ def ours(engine, case):
 
 
 def measure(options, case):
-    model = load_model(hub_id(case.size))
+    model = random_assets(case.size) if case.size in SHAPES else load_model(hub_id(case.size))
     engines = [
         Engine.load(model, EngineOptions(draft="off", precision=p, threads=options.threads))
         for p in case.precisions
@@ -108,10 +126,9 @@ def measure(options, case):
         runs.append([ours(engine, case) for engine in engines])
         if case.batch == 1 and case.tokens:
             backend = engines[0].backend
-            cached = (case.context + case.tokens / 2) * backend.program.kv_bytes_per_token
-            shares.append(
-                (backend.weight_bytes + cached) * runs[-1][0] / read_bandwidth(options.threads)
-            )
+            cached = backend.program.cache_bytes(case.context + case.tokens // 2)
+            read = weight_bytes_a_pass(backend, 1) + cached
+            shares.append(read * runs[-1][0] / read_bandwidth(options.threads))
     for precision, speeds in zip(case.precisions, zip(*runs, strict=True), strict=True):
         ratios = [a / b for a, b in zip(speeds, peer, strict=True)]
         yield [
@@ -132,7 +149,7 @@ def main():
     )
     parser.add_argument("bin", type=Path, help="the folder of llama.cpp's programs")
     parser.add_argument("ggufs", type=Path, help="the folder of GGUF files")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=USUAL_CASES)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()

@@ -72,6 +72,8 @@ class ShippedHead(DraftSource):
             draft.follow(choices, self._offer.agreement)
 
     def prepare(self, round: Round, sequence: Sequence, segment: Segment) -> None:
+        if sequence.max_length == sequence.prompt_length:
+            return  # It is scored or embedded, and has no answer.
         # A prompt is read even for a sequence that takes no drafts, since others may share it.
         if sequence.may_draft or segment.start < sequence.prompt_length:
             segment.hidden = True
