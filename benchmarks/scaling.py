@@ -179,8 +179,6 @@ def requests(make, model):
 
 
 def files(path):
-    """Reading reserves the largest size that a file may have, so only resident memory tells."""
-
     def prepare(rng, size):
         rows = ({"id": number, "prompt": words(rng, 30)} for number in range(size))
         with path.open("w", newline="") as file:

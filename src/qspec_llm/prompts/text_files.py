@@ -58,7 +58,8 @@ def _read(path: Path) -> bytes:
         if path.stat().st_size <= MAX_FILE_BYTES:
             # Some programs give a child a socket for its stdin, which cannot be opened by name.
             with nullcontext(sys.stdin.buffer) if path == STDIN else path.open("rb") as file:
-                if len(data := file.read(MAX_FILE_BYTES + 1)) <= MAX_FILE_BYTES:
+                data = file.read() if path.is_file() else file.read(MAX_FILE_BYTES + 1)
+                if len(data) <= MAX_FILE_BYTES:
                     return data
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
