@@ -38,6 +38,7 @@ def test_an_unquantized_random_model(tmp_path, device, tied):
     assert relative_error(ours, their_logits(model, tokens)) < 3e-3  # The cache has 16 bits.
 
 
+@pytest.mark.slow
 def test_the_real_model_before_and_after_quantizing(smol_off):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     tokens = tokenizer.apply_chat_template(PARIS, add_generation_prompt=True)["input_ids"]

@@ -33,6 +33,7 @@ print(owned(), llm.stats().drafted, llm._engine.backend.weight_bytes)
 """
 
 
+@pytest.mark.slow
 def test_drafts_hold_no_second_copy_of_the_weights(smol_off):
     def measure(draft):
         command = [sys.executable, "-c", MEASURE_MEMORY, SMOL, draft]
@@ -79,6 +80,7 @@ def test_nothing_that_a_draft_wrote_survives(smol, smol_off):
     assert llm.stats().cached_tokens == 48
 
 
+@pytest.mark.slow
 def test_prompts_that_share_pages_and_end_around_a_page_edge(smol, smol_off):
     llm, params = smol(draft="a4", spec_tokens=8), greedy(20, logprobs=1)
     prompts = [text_ids(llm)[:length] for length in (31, 32, 33, 47, 48, 49)]
@@ -101,6 +103,7 @@ def test_prompt_logprobs_are_those_of_decoding_whatever_is_cached(smol, smol_off
         assert len(scored.outputs[0].token_ids) == max_tokens
 
 
+@pytest.mark.slow
 def test_preemption(smol, smol_off):
     llm, params = smol(draft="a4", kv_cache_tokens=128), greedy(64, logprobs=0, ignore_eos=True)
     prompts = [text_ids(llm)[20 * i : 21 * i + 5] for i in range(8)]

@@ -163,7 +163,9 @@ def test_vocabularies_may_differ_by_padding(tiny_model, variant, padded):
         main, small = small, main
         prompts.append([500, 3, 511])
         params.append(
-            greedy(9, logit_bias={499: 1.0}, stop_token_ids=[498], min_tokens=5, presence_penalty=1)
+            greedy(
+                9, logit_bias={499: -1.0}, stop_token_ids=[498], min_tokens=5, presence_penalty=1
+            )
         )
     llm = LLM(main, draft="model", draft_model=small, spec_tokens=3)
     results = llm.generate(prompts, params)
@@ -231,7 +233,7 @@ def test_a_real_model_drafts_for_itself(smol_off, scripted_clock):
         [builtin_text()[:900], "def fibonacci(n):"],
         SamplingParams(max_tokens=48, seed=1, n=2, logprobs=1),
     )
-    llm = LLM(SMOL, draft_model=SMOL)
+    llm = LLM(SMOL, draft="model+lookup", draft_model=SMOL)
     assert answers(llm.generate(*work)) == answers(smol_off.generate(*work))
     assert 0 < llm.stats().accepted < llm.stats().drafted
     assert any("model" in choice for choice in llm._engine.drafter.planner.choices)

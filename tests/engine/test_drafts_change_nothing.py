@@ -39,6 +39,7 @@ def twenty(smol_off):
     return work, answers(smol_off.generate(*work))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("k", [1, 3, 8])
 def test_the_papers_draft_on_twenty_prompts(smol, twenty, k):
     work, expected = twenty
@@ -57,6 +58,7 @@ def long_and_short(smol_off):
     return (prompts, params), answers(smol_off.generate(prompts, params))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draft", DRAFTS)
 def test_every_draft_on_the_real_model(smol, long_and_short, draft):
     work, expected = long_and_short
@@ -96,6 +98,7 @@ def test_the_reference_device_keeps_the_promise_too(tiny_model):
     assert_some_were_rejected(llm)
 
 
+@pytest.mark.slow
 def test_a_run_of_drafts_stops_at_any_end(smol, smol_off):
     ends = [greedy(n, logprobs=0) for n in range(1, 13)]
     ends += [
@@ -134,6 +137,7 @@ def test_settings_hold_at_drafted_positions(smol, smol_off):
     assert llm.stats().accepted > 0
 
 
+@pytest.mark.slow
 def test_drafts_leave_the_distribution_alone(smol, smol_off):
     prompt = smol_off.generate("My favourite", greedy(1))[0].prompt_token_ids
     expected, paths = {}, {(): 1.0}
