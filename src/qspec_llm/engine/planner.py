@@ -36,6 +36,10 @@ STALL = 8
 """Plain rounds by which one round may count as late. More is another program's doing."""
 GUESS_WEIGHT = 1 / 32
 """Of one round in the average of what guesses give."""
+READING_HURDLE = 2
+"""Reading a prompt into a second model is paid at once, for a gain that is only expected."""
+EARLY_READING_HURDLE = 6
+"""While the verifier's costs rest on a few passes, one slow pass makes extra rows look cheap."""
 FIRST_ANSWER_LENGTH = 128.0
 ANSWER_WEIGHT = 1 / 8
 """Of one answer in the usual length, which says whether a prompt is worth reading twice."""
@@ -244,8 +248,9 @@ class Planner:
         return max(plans, key=lambda plan: plan.speedup)
 
     def _worth_catching_up(self, candidate: Candidate, speedup: float) -> list[Draft]:
-        """Those whose answers should save more time than it takes to read their backlogs."""
+        """Those whose answers should save clearly more time than their backlogs take to read."""
         able, saved = [], max(1 - 1 / max(speedup, TINY), 0.0)
+        hurdle = READING_HURDLE if self.costs.settled(self.verifier) else EARLY_READING_HURDLE
         for draft, rows in candidate.backlogs.items():
             if rows and self._auto:
                 made = draft.context - draft.sequence.prompt_length
@@ -254,7 +259,7 @@ class Planner:
                     max(self._answer_length - made, made), draft.sequence.max_length - draft.context
                 )
                 reading = self.costs.predict(candidate.offer.kind, Work.of([(rows, draft.context)]))
-                if left * saved < self._rate * reading:
+                if left * saved < hurdle * self._rate * reading:
                     continue
             able.append(draft)
         return able
