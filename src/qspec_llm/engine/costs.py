@@ -84,8 +84,11 @@ class _Curve:
         point = self.points.get(rows)
         if point is None:
             return self._between_neighbours(rows)
-        if rows in (self._rows[0], self._rows[-1]):
+        if rows == self._rows[-1]:
             return point.cost
+        if rows == self._rows[0]:
+            # Usually the plain pass. If it once ran slowly, drafts would seem to pay for good.
+            return min(point.cost, self.points[self._rows[1]].cost)
         # A size that ran slowly once would never be tried again, so its neighbours get a vote.
         excess = max(point.cost - self._between_neighbours(rows), 0.0)
         return point.cost - excess / (point.samples + 1)
