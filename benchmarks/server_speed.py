@@ -88,9 +88,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="The folder that holds mt_bench/")
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--draft", default="auto")
-    parser.add_argument("--max-tokens", type=int, default=64)
-    parser.add_argument("--rounds", type=int, nargs=2, default=(10, 5), help="For 1 and 16 clients")
+    parser.add_argument("--draft", default="off", help="Lookup would recall earlier turns")
+    parser.add_argument("--max-tokens", type=int, default=32)
+    parser.add_argument("--rounds", type=int, nargs=2, default=(5, 3), help="For 1 and 16 clients")
     parser.add_argument("--idle-seconds", type=float, default=10)
     args = parser.parse_args()
 
