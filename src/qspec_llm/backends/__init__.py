@@ -20,14 +20,19 @@ class Backend(Protocol):
     program: Program
     name: str
     weight_bytes: int
+    second_plane_bytes: int
+    """The part of them that a pass over the first plane does not read."""
 
     def allocate_cache(self, pages: int, window_pages: int = 0, states: int = 1) -> None:
         """By default, the caches that have a window get as many pages as the others."""
 
-    def run(self, segments: list[Segment], bits: int) -> PassResult:
-        """One pass with `bits`-bit activations, then a choice for each output row."""
+    def run(self, segments: list[Segment], bits: int, first_plane: bool = False) -> PassResult:
+        """One pass with `bits`-bit activations, then a choice for each output row.
 
-    def logits(self, segments: list[Segment], bits: int) -> Floats:
+        With `first_plane`, weights that have two planes are read from the first alone.
+        """
+
+    def logits(self, segments: list[Segment], bits: int, first_plane: bool = False) -> Floats:
         """The same pass, giving [output rows, vocab]."""
 
 
@@ -38,7 +43,7 @@ class DeviceBackend(Protocol):
     model_bytes: int
     """What it takes before it has a cache."""
 
-    def submit(self, segments: list[Segment], bits: int) -> QueuedPass:
+    def submit(self, segments: list[Segment], bits: int, first_plane: bool = False) -> QueuedPass:
         """As `run`, without waiting."""
 
     def keep_scores(self, pages: int) -> PageTable:

@@ -34,7 +34,7 @@ class Loader:
     def load(self) -> dict[str, int]:
         """Returns its tables, for a draft head to borrow."""
         for cache in self._program.caches:
-            self._model.define_cache(*cache)
+            self._model.define_cache(*cache[:3])
         for state in self._program.states:
             self._model.define_state(*state)
         for op in self._program.ops:

@@ -36,6 +36,7 @@ class Pass:
     counts: list[int] | None = None
     """How many of each segment's last rows are left, once some have been dropped."""
     hidden: list[Floats] = field(default_factory=list)
+    first_plane: bool = False
 
     def rows(self) -> Iterator[tuple[Segment, slice]]:
         """Of the segments that have any."""
@@ -70,7 +71,7 @@ class Interpreter:
             case ops.Given():
                 buffers[op.target] = np.concatenate([np.asarray(s.given) for s in state.segments])
             case ops.Linear():
-                y = self.multiply(op, buffers[op.source], state.bits)
+                y = self.multiply(op, buffers[op.source], state)
                 if op.biases:
                     y += np.concatenate(list(map(self.weights.vector, op.biases, op.outputs)))
                 y *= op.scale
@@ -109,13 +110,14 @@ class Interpreter:
     def table_rows(self, name: str, shape: tuple[int, int], rows: NDArray[np.int64]) -> Floats:
         return self.matrix(name, shape).take_rows(rows).dequantize()
 
-    def multiply(self, op: Linear, x: Floats, bits: int) -> Floats:
+    def multiply(self, op: Linear, x: Floats, state: Pass) -> Floats:
         program, width = self.program, x.shape[1]
         norm = program.norm_weight(self.weights, op.norm, width) if op.norm else None
-        parts = [
-            linear(x, self.matrix(name, (outputs, width)), norm, program.eps, bits)
-            for name, outputs in zip(op.weights, op.outputs, strict=True)
-        ]
+        parts = []
+        for name, outputs in zip(op.weights, op.outputs, strict=True):
+            matrix = self.matrix(name, (outputs, width))
+            read = matrix.first_plane() if state.first_plane else matrix
+            parts.append(linear(x, read, norm, program.eps, state.bits))
         return np.concatenate(parts, axis=1)
 
     def normed(self, x: Floats, weight: str, group: int | None = None) -> Floats:
@@ -147,7 +149,8 @@ class Interpreter:
         total = np.zeros((len(chosen), self.program.widths[op.target]), np.float32)
         for expert in np.unique(chosen):
             rows, ranks = np.nonzero(chosen == expert)
-            own = Pass([], state.bits, buffers={op.source: state.buffers[op.source][rows]})
+            buffers = {op.source: state.buffers[op.source][rows]}
+            own = Pass([], state.bits, buffers=buffers, first_plane=state.first_plane)
             for step in op.experts[expert]:
                 self.execute(step, own)
             total[rows] += own.buffers[op.experts[expert][-1].target] * shares[rows, ranks, None]
@@ -190,6 +193,7 @@ class ReferenceBackend(Interpreter):
         self._matrices = {n: weights.matrix(n, shape) for n, shape in program.matrices().items()}
         runs = [run for matrix in self._matrices.values() for run in matrix.runs]
         self.weight_bytes = sum(array.nbytes for run in runs for array in run.arrays().values())
+        self.second_plane_bytes = sum(len(r.codes) * r.columns // 2 for r in runs if r.has_planes)
         self.memory = Memory()
 
     def allocate_cache(self, pages: int, window_pages: int = 0, states: int = 1) -> None:
@@ -198,21 +202,21 @@ class ReferenceBackend(Interpreter):
     def matrix(self, name: str, shape: tuple[int, int]) -> Matrix:
         return self._matrices[name]
 
-    def logits(self, segments: list[Segment], bits: int) -> Floats:
-        return self._forward(segments, bits)[0].buffers[Buffer.LOGITS]
+    def logits(self, segments: list[Segment], bits: int, first_plane: bool = False) -> Floats:
+        return self._forward(segments, bits, first_plane)[0].buffers[Buffer.LOGITS]
 
-    def run(self, segments: list[Segment], bits: int) -> PassResult:
+    def run(self, segments: list[Segment], bits: int, first_plane: bool = False) -> PassResult:
         start = time.perf_counter()
-        state, attention_seconds = self._forward(segments, bits)
+        state, attention_seconds = self._forward(segments, bits, first_plane)
         logits = state.buffers[Buffer.LOGITS]
         choices = [c for segment, rows in state.rows() for c in choose_rows(segment, logits[rows])]
         return PassResult(choices, time.perf_counter() - start, attention_seconds, state.hidden)
 
-    def _forward(self, segments: list[Segment], bits: int) -> tuple[Pass, float]:
+    def _forward(self, segments: list[Segment], bits: int, first_plane: bool) -> tuple[Pass, float]:
         for segment in segments:
             if isinstance(segment.scores, np.ndarray):
                 segment.scores.fill(0)
-        state, attention_seconds = Pass(segments, bits, self.memory), 0.0
+        state, attention_seconds = Pass(segments, bits, self.memory, first_plane=first_plane), 0.0
         for op in self.program.ops:
             start = time.perf_counter()
             self.execute(op, state)

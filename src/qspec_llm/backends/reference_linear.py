@@ -48,8 +48,8 @@ def linear(x: Floats, matrix: Matrix, norm: Floats | None, eps: float, bits: int
         x, factor = butterflies(x, matrix.hadamard), factor / np.float32(matrix.hadamard**0.5)
     y, first = np.zeros((len(x), matrix.shape[0])), 0
     for run in matrix.runs:
-        # Activations are never narrower than the weights that they meet.
-        _add_products(y, x[:, first : first + run.columns], run, max(bits, run.bits))
+        width = max(bits, run.least_activation_bits)
+        _add_products(y, x[:, first : first + run.columns], run, width)
         first += run.columns
     return (y * factor).astype(np.float32)
 
@@ -61,13 +61,13 @@ def _add_products(y: np.ndarray, x: Floats, run: Run, bits: int) -> None:
             y[row] += weights @ inputs
         return
     codes, scales = quantize_activations(x, bits, run.block)
-    signed = run.signed_codes()
+    signed, steps, offsets = run.signed_codes(), run.group_scales(), run.group_offsets()
     for block in range(run.columns // run.block):
         first = block * run.block
         inputs = codes[:, block].astype(np.float64)
         # Integers this small are summed exactly in float64, in whatever order.
         sums = inputs @ signed[:, first : first + run.block].T.astype(np.float64)
-        sums *= run.scales[:, first // run.group]
-        if run.offsets is not None:
-            sums += inputs.sum(axis=1, keepdims=True) * run.offsets[:, first // run.group]
+        sums *= steps[:, first // run.group]
+        if offsets is not None:
+            sums += inputs.sum(axis=1, keepdims=True) * offsets[:, first // run.group]
         y += sums * scales[:, block, None]

@@ -5,22 +5,28 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from qspec_llm.backends.key_balance import KeyBalance, key_balance
 from qspec_llm.backends.reference_linear import activate, inverse_rms
-from qspec_llm.core.matrix import Floats, Weights
+from qspec_llm.core.matrix import Floats, Weights, butterflies
 from qspec_llm.core.ops import Activation, Attend, DeltaNet, StoreKV
 from qspec_llm.core.program import Cache, Program, State
 from qspec_llm.core.rows import PAGE_TOKENS, SCORED_ROWS, Segment, pages_for
 
 HALF_MAX = 65504
+BYTE_LIMIT, LEAST_SCALE = 127, np.float32(1e-20)
+HEAD_PADDING = 16
+"""A key is rotated in the largest blocks that fit once it is padded to a multiple of this."""
 LENGTH_EPS = 1e-6
 """Added to the squared length of a delta net's queries and keys."""
 
-Pool = NDArray[np.float16]
+Pool = NDArray[np.floating]
 """One cache: [keys and values, KV heads, tokens, dim]."""
 
 
 def new_pool(cache: Cache, pages: int) -> Pool:
-    return np.zeros((2, cache.kv_heads, pages * PAGE_TOKENS, cache.head_dim), np.float16)
+    """An 8-bit cache is held as the floats that its codes stand for."""
+    kind = np.float16 if cache.bits == 16 else np.float32
+    return np.zeros((2, cache.kv_heads, pages * PAGE_TOKENS, cache.head_dim), kind)
 
 
 def store_kv(
@@ -46,8 +52,29 @@ def store_kv(
         return
     if op.value_norm:
         values = values * inverse_rms(values, program.eps)
-    stored = np.clip([keys, values], -HALF_MAX, HALF_MAX).swapaxes(1, 2)
-    pool[:, :, _slots(cache, segment, positions)] = stored
+    keys, values = np.clip([keys, values], -HALF_MAX, HALF_MAX)
+    if cache.bits == 8:
+        keys, values = _rounded_keys(keys, key_balance(op, program, weights)), _rounded(values)
+    pool[:, :, _slots(cache, segment, positions)] = np.swapaxes([keys, values], 1, 2)
+
+
+def _rounded(x: Floats) -> Floats:
+    """To bytes with one scale, which is the next bfloat16 up from the one that would just fit."""
+    fitting = np.maximum(np.abs(x).max(axis=-1, keepdims=True) / BYTE_LIMIT, LEAST_SCALE)
+    scale = ((fitting.view(np.uint32) | 0xFFFF) + 1).view(np.float32)
+    rounded: Floats = np.rint(x / scale) * scale
+    return rounded
+
+
+def _rounded_keys(keys: Floats, balance: KeyBalance) -> Floats:
+    """Keys are balanced and rotated first. A kernel undoes that on the queries' side."""
+    dim = keys.shape[-1]
+    even = np.pad(
+        (keys - balance.shift) / balance.sizes, [(0, 0), (0, 0), (0, -dim % HEAD_PADDING)]
+    )
+    block = even.shape[-1] & -even.shape[-1]
+    restored = butterflies(_rounded(butterflies(even, block)), block) / np.float32(block)
+    return restored[..., :dim] * balance.sizes + balance.shift
 
 
 def attend(

@@ -1,6 +1,6 @@
 """A model as it was found, wherever it came from."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +30,8 @@ class ModelAssets:
     text: TextAssets | None
     quantization: Mapping[str, Any] | None
     """How the weights were made; None when they are not quantized."""
+    both_planes: Callable[[], Weights] | None = None
+    """Gives the weights with their second plane, which it may have to make first."""
 
 
 def text_config(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The one linear format that every quantizer writes and every back end reads."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -11,7 +11,13 @@ from qspec_llm.core.errors import ModelError
 
 Floats = NDArray[np.float32]
 UNIT = 32
-"""Every width and group size is a multiple of this."""
+"""Every width is a multiple of this, and so is every group but those of 6-bit codes."""
+ONLY_GROUP = {5: 32, 6: 16}
+"""By bits. These widths exist to hold GGUF's, and have its groups."""
+STEPPED_COLUMNS = 256
+SECOND_PLANE_STEPS = 8
+"""To one step of the first. With 16, the weights that the first plane clips would stay clipped."""
+RUN_ARRAYS = ("codes", "scales", "offsets", "steps", "offset_steps", "second")
 FLOAT_TYPES = ("float16", "bfloat16", "float32")
 PART_WEIGHTS = 1 << 27
 """The most in one part of a table that is too large to be held twice."""
@@ -21,6 +27,11 @@ def table_parts(name: str, shape: tuple[int, int]) -> dict[str, range]:
     """The name and the rows of each part."""
     rows, step = range(shape[0]), max(PART_WEIGHTS // shape[1], 1)
     return {f"{name}.{i}": rows[first : first + step] for i, first in enumerate(rows[::step])}
+
+
+def block_for(width: int) -> int:
+    """The usual group, Hadamard block and activation block. More could overflow an integer sum."""
+    return UNIT if width % (2 * UNIT) else 2 * UNIT
 
 
 def bfloat16() -> np.dtype[Any]:
@@ -34,37 +45,85 @@ def pack_nibbles(codes: NDArray[np.uint8]) -> NDArray[np.uint8]:
     return np.asarray(codes[:, 0::2] | codes[:, 1::2] << 4, np.uint8)
 
 
+def unpack_nibbles(pairs: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    return np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(len(pairs), -1)
+
+
 @dataclass(frozen=True, eq=False)
 class Run:
     """Neighbouring columns in one format: `scale * (code - 2**(bits - 1)) + offset`, or floats."""
 
     bits: int
-    """4 or 8; 16 stands for plain floats."""
+    """4, 5, 6 or 8; 16 stands for plain floats."""
     codes: NDArray[Any]
     """[outputs, columns]; at 4 bits two columns share a byte, the first in the low half."""
     scales: NDArray[Any] | None = None
     """[outputs, groups], float16 or float32."""
     offsets: NDArray[Any] | None = None
+    steps: NDArray[np.int8] | None = None
+    """[outputs, groups]. A group's scale is then its step times a scale of STEPPED_COLUMNS."""
+    offset_steps: NDArray[np.int8] | None = None
+    """The same for the offsets of a run that has steps. Its codes then count from zero."""
+    second: NDArray[np.uint8] | None = None
+    """A second plane of 4-bit codes, which adds `scale * (code - 8) / SECOND_PLANE_STEPS`."""
+    levels: tuple[int, ...] = ()
+    """The signed byte that each 4-bit code stands for, where they are not evenly spaced."""
+    split: bool = False
+    """Whether the halves of 8-bit codes are held as two planes, so that the high one can draft."""
 
     def __post_init__(self) -> None:
         codes, scales, offsets = self.codes, self.scales, self.offsets
-        if self.bits not in (4, 8, 16) or codes.ndim != 2 or not codes.size:
+        if self.bits not in (4, 5, 6, 8, 16) or codes.ndim != 2 or not codes.size:
             raise ModelError(f"{self.bits}-bit weights of shape {codes.shape} are not a matrix")
         if self.bits == 16:
-            if codes.dtype.name not in FLOAT_TYPES or scales is not None or offsets is not None:
+            if codes.dtype.name not in FLOAT_TYPES or len(self.arrays()) > 1:
                 raise ModelError(f"plain weights must be floats with no scales, not {codes.dtype}")
         elif (
             codes.dtype != np.uint8
             or scales is None
             or scales.dtype not in (np.float16, np.float32)
-            or scales.ndim != 2
-            or len(scales) != len(codes)
-            or not scales.size
-            or self.columns % (UNIT * scales.shape[1])
+            or not self._divides_rows(scales, UNIT if self.bits != 6 else ONLY_GROUP[6])
+            or self.group != ONLY_GROUP.get(self.bits, self.group)
         ):
             raise ModelError(f"codes of shape {codes.shape} do not match their scales")
         elif offsets is not None and (offsets.shape, offsets.dtype) != (scales.shape, scales.dtype):
             raise ModelError("offsets must have the shape and type of the scales")
+        self._check_steps()
+        self._check_planes()
+
+    def _divides_rows(self, array: NDArray[Any], unit: int) -> bool:
+        if array.ndim != 2 or len(array) != len(self.codes) or not array.size:
+            return False
+        return not self.columns % (unit * array.shape[1])
+
+    def _check_steps(self) -> None:
+        steps, others = self.steps, self.offset_steps
+        if (others is not None) != (steps is not None and self.offsets is not None):
+            raise ModelError("offsets have steps exactly where the scales do")
+        if steps is None:
+            return
+        assert self.scales is not None
+        if (
+            steps.dtype != np.int8
+            or not self._divides_rows(steps, ONLY_GROUP.get(self.bits, UNIT))
+            or self.scales.shape[1] * STEPPED_COLUMNS != self.columns
+            or STEPPED_COLUMNS % self.group
+            or (others is not None and (others.shape, others.dtype) != (steps.shape, steps.dtype))
+        ):
+            raise ModelError(f"codes of shape {self.codes.shape} do not match their steps")
+
+    def _check_planes(self) -> None:
+        second, plain = self.second, self.steps is None and not self.levels
+        if self.levels and (self.bits != 4 or len(self.levels) != 16):
+            raise ModelError("only 4-bit codes have levels, and they have 16")
+        if self.split and not (self.bits == 8 and plain):
+            raise ModelError("only plain 8-bit codes can be split into planes")
+        if second is not None and not (
+            self.bits == 4
+            and plain
+            and (second.shape, second.dtype) == (self.codes.shape, np.uint8)
+        ):
+            raise ModelError("a second plane must have the shape and type of a plain first")
 
     @property
     def columns(self) -> int:
@@ -72,39 +131,82 @@ class Run:
 
     @property
     def group(self) -> int:
-        return self.columns // (1 if self.scales is None else int(self.scales.shape[1]))
+        by_group = self.scales if self.steps is None else self.steps
+        return self.columns // (1 if by_group is None else int(by_group.shape[1]))
 
     @property
     def block(self) -> int:
-        """Columns that share an activation scale: few enough that integer sums cannot overflow."""
-        return 32 if self.group % 64 else 64
+        """Columns that share an activation scale."""
+        return min(self.group, block_for(self.group))
+
+    @property
+    def has_planes(self) -> bool:
+        return self.split or self.second is not None
+
+    @property
+    def least_activation_bits(self) -> int:
+        """Activations are never narrower than the weights that they meet."""
+        return 4 if self.bits == 4 and self.second is None and not self.levels else 8
 
     @property
     def layout(self) -> tuple[object, ...]:
-        kind = self.codes.dtype if self.scales is None else self.scales.dtype
-        return self.bits, self.columns, self.group, kind, self.offsets is None
+        kinds = tuple((name, array.dtype) for name, array in self.arrays().items())
+        return self.bits, self.columns, self.group, kinds, self.levels, self.split
 
     def arrays(self) -> dict[str, NDArray[Any]]:
-        found = {"codes": self.codes, "scales": self.scales, "offsets": self.offsets}
+        found = {name: getattr(self, name) for name in RUN_ARRAYS}
         return {name: array for name, array in found.items() if array is not None}
 
+    def with_arrays(self, arrays: Mapping[str, Any]) -> "Run":
+        return replace(self, **arrays)
+
     def take_rows(self, rows: Any) -> "Run":
-        return Run(self.bits, **{name: array[rows] for name, array in self.arrays().items()})
+        return self.with_arrays({name: array[rows] for name, array in self.arrays().items()})
+
+    def first_plane(self) -> "Run":
+        """What a `w4` draft reads."""
+        if not self.split:
+            return replace(self, second=None)
+        # A high half stands for the middle of the 16 codes that share it.
+        scales = self.group_scales()
+        offsets = 8 * scales if self.offsets is None else 8 * scales + self.offsets
+        return Run(4, pack_nibbles(self.codes >> 4), 16 * scales, offsets)
 
     def signed_codes(self) -> NDArray[np.int8]:
-        codes = self.codes
-        if self.bits == 4:
-            codes = np.stack([codes & 15, codes >> 4], axis=-1).reshape(len(codes), -1)
-        return np.asarray(codes - np.uint8(1 << self.bits - 1)).view(np.int8)
+        """What `group_scales` multiplies."""
+        codes = unpack_nibbles(self.codes) if self.bits == 4 else self.codes
+        if self.levels:
+            return np.array(self.levels, np.int8)[codes]
+        centre = 1 << self.bits - 1 if self.offset_steps is None else 0
+        signed = np.asarray(codes - np.uint8(centre)).view(np.int8)
+        if self.second is None:
+            return signed
+        return signed * SECOND_PLANE_STEPS + (unpack_nibbles(self.second).view(np.int8) - 8)
+
+    def group_scales(self) -> Floats:
+        assert self.scales is not None
+        scales = _by_group(self.scales, self.steps)
+        return scales if self.second is None else scales / np.float32(SECOND_PLANE_STEPS)
+
+    def group_offsets(self) -> Floats | None:
+        return None if self.offsets is None else _by_group(self.offsets, self.offset_steps)
 
     def dequantize(self) -> Floats:
         if self.scales is None:
             return self.codes.astype(np.float32)
-        values: Floats = self.signed_codes().reshape(*self.scales.shape, -1).astype(np.float32)
-        values *= self.scales[..., None].astype(np.float32)
-        if self.offsets is not None:
-            values += self.offsets[..., None].astype(np.float32)
+        scales = self.group_scales()
+        values: Floats = self.signed_codes().reshape(*scales.shape, -1).astype(np.float32)
+        values *= scales[..., None]
+        if (offsets := self.group_offsets()) is not None:
+            values += offsets[..., None]
         return values.reshape(len(values), -1)
+
+
+def _by_group(values: NDArray[Any], steps: NDArray[np.int8] | None) -> Floats:
+    floats = values.astype(np.float32)
+    if steps is None:
+        return floats
+    return np.repeat(floats, steps.shape[1] // values.shape[1], axis=1) * steps
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,6 +249,11 @@ class Matrix:
     def take_rows(self, rows: Any) -> "Matrix":
         return replace(self, runs=tuple(run.take_rows(rows) for run in self.runs))
 
+    def first_plane(self) -> "Matrix":
+        if not any(run.has_planes for run in self.runs):
+            return self
+        return replace(self, runs=tuple(run.first_plane() for run in self.runs))
+
     def gain(self, norm: Floats | None) -> Floats:
         """What multiplies the permuted input: the norm's weight and the input scales."""
         gain = np.ones(self.shape[1], np.float32) if norm is None else norm
@@ -184,7 +291,7 @@ def _stack(matrices: Sequence[Matrix]) -> Matrix:
     runs = []
     for parts in zip(*(matrix.runs for matrix in matrices), strict=True):
         arrays = {n: np.concatenate([p.arrays()[n] for p in parts]) for n in parts[0].arrays()}
-        runs.append(Run(parts[0].bits, **arrays))
+        runs.append(parts[0].with_arrays(arrays))
     return replace(matrices[0], runs=tuple(runs))
 
 

@@ -12,10 +12,12 @@ if TYPE_CHECKING:  # It brings NumPy, which `qspec --help` does without.
     from qspec_llm.core.assets import TextAssets
 
 DEVICES = ("auto", "cpu", "cuda", "reference")
-PRECISIONS = {"w4a16": 16, "w4a8": 8, "w4a4": 4}
+PRECISIONS = {"w4a16": 16, "w4a8": 8, "w4a4": 4, "w8a16": 16, "w8a8": 8}
+"""With the bits of their activations."""
+KV_CACHE_TYPES = {"auto": 16, "int8": 8}
 GENERATION_CONFIGS = ("auto", "vllm")
 MAX_SPEC_TOKENS = 32
-DRAFTS = ("a4", "a8", "sparse", "lookup", "model", "mtp")
+DRAFTS = ("a4", "a8", "sparse", "lookup", "model", "mtp", "w4")
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ def option(default: object, description: str) -> Any:
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     device: str = option("auto", "auto, cpu, cuda or reference.")
-    precision: str = option("w4a16", "The pass whose output you get: w4a16, w4a8 or w4a4.")
+    precision: str = option("w4a16", f"The pass whose output you get: {', '.join(PRECISIONS)}.")
     draft: str = option("auto", f"auto, off, {', '.join(DRAFTS)}, or several joined by +.")
     draft_model: str | None = option(
         None, "A smaller model with the same tokenizer, to draft with."
@@ -66,6 +68,7 @@ class EngineOptions:
     gpu_memory_utilization: float = option(0.9, "The share of GPU memory to use.")
     revision: str | None = option(None, "The branch, tag or commit of a hub model.")
     kv_cache_tokens: int | None = option(None, "The cache's size. By default, from free memory.")
+    kv_cache_dtype: str = option("auto", "auto (16-bit), or int8 for half the memory.")
     threads: int | None = option(None, "By default, one for each core that may be used.")
     generation_config: str = option(
         "auto", "Sampling settings that a request leaves out: auto, the model's; vllm, neutral."
@@ -83,6 +86,14 @@ class EngineOptions:
         return DraftSpec.parse(self.draft)
 
     @property
+    def planes(self) -> int:
+        return 2 if self.precision.startswith("w8") else 1
+
+    @property
+    def cache_bits(self) -> int:
+        return KV_CACHE_TYPES[self.kv_cache_dtype]
+
+    @property
     def fixes_draft_length(self) -> bool:
         """With `auto`, `spec_tokens` is only the most."""
         return self.spec_tokens is not None and not self.draft_spec.auto
@@ -95,9 +106,10 @@ class EngineOptions:
         checks.one_of("generation_config", self.generation_config, GENERATION_CONFIGS)
         checks.one_of("device", self.device, DEVICES)
         checks.one_of("precision", self.precision, PRECISIONS)
+        checks.one_of("kv_cache_dtype", self.kv_cache_dtype, KV_CACHE_TYPES)
         self._check_location("draft_model")
         self._check_location("lora")
-        self._check_draft_model()
+        self._check_draft()
         checks.integer("max_num_seqs", self.max_num_seqs, 1, 2**16)
         checks.integer("max_num_batched_tokens", self.max_num_batched_tokens, 1, 2**16)
         checks.flag("enable_prefix_caching", self.enable_prefix_caching)
@@ -120,7 +132,12 @@ class EngineOptions:
         elif value == "" or not isinstance(value, str | None):
             raise InputError(f"{name} must be a hub id or a path, got {value!r:.80}")
 
-    def _check_draft_model(self) -> None:
+    def _check_draft(self) -> None:
+        if "w4" in self.draft_spec.parts and self.planes == 1:
+            raise InputError(
+                f"draft {self.draft} reads the first of two planes, and {self.precision} reads no "
+                "more than that, so it would save nothing; use it with precision w8a16 or w8a8"
+            )
         if "model" in self.draft_spec.parts and self.draft_model is None:
             raise InputError(
                 f"draft {self.draft} needs a smaller model to draft with; "

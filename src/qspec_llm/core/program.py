@@ -1,8 +1,8 @@
 """A model as a flat list of ops, with the buffers, caches and states that they use."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 from qspec_llm.core.matrix import Floats, Weights
 from qspec_llm.core.ops import (
@@ -20,7 +20,9 @@ from qspec_llm.core.ops import (
 )
 from qspec_llm.core.rows import UNSETTLED_ROWS
 
-HALF_BYTES, FLOAT_BYTES = 2, 4
+FLOAT_BYTES = 4
+CACHE_SCALE_BYTES = 2
+"""A cached key or value is integers and one scale."""
 
 
 class Cache(NamedTuple):
@@ -30,10 +32,11 @@ class Cache(NamedTuple):
     head_dim: int
     window: int = 0
     """A row sees this many positions, its own included; 0 for all."""
+    bits: int = 16
 
     @property
     def token_bytes(self) -> int:
-        return 2 * HALF_BYTES * self.kv_heads * self.head_dim
+        return 2 * self.kv_heads * (self.head_dim * self.bits // 8 + CACHE_SCALE_BYTES)
 
 
 class State(NamedTuple):
@@ -104,6 +107,10 @@ class Program:
     def ropes(self) -> list[Rope]:
         stores = (op for op in self.ops if isinstance(op, StoreKV))
         return list(dict.fromkeys(op.rope for op in stores if op.rope))
+
+    def with_cache_bits(self, bits: int) -> Self:
+        caches = tuple(cache._replace(bits=bits) for cache in self.caches)
+        return replace(self, caches=caches, head=self.head and self.head.with_cache_bits(bits))
 
     def cache_bytes(self, tokens: int) -> int:
         """What a sequence of this length holds, and what a pass reads for it."""

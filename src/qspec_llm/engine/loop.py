@@ -14,6 +14,7 @@ from qspec_llm.core.assets import ModelAssets
 from qspec_llm.core.errors import InputError
 from qspec_llm.core.options import PRECISIONS, EngineOptions
 from qspec_llm.core.params import SamplingParams
+from qspec_llm.core.planes import weights_for
 from qspec_llm.core.results import Piece, RequestOutput, Source, Stats
 from qspec_llm.core.rows import PAGE_TOKENS, Choice, Constraint
 from qspec_llm.engine.cache_size import CacheSize, size_cache
@@ -99,16 +100,17 @@ class Engine:
         cls, model: ModelAssets, options: EngineOptions, draft_model: ModelAssets | None = None
     ) -> Self:
         program = build_program(model.config, options.max_model_len)
+        program = program.with_cache_bits(options.cache_bits)
         longest = options.max_model_len or program.max_positions
         tokenizer = Tokenizer(model.text, longest) if model.text else None
         if draft_model is not None:
             check_same_tokens(model, draft_model)
-        backend = open_backend(options.device, program, model.weights, options.threads, options)
+        weights = weights_for(model, program, options.planes)
+        backend = open_backend(options.device, program, weights, options.threads, options)
         small = None
         if draft_model is not None:
-            small = open_beside(
-                backend, build_program(draft_model.config), draft_model.weights, options
-            )
+            own = build_program(draft_model.config).with_cache_bits(options.cache_bits)
+            small = open_beside(backend, own, draft_model.weights, options)
         head = open_head(backend, model.weights) if options.draft_spec.allows("mtp") else None
         return cls(backend, options, tokenizer, small, head)
 
@@ -118,8 +120,9 @@ class Engine:
         This is for comparing the two: only one of them may be inside a call at a time.
         """
         options = replace(self.options, max_model_len=self.max_model_len, **changes)
-        if options.precision != self.options.precision:
-            raise InputError("engines that share a cache must have the same precision")
+        for name in ("precision", "kv_cache_dtype"):
+            if getattr(options, name) != getattr(self.options, name):
+                raise InputError(f"engines that share a cache must have the same {name}")
         small = self.draft_backend if options.draft_model else None
         return type(self)(self.backend, options, self.tokenizer, small, self.head, self)
 

@@ -133,7 +133,7 @@ class Streams(Interpreter):
         for state in self.quantized:
             self._advance(stage, op, state, self._inputs(op, state), matrix)
 
-    def multiply(self, op: Linear, x: Floats, bits: int) -> Floats:
+    def multiply(self, op: Linear, x: Floats, state: Pass) -> Floats:
         if not op.delicate:
             return self._product
         parts = zip(op.weights, op.outputs, strict=True)
