@@ -2,32 +2,43 @@
 
     python benchmarks/perplexity.py wikitext2/test.txt.gz ORIGINAL CHECKPOINT...
 
-Each model runs as it is stored, so an unquantized one gives the 16-bit figure. The text is cut
-into windows of 512 tokens and the second half of each is scored, as `llama-perplexity -c 512` does.
+The first model runs as it is stored, so an unquantized one gives the 16-bit figure. The others run
+at each `--precision` and `--kv-cache-dtype`, and are quantized first if they are not. The text is
+cut into windows of 512 tokens and the second half of each is scored, as `llama-perplexity -c 512`
+does.
 """
 
 import argparse
-import gzip
+import itertools
 from pathlib import Path
 
 import numpy as np
+from tables import header, row
 
-from qspec_llm.api.loading import open_model
-from qspec_llm.core.options import EngineOptions
-from qspec_llm.core.rows import Segment, pages_for
-from qspec_llm.engine.loop import Engine
-from qspec_llm.text.tokenizer import Tokenizer
-
-WINDOW = 512
-SCORED = WINDOW // 2 - 1
+from qspec_llm.api.loading import load_model, open_model
+from qspec_llm.core.options import KV_CACHE_TYPES, PRECISIONS, EngineOptions
+from qspec_llm.evaluate.divergence import Predictor, cut_windows, mean_divergence, mean_loss
+from qspec_llm.prompts.text_files import read_text_file
 
 
-def log_probabilities(engine: Engine, window: list[int]) -> np.ndarray:
-    """[SCORED, vocab]: the predictions of the window's last tokens."""
-    segment = Segment(window[:-1], 0, list(range(pages_for(WINDOW))), SCORED)
-    logits = engine.backend.logits([segment], 16)
-    logits = logits - logits.max(axis=1, keepdims=True)
-    return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+def read_windows(path, model, count, skip=0):
+    windows = cut_windows(read_text_file(path, unzip=True), model.text)
+    if len(windows) < skip + count:
+        raise SystemExit(f"{path} has only {len(windows)} windows")
+    return windows[skip : skip + count]
+
+
+def measure(predictors, windows):
+    """The perplexity of each, and its KL divergence from the first."""
+    losses, divergences = np.zeros((2, len(predictors), len(windows)))
+    for index, window in enumerate(windows):
+        for place, predictor in enumerate(predictors):
+            found = predictor.log_probabilities(window)
+            if place == 0:
+                reference = found
+            losses[place, index] = mean_loss(found, window)
+            divergences[place, index] = mean_divergence(reference, found)
+    return list(zip(np.exp(losses.mean(axis=1)), divergences.mean(axis=1), strict=True))
 
 
 def folder_bytes(model: str) -> str:
@@ -41,30 +52,25 @@ def main() -> None:
     parser.add_argument("models", nargs="+")
     parser.add_argument("--windows", type=int, default=16)
     parser.add_argument("--skip", type=int, default=0, help="windows to pass over first")
+    parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=["w4a16"])
+    parser.add_argument("--kv-cache-dtype", nargs="+", choices=KV_CACHE_TYPES, default=["auto"])
+    parser.add_argument("--threads", type=int)
     args = parser.parse_args()
 
-    data = args.text.read_bytes()
-    text = (gzip.decompress(data) if args.text.suffix == ".gz" else data).decode()
-    options = EngineOptions(draft="off", kv_cache_tokens=WINDOW)
-    engines = [Engine.load(open_model(model), options) for model in args.models]
-    tokenizer = Tokenizer(engines[0].tokenizer.assets)  # Without the limit on a prompt's length.
-    ids, opening = tokenizer.encode(text), tokenizer.encode("")[:1]
-    if len(ids) < (args.skip + args.windows) * WINDOW:
-        parser.error(f"the text has only {len(ids) // WINDOW} windows")
+    first = open_model(args.models[0])
+    windows = read_windows(args.text, first, args.windows, args.skip)
+    cases = [(args.models[0], "as stored", "auto")]
+    predictors = [Predictor(first, EngineOptions(threads=args.threads))]
+    for case in itertools.product(args.models[1:], args.precision, args.kv_cache_dtype):
+        model, precision, cache = case
+        options = EngineOptions(precision=precision, kv_cache_dtype=cache, threads=args.threads)
+        cases.append(case)
+        predictors.append(Predictor(load_model(model), options))
 
-    losses, divergences = np.zeros((2, len(engines), args.windows))
-    for index in range(args.windows):
-        window = opening + ids[(args.skip + index) * WINDOW :][len(opening) : WINDOW]
-        for row, engine in enumerate(engines):
-            found = log_probabilities(engine, window)
-            if row == 0:
-                reference, mass = found, np.exp(found)
-            losses[row, index] = -found[np.arange(SCORED), window[-SCORED:]].mean()
-            divergences[row, index] = np.einsum("ij,ij->i", mass, reference - found).mean()
-
-    print("| Model | Bytes | Perplexity | KL from the first |\n| --- | --- | --- | --- |")
-    for model, loss, kl in zip(args.models, losses, divergences, strict=True):
-        print(f"| {model} | {folder_bytes(model)} | {np.exp(loss.mean()):.2f} | {kl.mean():.4f} |")
+    results = measure(predictors, windows)
+    header("Model", "Precision", "Cache", "Bytes", "Perplexity", "KL from the first")
+    for case, (perplexity, kl) in zip(cases, results, strict=True):
+        row(*case, folder_bytes(case[0]), f"{perplexity:.2f}", f"{kl:.4f}")
 
 
 if __name__ == "__main__":
