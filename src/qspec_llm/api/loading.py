@@ -4,8 +4,10 @@ import hashlib
 import logging
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ from qspec_llm.checkpoint.format import VERSION
 from qspec_llm.checkpoint.gguf_file import is_gguf, open_gguf
 from qspec_llm.checkpoint.gguf_model import gguf_config, read_gguf
 from qspec_llm.checkpoint.gguf_tokenizer import gguf_text_assets
+from qspec_llm.checkpoint.inventory import SECOND_PLANE
 from qspec_llm.checkpoint.inventory import cache_folder as cache_folder
 from qspec_llm.checkpoint.packed import read_scheme
 from qspec_llm.checkpoint.random_weights import RandomWeights
@@ -33,6 +36,7 @@ from qspec_llm.checkpoint.reader import (
     read_checkpoint,
     read_description,
 )
+from qspec_llm.checkpoint.second_plane import BothPlanes, find_fault
 from qspec_llm.checkpoint.tokenizer_files import read_text_assets
 from qspec_llm.checkpoint.transformers_folder import indexed_files, read_folder, read_folder_config
 from qspec_llm.core.assets import ModelAssets
@@ -55,6 +59,8 @@ def load_model(model: str, revision: str | None = None, lora: str | None = None)
             return source
         _quantize_once(source, entry, revision, lora)
     stored = read_checkpoint(entry.folder, model, entry.advice)
+    remake = partial(_make_second_plane, entry, model, revision, lora)
+    stored = replace(stored, both_planes=partial(BothPlanes, stored.weights, entry.folder, remake))
     if entry.commit() and hub.commit_at_hand(model, revision) not in (None, entry.commit()):
         log.warning(
             "Another commit of %s has been fetched since; to use it, %s", model, entry.advice
@@ -82,7 +88,9 @@ def open_model(model: str, revision: str | None = None, lora: str | None = None)
     wanted = hub.SMALL_FILES + (indexed_files(path) or hub.WEIGHT_FILES)
     folder = local_path(base) or hub.download(base, base_revision, wanted)
     if is_checkpoint(folder):
-        return read_checkpoint(folder, model)
+        stored = read_checkpoint(folder, model)
+        find = partial(_find_second_plane, base, folder)
+        return replace(stored, both_planes=partial(BothPlanes, stored.weights, folder, find))
     return _checked(read_folder(folder, model, _round, adapter))
 
 
@@ -246,11 +254,49 @@ def _quantize_once(
 
     model = source.name
     commit = None if local_path(model) else hub.commit_at_hand(model, revision)
+    with _locked(entry):
+        if not _is_current(entry, model, revision, lora):
+            log.warning("Quantizing %s once, into %s", model, entry.folder)
+            with entry.remake(commit):
+                quantize(source, entry.folder, QuantizeOptions())
+
+
+def _make_second_plane(
+    entry: CacheEntry, model: str, revision: str | None, lora: str | None, fault: ModelError
+) -> None:
+    from qspec_llm.quantize.second_plane import add_second_plane
+
+    with _locked(entry):
+        if find_fault(entry.folder) is None:
+            return  # Another run has just made it.
+        if (entry.folder / SECOND_PLANE).exists():
+            log.warning("%s; making it again", fault)
+        else:
+            log.warning("Making the second plane of %s once, in %s", model, entry.folder)
+        try:
+            source = open_model(model, entry.commit() or revision, lora)
+        except ModelError as error:
+            raise ModelError(f"a second plane is made from the original weights: {error}") from None
+        add_second_plane(source, entry.folder, entry.advice)
+
+
+def _find_second_plane(model: str, folder: Path, fault: ModelError) -> None:
+    """Of a checkpoint that someone else made. On the hub, only a w8 precision fetches it."""
+    if local_path(model) is None and not (folder / SECOND_PLANE).exists():
+        hub.download(model, folder.name, [SECOND_PLANE])  # A snapshot is named for its commit.
+        if (folder / SECOND_PLANE).exists():
+            return
+    place = folder if local_path(model) else "FOLDER"
+    raise ModelError(
+        f"w8a16 and w8a8 need a second plane, and {fault}; make it from the unquantized model "
+        f"with `qspec quantize MODEL -o {place} --planes 2`, or use a w4 precision"
+    ) from None
+
+
+@contextmanager
+def _locked(entry: CacheEntry) -> Iterator[None]:
     try:
         with entry.lock():
-            if not _is_current(entry, model, revision, lora):
-                log.warning("Quantizing %s once, into %s", model, entry.folder)
-                with entry.remake(commit):
-                    quantize(source, entry.folder, QuantizeOptions())
+            yield
     except OSError as error:
         raise ModelError(f"cannot use the cache ({error}); set QSPEC_CACHE to a folder") from None

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from qspec_llm.checkpoint import adapter_config, hub
 from qspec_llm.checkpoint.adapter_config import AdapterConfig, is_adapter, named_base
 from qspec_llm.checkpoint.gguf_file import parts_of
+from qspec_llm.checkpoint.inventory import SECOND_PLANE
 from qspec_llm.checkpoint.pooling_files import MODULES, POOLING_FILES
 from qspec_llm.checkpoint.reader import is_checkpoint
 from qspec_llm.core.errors import ModelError
@@ -83,6 +84,8 @@ def local_files(model: str) -> list[Path]:
 def _files_in(folder: Path) -> list[Path]:
     patterns = ("*", "additional_chat_templates/*", POOLING_FILES)
     found = (path for pattern in patterns for path in folder.glob(pattern))
+    # A checkpoint that gains a second plane is the same model, with the same jobs and samples.
+    found = (path for path in found if path.name != SECOND_PLANE)
     return sorted(
         p for p in found if p.suffix in (".json", ".jinja", ".safetensors") and p.is_file()
     )

@@ -10,6 +10,8 @@ from typing import Any
 
 ORIGIN = "origin.json"
 """Says what an entry was made from. Entries made by QSpec 0.1.0 have none."""
+SECOND_PLANE = "second-plane.safetensors"
+SECOND_PLANE_PARTIAL = ".second-plane.partial"
 NOTE_SUFFIX = ".pulled"
 """A note stands for a model that was already quantized, and so stays among the hub's downloads."""
 ENTRY_NAME = re.compile(r"(.+)-[0-9a-f]{16}|(copy)-[0-9a-f]{32}")
@@ -38,6 +40,7 @@ class Holding:
     """Of the weights."""
     in_cache: bool
     """False if the cache has only a note of it."""
+    second_plane: bool
 
 
 def holdings() -> list[Holding]:
@@ -85,4 +88,5 @@ def _holding(path: Path) -> Holding | None:
         id=name,
         path=place,
         in_cache=in_cache,
+        second_plane=(place / SECOND_PLANE).exists(),
     )

@@ -36,8 +36,11 @@ class TensorFiles:
     def __init__(self, paths: Iterable[Path]) -> None:
         self.paths = list(paths)
         self.entries: dict[str, Entry] = {}
+        self.metadata: dict[str, str] = {}
         for path in self.paths:
-            self.entries.update(_entries(path))
+            entries, metadata = _header(path)
+            self.entries.update(entries)
+            self.metadata.update(metadata)
 
     def __contains__(self, name: str) -> bool:
         return name in self.entries
@@ -85,7 +88,7 @@ def read_bytes(path: Path, offset: int, size: int) -> NDArray[np.uint8]:
     return data
 
 
-def _entries(path: Path) -> dict[str, Entry]:
+def _header(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
     if not path.is_file():
         raise ModelError(f"{path} is missing")
     try:
@@ -96,10 +99,11 @@ def _entries(path: Path) -> dict[str, Entry]:
     with path.open("rb") as file:
         size = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(size))
-    header.pop("__metadata__", None)
+    metadata = header.pop("__metadata__", None) or {}
     if not all(isinstance(item, dict) and type(item["dtype"]) is str for item in header.values()):
         raise ModelError(f"{path} is not a safetensors file (its header has another form)")
-    return {
+    entries = {
         name: Entry(path, item["dtype"], tuple(item["shape"]), 8 + size + item["data_offsets"][0])
         for name, item in header.items()
     }
+    return entries, metadata

@@ -17,13 +17,22 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from qspec_llm.checkpoint import format as layout
+from qspec_llm.checkpoint.inventory import ORIGIN, SECOND_PLANE, SECOND_PLANE_PARTIAL
 from qspec_llm.core.assets import TextAssets
 from qspec_llm.core.errors import InputError, QSpecError
 from qspec_llm.core.matrix import Floats, Matrix
 
 SHARD_BYTES = 256 << 20
 """Tensors wait in memory until they fill a shard, so this bounds what writing costs."""
-OWN_FILES = ("qspec.json", "tokenizer.json", "origin.json", "weights-*.safetensors", ".tmp*")
+OWN_FILES = (
+    layout.DESCRIPTION,
+    layout.TOKENIZER,
+    ORIGIN,
+    "weights-*.safetensors",
+    SECOND_PLANE,
+    SECOND_PLANE_PARTIAL,
+    ".tmp*",
+)
 """All that a staging folder can hold. The last is the safetensors library's temporary file."""
 
 

@@ -20,6 +20,7 @@ Model = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 Revision = Annotated[str | None, typer.Option(help="The branch, tag or commit of a hub model.")]
 Lora = Annotated[str | None, typer.Option(help="A PEFT adapter's folder or hub id, to merge in.")]
+Planes = Annotated[int, typer.Option(help="2 adds the second plane, which w8a16 and w8a8 read.")]
 System = Annotated[str | None, typer.Option(help="The system message.")]
 
 

@@ -9,36 +9,48 @@ from qspec_llm.core.ops import Buffer, Embed
 from qspec_llm.core.program import Program
 
 
+def table_names(program: Program) -> set[str]:
+    """The embeddings and the output head."""
+    heads = (op.weights for op in program.linears() if op.target == Buffer.LOGITS)
+    return {op.weights for op in program.ops if isinstance(op, Embed)}.union(*heads)
+
+
 def weights_for(model: ModelAssets, program: Program, planes: int) -> Weights:
     if planes == 1:
         return model.weights
-    weights = model.both_planes() if model.both_planes else model.weights
-    return _TwoPlanes(model.name, weights, program)
+    if model.both_planes:
+        return model.both_planes()
+    return _Split(model.name, model.weights, program)
 
 
-class _TwoPlanes:
-    """Splits 8-bit matrices into planes, and refuses those that have fewer bits and one plane."""
+def check_planes(model: ModelAssets, program: Program, planes: int) -> None:
+    """Does now what loading would do later: makes or mends the second plane, or refuses."""
+    if planes == 2:
+        weights = weights_for(model, program, planes)
+        for name, shape in program.matrices().items():
+            weights.matrix(name, shape)
+
+
+class _Split:
+    """Splits another tool's 8-bit matrices into planes, and refuses those that have fewer bits."""
 
     def __init__(self, model: str, weights: Weights, program: Program) -> None:
         self._model, self._weights = model, weights
-        # These stay as they are. The high half of an output head is no use, even to a draft.
-        self._tables = {op.weights for op in program.ops if isinstance(op, Embed)}
-        self._tables.update(
-            name for op in program.linears() if op.target == Buffer.LOGITS for name in op.weights
-        )
+        # The high half of an output head or a router is no use, even to a draft.
+        self._whole = table_names(program) | program.delicate_matrices()
 
     def matrix(self, name: str, shape: tuple[int, int]) -> Matrix:
         matrix = self._weights.matrix(name, shape)
-        if name in self._tables:
+        if name in self._whole:
             return matrix
         for run in matrix.runs:
-            if run.bits < 8 and run.second is None:
+            if run.bits < 8:
                 raise InputError(
                     f"{self._model} has only {run.bits} bits for each weight of {name}, and w8a16 "
                     "and w8a8 need a second plane; name the unquantized model or an 8-bit file, "
                     "or make a checkpoint with `qspec quantize MODEL --planes 2`"
                 )
-        if all(run.bits == 8 for run in matrix.runs):
+        if all(run.bits == 8 and run.steps is None for run in matrix.runs):
             return replace(matrix, runs=tuple(replace(run, split=True) for run in matrix.runs))
         return matrix
 

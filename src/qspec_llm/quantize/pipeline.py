@@ -31,6 +31,7 @@ from qspec_llm.quantize.calibration import builtin_text as builtin_text
 from qspec_llm.quantize.device import Device, fastest_device
 from qspec_llm.quantize.methods import EVEN_SHARE, METHODS, Arrangement, arrange
 from qspec_llm.quantize.moments import Moments
+from qspec_llm.quantize.provenance import SOURCE_DIGEST, source_digest
 from qspec_llm.quantize.resume import ResumeFolder, resume_folder
 from qspec_llm.quantize.rounding import round_to_nearest
 from qspec_llm.quantize.streams import Stage, Streams, batches, stages
@@ -239,6 +240,7 @@ class _Job:
                 "gptq": self.options.gptq,
                 "group_size": self.group,
                 "calibration_tokens": sum(map(len, self.windows)),
+                SOURCE_DIGEST: source_digest(self.source),
             }
             writer.finish(self.source.config, self.tokenizer.assets, record)
 

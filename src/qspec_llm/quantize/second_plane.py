@@ -1,0 +1,121 @@
+"""Rounds what a finished checkpoint's 4-bit codes miss to a second plane on the same scales."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from rich.console import Console
+from rich.progress import track
+
+from qspec_llm.checkpoint.foreign import MAX_THREADS, finite, read_pieces
+from qspec_llm.checkpoint.reader import read_checkpoint, read_description
+from qspec_llm.checkpoint.second_plane import (
+    Codes,
+    find_fault,
+    one_writer,
+    tensor_name,
+    write_second_plane,
+)
+from qspec_llm.core import machine
+from qspec_llm.core.assets import ModelAssets
+from qspec_llm.core.errors import ModelError
+from qspec_llm.core.matrix import SECOND_PLANE_STEPS, Floats, Matrix, Run, pack_nibbles, rotate
+from qspec_llm.models import build_program
+from qspec_llm.quantize.provenance import SOURCE_DIGEST, find_difference
+
+PIECE_WEIGHTS = 1 << 18
+"""Few enough for the work to stay in cache."""
+NEAREST_MISS, NEAREST_STRAYS = 0.51, 0.002
+"""A nearest code misses its own weight by half a step at most, unless it is the first or last."""
+ANY_MISS, ANY_STRAYS = 3, 0.2
+"""Compensated codes lie further off, but not as far as those of another model."""
+
+
+def add_second_plane(source: ModelAssets, folder: Path, advice: str) -> bool:
+    """False if the checkpoint has a whole one already. `advice` is for a source that is not its."""
+    if source.quantization is not None:
+        raise ModelError(f"{source.name} is already quantized; start from the original model")
+    stored = read_checkpoint(folder, source.name)
+    try:
+        if difference := find_difference(source, stored):
+            raise _OtherModelError(difference)
+        with one_writer(folder):
+            if find_fault(folder) is None:
+                return False
+            names = [n for n, m in read_description(folder)["matrices"].items() if 4 in m["bits"]]
+            write_second_plane(folder, _tensors(source, stored, names))
+    except _OtherModelError as error:
+        raise ModelError(
+            f"{source.name} is not the model that {folder} was made from, since {error}; {advice}"
+        ) from None
+    return True
+
+
+class _OtherModelError(Exception):
+    pass
+
+
+def _tensors(
+    source: ModelAssets, stored: ModelAssets, names: list[str]
+) -> Iterator[tuple[str, Codes]]:
+    shapes, record = build_program(stored.config).matrices(), stored.quantization or {}
+    # An earlier release recorded no digest, so there the codes themselves must tell.
+    nearest = SOURCE_DIGEST not in record and not record.get("gptq")
+    with ThreadPoolExecutor(min(machine.usable_cores(), MAX_THREADS)) as pool:
+        for name in track(names, "Second plane", console=Console(stderr=True)):
+            first = stored.weights.matrix(name, shapes[name])
+            for index, codes in _planes(source, name, first, nearest, pool).items():
+                yield tensor_name(name, index), codes
+
+
+def _planes(
+    source: ModelAssets, name: str, first: Matrix, nearest: bool, pool: ThreadPoolExecutor
+) -> dict[int, Codes]:
+    """By the index of each 4-bit run."""
+    planes = {i: np.empty_like(run.codes) for i, run in enumerate(first.runs) if run.bits == 4}
+    edges = np.cumsum([run.columns for run in first.runs])[:-1]
+
+    def fill(rows: range) -> int:
+        (values,) = read_pieces(source.weights, name, first.shape, [rows])
+        parts = np.split(_arranged(finite(name, values.astype(np.float32)), first), edges, axis=1)
+        place, strays = slice(rows.start, rows.stop), 0
+        for index, plane in planes.items():
+            run = first.runs[index].take_rows(place)
+            misses = _misses(parts[index], run)
+            strays += _strays(misses, run, nearest)
+            codes = np.rint(misses * SECOND_PLANE_STEPS).clip(-8, 7) + 8
+            plane[place] = pack_nibbles(codes.astype(np.uint8))
+        return strays
+
+    outputs, inputs = first.shape
+    rows, step = range(outputs), max(1, PIECE_WEIGHTS // inputs)
+    strays = sum(pool.map(fill, (rows[start : start + step] for start in rows[::step])))
+    if strays > outputs * inputs * (NEAREST_STRAYS if nearest else ANY_STRAYS):
+        raise _OtherModelError(f"{name} differs")
+    return planes
+
+
+def _arranged(weights: Floats, matrix: Matrix) -> Floats:
+    """The weights that the matrix's runs stand for: the inverse of `Matrix.dequantize`."""
+    if matrix.permutation is not None:
+        weights = weights.take(matrix.permutation, axis=1)
+    if matrix.input_scale is not None:
+        weights = weights / matrix.input_scale
+    return rotate(weights, matrix.hadamard) if matrix.hadamard else weights
+
+
+def _misses(weights: Floats, run: Run) -> Floats:
+    """In steps of the first plane. A group whose scale is zero can gain nothing."""
+    scales = run.group_scales()
+    misses: Floats = (weights - run.dequantize()).reshape(*scales.shape, -1)
+    misses /= np.where(scales == 0, np.inf, scales)[..., None]
+    return misses.reshape(weights.shape)
+
+
+def _strays(misses: Floats, run: Run, nearest: bool) -> int:
+    """How many codes are too far from the weights to have been made from them."""
+    if not nearest:
+        return int(np.count_nonzero(np.abs(misses) > ANY_MISS))
+    codes = run.signed_codes()
+    return int(np.count_nonzero((np.abs(misses) > NEAREST_MISS) & (codes > -8) & (codes < 7)))
