@@ -107,8 +107,8 @@ def locate(model: str, revision: str | None = None) -> Path:
 def random_model(model: str, revision: str | None = None) -> ModelAssets:
     config = read_config(model, revision)
     program = build_program(config)
-    weights = RandomWeights(program.vocab, program.delicate_matrices())
-    return ModelAssets(model, config, weights, None, {"method": "random"})
+    weights = partial(RandomWeights, program.vocab, program.delicate_matrices())
+    return ModelAssets(model, config, weights(), None, {"method": "random"}, partial(weights, 2))
 
 
 def cached_checkpoint(model: str, revision: str | None = None, lora: str | None = None) -> Path:

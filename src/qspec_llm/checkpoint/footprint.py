@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from qspec_llm.checkpoint.packed import Scheme
-from qspec_llm.core.ops import Buffer, Embed, Linear
+from qspec_llm.core.planes import table_names
 from qspec_llm.core.program import Program
 
 GGUF_BITS = {"Q4_0": 4.5, "Q4_1": 6, "Q4_K": 6, "Q5_0": 8.5, "Q8_0": 8.5}
@@ -13,6 +13,12 @@ GGUF_BITS = {"Q4_0": 4.5, "Q4_1": 6, "Q4_K": 6, "Q5_0": 8.5, "Q8_0": 8.5}
 def default_bytes(program: Program) -> int:
     """As QSpec quantizes a model on first use."""
     return _with_wide_ends(program, lambda inputs: _rounded(4, inputs))
+
+
+def second_plane_bytes(program: Program) -> int:
+    """What a w8 precision adds to `default_bytes`."""
+    wide = table_names(program) | program.delicate_matrices()
+    return _total(program, lambda name, inputs: 0 if name in wide else 4)
 
 
 def packed_bytes(program: Program, scheme: Scheme) -> int:
@@ -37,11 +43,7 @@ def _rounded(bits: int, inputs: int) -> float:
 
 def _with_wide_ends(program: Program, bits: Callable[[int], float]) -> int:
     """The embedding and the head have 8 bits."""
-    ends = {op.weights for op in program.ops if isinstance(op, Embed)}
-    ends |= {
-        o.weights[0] for o in program.ops if isinstance(o, Linear) and o.target == Buffer.LOGITS
-    }
-    floats = program.delicate_matrices()
+    ends, floats = table_names(program), program.delicate_matrices()
 
     def bits_of(name: str, inputs: int) -> float:
         if name in floats:

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Container
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,9 +10,9 @@ from qspec_llm.core.matrix import Floats, Matrix, Run
 
 
 class RandomWeights:
-    def __init__(self, vocab: int, floats: Container[str] = ()) -> None:
+    def __init__(self, vocab: int, floats: Container[str] = (), planes: int = 1) -> None:
         """`floats` names the matrices that are not quantized."""
-        self._vocab, self._floats = vocab, floats
+        self._vocab, self._floats, self._planes = vocab, floats, planes
 
     def matrix(self, name: str, shape: tuple[int, int]) -> Matrix:
         outputs, inputs = shape
@@ -27,6 +28,9 @@ class RandomWeights:
         run = Run(bits, words.view(np.uint8), scales)
         if bits == 8:
             return Matrix((run,))
+        if self._planes == 2:
+            more = random.integers(2**64, size=words.shape, dtype=np.uint64)
+            run = replace(run, second=more.view(np.uint8))
         return Matrix((run,), None, np.ones(inputs, np.float32), group)
 
     def vector(self, name: str, length: int) -> Floats:

@@ -12,8 +12,8 @@ import typer
 from qspec_llm.cli.flags import Json, Model, with_flags
 from qspec_llm.core import checks
 from qspec_llm.core.errors import InputError, QSpecError
-from qspec_llm.core.options import PRECISIONS, EngineOptions
-from qspec_llm.evaluate.catalog import TASKS, UNQUANTIZED
+from qspec_llm.core.options import PRECISIONS, DraftSpec, EngineOptions
+from qspec_llm.evaluate.catalog import KL, TASKS, UNQUANTIZED
 
 LOG_SECONDS = 30
 """Between lines of progress, where there is no terminal to rewrite one on."""
@@ -23,13 +23,22 @@ LOG_SECONDS = 30
 def evaluate(
     model: Model,
     options: EngineOptions,
-    task: Annotated[str, typer.Option(help=f"Any of {', '.join(TASKS)}; or all.")],
+    task: Annotated[
+        str, typer.Option(help=f"Any of {', '.join(TASKS)}, or all of those; and {KL}.")
+    ],
     precision: Annotated[
-        str | None, typer.Option(help="By default w16a16 (if unquantized), w4a16 and w4a4.")
+        str | None,
+        typer.Option(
+            help=f"Any of {UNQUANTIZED}, {', '.join(PRECISIONS)}. "
+            "By default w16a16 (if unquantized), w4a16 and w4a4."
+        ),
     ] = None,
     draft: Annotated[
         str | None,
-        typer.Option(help="The QSpec column's drafts, or off. By default a4, or the draft model."),
+        typer.Option(
+            help="The QSpec column's drafts, or off. "
+            "By default the draft model, or else a4 at w4a16 and w4 at a w8 precision."
+        ),
     ] = None,
     data: Annotated[
         Path | None, typer.Option(help="A folder of data. By default, the hub.")
@@ -47,14 +56,25 @@ def evaluate(
     # Imported here to keep them out of the other commands' start-up.
     from qspec_llm.api.engines import load_draft_model
     from qspec_llm.api.loading import cached_checkpoint, load_model, open_model
-    from qspec_llm.evaluate.data import read_splits
+    from qspec_llm.core.planes import check_planes
+    from qspec_llm.evaluate.data import read_splits, read_wikitext
+    from qspec_llm.models import build_program
     from qspec_llm.text.vocabulary import check_same_tokens
 
-    if draft is None:
-        draft = "model" if options.draft_model else "a4"
-    options = replace(options, draft=draft)
-    names = list(TASKS) if task == "all" else _listed("--task", task, TASKS)
-    precisions = _listed("--precision", precision or "w4a16,w4a4", [UNQUANTIZED, *PRECISIONS])
+    wanted = _listed("--task", task, [*TASKS, "all", KL])
+    names = list(TASKS) if "all" in wanted else [name for name in wanted if name != KL]
+    first_plane = draft is not None and "w4" in DraftSpec.parse(draft).parts
+    usual = "w4a16,w8a16" if first_plane else "w4a16,w4a4"
+    precisions = _listed("--precision", precision or usual, [UNQUANTIZED, *PRECISIONS])
+    two_planes = [name for name in precisions if name.startswith("w8")]
+    verifier = "w4a16"
+    if two_planes and (first_plane or verifier not in precisions):
+        verifier = two_planes[0]
+    if draft is None and options.draft_model:
+        draft = "model"
+    elif draft is None:
+        draft = "w4" if verifier in two_planes else "a4"
+    options = replace(options, draft=draft, precision=verifier)
     if limit is not None:
         checks.integer("--limit", limit, 1)
     if (risky := [name for name in names if TASKS[name].runs_code]) and not run_generated_code:
@@ -65,9 +85,19 @@ def evaluate(
     if find_spec("lm_eval") is None:
         raise QSpecError("qspec eval needs the eval extra: pip install 'lm-eval[math]'")
     splits = {name: read_splits(name, data) for name in names}
-    if precision is None and open_model(model, options.revision, options.lora).quantization is None:
-        precisions.insert(0, UNQUANTIZED)
-    # A draft model that cannot be used is found now, and not after hours of other columns.
+    text = read_wikitext(data) if KL in wanted else None
+    if precision is None or text is not None:
+        quantized = open_model(model, options.revision, options.lora).quantization is not None
+        if quantized and text is not None:
+            raise InputError(
+                f"{KL} is measured from the unquantized model, and {model} is not that"
+            )
+        if precision is None and not quantized:
+            precisions.insert(0, UNQUANTIZED)
+    # What cannot be used is found now, and not after hours of other columns.
+    if two_planes:
+        assets = load_model(model, options.revision, options.lora)
+        check_planes(assets, build_program(assets.config), 2)
     if draft_model := load_draft_model(options):
         check_same_tokens(load_model(model, options.revision, options.lora), draft_model)
     else:
@@ -85,7 +115,10 @@ def evaluate(
 
     print(f"Samples are kept in {folder}; the same command resumes.", file=sys.stderr)
     tasks = [HarnessTask(name, splits[name], limit) for name in names]
-    results = Study(model, options, precisions, folder).run(tasks, _Meter().show)
+    study, meter = Study(model, options, precisions, folder, verifier), _Meter()
+    results = study.run(tasks, meter.show)
+    if text is not None:
+        results.append(study.divergence(text, limit, meter.show))
     report = {"model": model, "draft": draft, "results": list(map(asdict, results))}
     print(json.dumps(report, indent=2) if as_json else as_markdown(results))
 

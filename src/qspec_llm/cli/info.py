@@ -1,5 +1,6 @@
 """The report of `qspec info`."""
 
+import math
 import platform
 from collections import Counter
 from collections.abc import Mapping
@@ -13,27 +14,30 @@ from qspec_llm.backends.cuda.driver import CudaError, find_card
 from qspec_llm.checkpoint import footprint
 from qspec_llm.checkpoint.gguf_file import is_gguf, open_gguf
 from qspec_llm.checkpoint.gguf_model import GgufWeights
-from qspec_llm.checkpoint.inventory import cache_folder
+from qspec_llm.checkpoint.inventory import SECOND_PLANE, cache_folder
 from qspec_llm.checkpoint.packed import read_scheme
 from qspec_llm.checkpoint.reader import checking, is_checkpoint, read_description
+from qspec_llm.checkpoint.second_plane import plane_shapes
 from qspec_llm.checkpoint.tensors import FLOATS
 from qspec_llm.cli.screen import size_text
 from qspec_llm.core import checks, machine
+from qspec_llm.core.options import EngineOptions
+from qspec_llm.core.planes import too_few_bits
 from qspec_llm.core.program import Program
 from qspec_llm.core.rows import PAGE_TOKENS, pages_for
 from qspec_llm.models import build_program
 
 
 def info_report(
-    model: str | None, revision: str | None, lora: str | None, batch: int, context: int | None
+    model: str | None, options: EngineOptions, batch: int, context: int | None
 ) -> dict[str, dict[str, Any]]:
     checks.integer("--batch", batch, 1, 2**16)
     report = {"machine": _machine()}
     if model is not None:
-        program, report["model"] = _model(model, revision, lora)
+        program, report["model"] = _model(model, options)
         context = program.max_positions if context is None else context
         checks.integer("--context", context, 1, program.max_positions)
-        report["memory"] = _memory(program, report["model"]["weight_bytes"], batch, context)
+        report["memory"] = _memory(program, report["model"], options, batch, context)
     return report
 
 
@@ -58,16 +62,16 @@ def _gpu() -> dict[str, Any]:
     return {"gpu": str(card), "gpu_memory_bytes": card.memory}
 
 
-def _model(model: str, revision: str | None, lora: str | None) -> tuple[Program, dict[str, Any]]:
-    entry = cache_entry(model, revision, lora)
+def _model(model: str, options: EngineOptions) -> tuple[Program, dict[str, Any]]:
+    entry = cache_entry(model, options.revision, options.lora)
     if entry.is_current() is False:
-        path = locate(model, revision)
+        path = locate(model, options.revision)
     else:
         path = entry.folder
         with checking(path, entry.advice):
             read_description(path)
     config = read_config(str(path))
-    program = build_program(config)
+    program = build_program(config).with_cache_bits(options.cache_bits)
     return program, {
         "name": model,
         "architecture": config["model_type"],
@@ -91,8 +95,12 @@ def _format(path: Path, config: Mapping[str, Any], program: Program) -> dict[str
             **description["quantization"],
         }
         if size := sum(shard.stat().st_size for shard in path.glob("weights-*.safetensors")):
-            return facts | {"weight_bytes": size}
-        return facts | {"weight_bytes": footprint.default_bytes(program)}  # Still on the hub.
+            return facts | {
+                "weight_bytes": size,
+                "second_plane_bytes": sum(map(math.prod, plane_shapes(path).values())),
+                "second_plane_made": (path / SECOND_PLANE).exists(),
+            }
+        return facts | _default_sizes(program)  # Still on the hub.
     if is_gguf(path):
         types = GgufWeights(open_gguf(path), config, None).check(program)
         if not set(types.values()) <= set(FLOATS):
@@ -108,12 +116,28 @@ def _format(path: Path, config: Mapping[str, Any], program: Program) -> dict[str
             "group_size": scheme.group or -1,
             "weight_bytes": footprint.packed_bytes(program, scheme),
         }
-    return {"checkpoint": None, "weight_bytes": footprint.default_bytes(program)}
+    return {"checkpoint": None, **_default_sizes(program)}
 
 
-def _memory(program: Program, weights: int, batch: int, context: int) -> dict[str, Any]:
+def _default_sizes(program: Program) -> dict[str, int]:
+    return {
+        "weight_bytes": footprint.default_bytes(program),
+        "second_plane_bytes": footprint.second_plane_bytes(program),
+    }
+
+
+def _memory(
+    program: Program, model: Mapping[str, Any], options: EngineOptions, batch: int, context: int
+) -> dict[str, Any]:
+    weights = model["weight_bytes"]
+    if options.planes == 2:
+        weights += model.get("second_plane_bytes", 0)
+        if "second_plane_bytes" not in model and weights < model["parameters"]:
+            raise too_few_bits(f"{model['name']} has fewer than 8 bits for each weight")
     cache = batch * program.cache_bytes(pages_for(context) * PAGE_TOKENS)
     return {
+        "precision": options.precision,
+        "kv_cache_dtype": options.kv_cache_dtype,
         "batch": batch,
         "context": context,
         "weight_bytes": weights,

@@ -9,15 +9,17 @@ from typing import Annotated
 import typer
 
 from qspec_llm.checkpoint.inventory import Holding, cache_folder, holdings
-from qspec_llm.cli.flags import Json, Lora, Model, Revision
+from qspec_llm.cli.flags import Json, Lora, Model, Planes, Revision
 from qspec_llm.cli.screen import say, show, size_text
+from qspec_llm.core import checks
+from qspec_llm.core.options import PRECISIONS, EngineOptions
 
 
-def pull(model: Model, revision: Revision = None, lora: Lora = None) -> None:
+def pull(model: Model, revision: Revision = None, lora: Lora = None, planes: Planes = 1) -> None:
     """Fetch and quantize a model now, or bring it up to date."""
     from qspec_llm.cli.stock import pull_model
 
-    pull_model(model, revision, lora)
+    pull_model(model, revision, lora, checks.integer("--planes", planes, 1, 2))
 
 
 def list_models(as_json: Json = False) -> None:
@@ -53,6 +55,8 @@ def info(
         int | None,
         typer.Option("--context", "--max-model-len", help="Tokens in each. By default, the most."),
     ] = None,
+    precision: Annotated[str, typer.Option(help=f"One of {', '.join(PRECISIONS)}.")] = "w4a16",
+    kv_cache_dtype: Annotated[str, typer.Option(help="auto (16-bit) or int8.")] = "auto",
     revision: Revision = None,
     lora: Lora = None,
     as_json: Json = False,
@@ -60,7 +64,10 @@ def info(
     """Show the machine, the kernels chosen, and a model's format and memory needs."""
     from qspec_llm.cli.info import as_text, info_report
 
-    report = info_report(model, revision, lora, batch, context)
+    options = EngineOptions(
+        precision=precision, kv_cache_dtype=kv_cache_dtype, revision=revision, lora=lora
+    )
+    report = info_report(model, options, batch, context)
     print(json.dumps(report, indent=2) if as_json else as_text(report))
 
 
@@ -73,11 +80,15 @@ def _as_table(held: list[Holding]) -> str:
     rows = [("MODEL", "REVISION", "SIZE", "MODIFIED", "ID")]
     for holding in held:
         size = size_text(holding.size_bytes)
+        if not holding.in_cache:
+            size += " (hub cache)"
+        elif holding.second_plane:
+            size += " (2 planes)"
         rows.append(
             (
                 f"{holding.model} + {holding.lora}" if holding.lora else holding.model,
                 holding.revision or (holding.commit or "-")[:7],
-                size if holding.in_cache else f"{size} (hub cache)",
+                size,
                 f"{datetime.fromtimestamp(holding.modified):%Y-%m-%d %H:%M}",
                 holding.id,
             )

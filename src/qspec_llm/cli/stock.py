@@ -11,11 +11,13 @@ from qspec_llm.checkpoint.gguf_file import parts_of
 from qspec_llm.checkpoint.inventory import Holding, cache_folder, holdings
 from qspec_llm.cli.screen import say, size_text
 from qspec_llm.core.errors import InputError, ModelError
+from qspec_llm.core.planes import check_planes
+from qspec_llm.models import build_program
 
 SHORT_COMMIT = 7
 
 
-def pull_model(model: str, revision: str | None, lora: str | None) -> None:
+def pull_model(model: str, revision: str | None, lora: str | None, planes: int = 1) -> None:
     entry, on_hub = cache_entry(model, revision, lora), local_path(model) is None
     held = _holding(entry)
     if held and (
@@ -24,7 +26,9 @@ def pull_model(model: str, revision: str | None, lora: str | None) -> None:
     ):
         open_model(model, revision, lora)  # The old one goes only once the new one is here.
         entry.remove()
-    load_model(model, revision, lora)
+        planes = 2 if held.in_cache and held.second_plane else planes
+    assets = load_model(model, revision, lora)
+    check_planes(assets, build_program(assets.config), planes)
     if entry.folder.exists():
         entry.record_name()
     elif on_hub and (path := hub.at_hand(model, revision)):

@@ -19,6 +19,7 @@ from qspec_llm.core import machine
 from qspec_llm.core.assets import ModelAssets
 from qspec_llm.core.matrix import Floats, Matrix, Weights
 from qspec_llm.core.options import EngineOptions
+from qspec_llm.core.planes import check_planes
 from qspec_llm.engine.cache_size import CACHE_SHARE
 from qspec_llm.engine.loop import Engine
 from qspec_llm.models import build_program
@@ -39,12 +40,14 @@ class SharedModel:
     @classmethod
     def of(cls, model: str, assets: ModelAssets, options: EngineOptions) -> Self:
         """`assets` come from `load_model`, which has quantized the model if it had to."""
-        source, draft_source = _source(model, assets, options.revision, options.lora), None
+        program = build_program(assets.config, options.max_model_len)
+        check_planes(assets, program, options.planes)  # Here, so that it is made only once.
+        source = _source(model, assets, options.revision, options.lora, options.planes)
+        draft_source = None
         if options.draft_model and (draft_model := load_draft_model(options)):
             check_same_tokens(assets, draft_model)
             draft_source = _source(options.draft_model, draft_model)
         # An engine left to itself would fit this to its own free memory, and they must all agree.
-        program = build_program(assets.config, options.max_model_len)
         longest = options.max_model_len or program.max_positions
         options = replace(options, max_model_len=longest)
         return cls(source, draft_source, options, program.vocab, longest)
@@ -56,14 +59,18 @@ class SharedModel:
         """
         assets = _load(self.source, self.options.revision)
         draft_model = None if self.draft_source is None else _load(self.draft_source, None)
-        weights, options = _Hashed(assets.weights), self._sized(assets, draft_model)
-        engine = Engine.load(replace(assets, weights=weights), options, draft_model)
+        digest, options = xxhash.xxh3_128(), self._sized(assets, draft_model)
+        hashed = replace(assets, weights=_Hashed(assets.weights, digest))
+        if both_planes := assets.both_planes:
+            hashed = replace(hashed, both_planes=lambda: _Hashed(both_planes(), digest))
+        engine = Engine.load(hashed, options, draft_model)
         text = assets.text and vars(assets.text)
-        weights.digest.update(json.dumps([assets.config, text], sort_keys=True).encode())
+        digest.update(json.dumps([assets.config, text], sort_keys=True).encode())
         longest = min(engine.max_model_len, engine.kv_cache_tokens + 1)
         return engine, (
-            f"checkpoint {weights.digest.hexdigest()}, {self.options.precision}, {longest} tokens, "
-            f"on {_kernels(engine.backend)} with QSpec {metadata.version('qspec-llm')}"
+            f"checkpoint {digest.hexdigest()}, {options.precision}, {longest} tokens, "
+            f"{options.cache_bits}-bit cache, on {_kernels(engine.backend)} "
+            f"with QSpec {metadata.version('qspec-llm')}"
         )
 
     def _sized(self, *models: ModelAssets | None) -> EngineOptions:
@@ -72,7 +79,8 @@ class SharedModel:
         if options.kv_cache_tokens or options.device == "cuda":
             return options
         share = CACHE_SHARE * min((options.threads or 1) / machine.usable_cores(), 1)
-        per_token = sum(build_program(model.config).kv_bytes_per_token for model in models if model)
+        programs = (build_program(model.config) for model in models if model)
+        per_token = sum(p.with_cache_bits(options.cache_bits).kv_bytes_per_token for p in programs)
         fitting = share * machine.free_memory() / per_token
         if fitting < longest:
             return options  # The engine tries its own larger share, or says what is missing.
@@ -80,14 +88,18 @@ class SharedModel:
 
 
 def _source(
-    model: str, assets: ModelAssets, revision: str | None = None, lora: str | None = None
+    model: str,
+    assets: ModelAssets,
+    revision: str | None = None,
+    lora: str | None = None,
+    planes: int = 1,
 ) -> Source:
     cached, path = cached_checkpoint(model, revision, lora), Path(model).expanduser()
     if cached.exists():
-        return Shipment.of(cached, assets)
+        return Shipment.of(cached, assets, planes)
     if not path.exists():
         return model
-    return Shipment.of(path, assets) if is_checkpoint(path) else str(path.resolve())
+    return Shipment.of(path, assets, planes) if is_checkpoint(path) else str(path.resolve())
 
 
 def _load(source: Source, revision: str | None) -> ModelAssets:
@@ -104,9 +116,8 @@ def _kernels(backend: Backend) -> str:
 class _Hashed:
     """Hashes weights as they are loaded, whatever kind of file they come from."""
 
-    def __init__(self, weights: Weights) -> None:
-        self._weights = weights
-        self.digest = xxhash.xxh3_128()
+    def __init__(self, weights: Weights, digest: xxhash.xxh3_128) -> None:
+        self._weights, self._digest = weights, digest
 
     def matrix(self, name: str, shape: tuple[int, int]) -> Matrix:
         matrix = self._weights.matrix(name, shape)
@@ -122,4 +133,4 @@ class _Hashed:
     def _add(self, *arrays: NDArray[Any] | None) -> None:
         for array in arrays:
             if array is not None:
-                self.digest.update(np.ascontiguousarray(array).view(np.uint8).data)
+                self._digest.update(np.ascontiguousarray(array).view(np.uint8).data)

@@ -12,7 +12,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from qspec_llm.api.loading import cache_folder, load_model
 from qspec_llm.checkpoint import format as layout
+from qspec_llm.checkpoint.inventory import SECOND_PLANE
 from qspec_llm.checkpoint.reader import read_description
+from qspec_llm.checkpoint.second_plane import find_fault, replacing
 from qspec_llm.core.assets import ModelAssets, TextAssets
 from qspec_llm.core.errors import ModelError
 
@@ -28,18 +30,20 @@ class Shipment:
     config: Mapping[str, Any]
     text: TextAssets | None
     """These two as the sender has them. It may have corrected them from the model's own files."""
+    planes: int = 1
 
     @classmethod
-    def of(cls, folder: Path, assets: ModelAssets) -> Self:
+    def of(cls, folder: Path, assets: ModelAssets, planes: int = 1) -> Self:
         node = ray.get_runtime_context().get_node_id()
         fingerprint = read_description(folder)["fingerprint"]
-        return cls(folder.resolve(), fingerprint, node, assets.config, assets.text)
+        return cls(folder.resolve(), fingerprint, node, assets.config, assets.text, planes)
 
     def load(self) -> ModelAssets:
         return replace(load_model(str(self.local_folder())), config=self.config, text=self.text)
 
     def local_folder(self) -> Path:
-        return self.folder if self._is_in(self.folder) else self.fetch()
+        is_here = self._is_in(self.folder) and not self._lacks_plane(self.folder)
+        return self.folder if is_here else self.fetch()
 
     def fetch(self) -> Path:
         """Copies the checkpoint into this machine's cache, unless it is there."""
@@ -52,6 +56,8 @@ class Shipment:
                     shutil.rmtree(partial, ignore_errors=True)
                     self._receive(partial)
                     partial.rename(copy)
+                if self._lacks_plane(copy):
+                    self._receive_plane(copy)
         except (OSError, ray.exceptions.RayError) as error:
             cause = getattr(error, "cause", error)
             raise ModelError(f"cannot copy {self.folder} to this machine: {cause}") from None
@@ -59,17 +65,27 @@ class Shipment:
 
     def _receive(self, folder: Path) -> None:
         folder.mkdir()
-        send = ray.remote(_parts).options(
-            num_cpus=0,
-            scheduling_strategy=NodeAffinitySchedulingStrategy(self.node, soft=False),
-            _generator_backpressure_num_objects=PARTS_AHEAD,
-        )
-        for part in send.remote(self.folder):  # type: ignore[attr-defined]
-            name, data = ray.get(part)
+        for name, data in self._parts(second_plane=False):
             with (folder / name).open("ab") as file:
                 file.write(data)
         if not self._is_in(folder):
             raise ModelError(f"{self.folder} has changed since the replicas were started")
+
+    def _receive_plane(self, folder: Path) -> None:
+        with replacing(folder) as path, path.open("xb") as file:
+            file.writelines(data for _, data in self._parts(second_plane=True))
+
+    def _parts(self, second_plane: bool) -> Iterator[tuple[str, bytes]]:
+        send = ray.remote(_read_parts).options(
+            num_cpus=0,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(self.node, soft=False),
+            _generator_backpressure_num_objects=PARTS_AHEAD,
+        )
+        for part in send.remote(self.folder, second_plane):  # type: ignore[attr-defined]
+            yield ray.get(part)
+
+    def _lacks_plane(self, folder: Path) -> bool:
+        return self.planes == 2 and find_fault(folder) is not None
 
     def _is_in(self, folder: Path) -> bool:
         try:
@@ -78,8 +94,9 @@ class Shipment:
             return False
 
 
-def _parts(folder: Path) -> Iterator[tuple[str, bytes]]:
-    for name in (layout.DESCRIPTION, layout.TOKENIZER, *read_description(folder)["shards"]):
+def _read_parts(folder: Path, second_plane: bool) -> Iterator[tuple[str, bytes]]:
+    first = [layout.DESCRIPTION, layout.TOKENIZER, *read_description(folder)["shards"]]
+    for name in [SECOND_PLANE] if second_plane else first:
         with (folder / name).open("rb") as file:
             while data := file.read(PART_BYTES):
                 yield name, data

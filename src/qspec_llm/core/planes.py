@@ -31,6 +31,13 @@ def check_planes(model: ModelAssets, program: Program, planes: int) -> None:
             weights.matrix(name, shape)
 
 
+def too_few_bits(finding: str) -> InputError:
+    return InputError(
+        f"{finding}, and w8a16 and w8a8 need a second plane; name the unquantized model or an "
+        "8-bit file, or make a checkpoint with `qspec quantize MODEL -o FOLDER --planes 2`"
+    )
+
+
 class _Split:
     """Splits another tool's 8-bit matrices into planes, and refuses those that have fewer bits."""
 
@@ -45,10 +52,8 @@ class _Split:
             return matrix
         for run in matrix.runs:
             if run.bits < 8:
-                raise InputError(
-                    f"{self._model} has only {run.bits} bits for each weight of {name}, and w8a16 "
-                    "and w8a8 need a second plane; name the unquantized model or an 8-bit file, "
-                    "or make a checkpoint with `qspec quantize MODEL --planes 2`"
+                raise too_few_bits(
+                    f"{self._model} has only {run.bits} bits for each weight of {name}"
                 )
         if all(run.bits == 8 and run.steps is None for run in matrix.runs):
             return replace(matrix, runs=tuple(replace(run, split=True) for run in matrix.runs))

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 UNQUANTIZED = "w16a16"
+KL = "kl"
+"""A task of our own: how far each precision's predictions of WikiText are from the unquantized."""
 
 
 @dataclass(frozen=True)

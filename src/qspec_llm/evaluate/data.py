@@ -23,12 +23,21 @@ KINDS: dict[type, str] = {str: "string", int: "whole number", list: "list"}
 def read_splits(task: str, folder: Path | None) -> Splits:
     splits = {}
     for split, name in TASKS[task].files.items():
-        records = _from_hub(task, split) if folder is None else _from_file(task, folder / name)
-        splits[split] = records = _shaped(task, records)
+        splits[split] = records = _shaped(task, _records(task, split, folder))
         if len(records) < (least := GSM8K_EXAMPLES if split == "train" else 1):
             where = TASKS[task].hub[0] if folder is None else folder / name
             raise InputError(f"{where} has {len(records)} usable samples; {task} needs {least}")
     return splits
+
+
+def read_wikitext(folder: Path | None) -> str:
+    return "".join(record["page"] for record in _records("wikitext", "test", folder))
+
+
+def _records(task: str, split: str, folder: Path | None) -> list[Record]:
+    if folder is None:
+        return _from_hub(task, split)
+    return _from_file(task, folder / TASKS[task].files[split])
 
 
 def _from_hub(task: str, split: str) -> list[Record]:

@@ -11,6 +11,10 @@ from qspec_llm.evaluate.store import Sample
 BASELINE = "w4a16"
 DRAFTED = "qspec"
 RESAMPLES = 2000
+KL_METRIC = "nats_per_token"
+PERCENT = (100, 1, "%")
+STYLES = {"word_perplexity": (1, 2, ""), KL_METRIC: (1, 4, "")}
+"""A factor, the decimals and a unit."""
 Total = Callable[[list[Any]], float]
 
 
@@ -36,9 +40,15 @@ class TaskResult:
 
 
 def summarize(
-    task: str, metric: str, total: Total, columns: Mapping[str, list[Sample]]
+    task: str,
+    metric: str,
+    total: Total,
+    columns: Mapping[str, list[Sample]],
+    baseline: str = BASELINE,
 ) -> TaskResult:
-    baseline = BASELINE if BASELINE in columns else next(iter(columns))
+    """Without the column `baseline`, the first stands in."""
+    if baseline not in columns:
+        baseline = next(iter(columns))
     base, scores = columns[baseline], {}
     base_scores = [sample.score for sample in base]
     for name, samples in columns.items():
@@ -92,7 +102,7 @@ def _title(column: str) -> str:
 
 
 def _cell(score: Score, metric: str) -> str:
-    scale, digits, unit = (1, 2, "") if metric.endswith("perplexity") else (100, 1, "%")
+    scale, digits, unit = STYLES.get(metric, PERCENT)
     text = f"{score.value * scale:.{digits}f}{unit}"
     if score.interval in (None, (0, 0)):
         return text + " (0)" * bool(score.interval)

@@ -5,15 +5,20 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import xxhash
 
-from qspec_llm.api.loading import cache_entry
+from qspec_llm.api.loading import cache_entry, load_model, open_model
+from qspec_llm.backends import Backend
+from qspec_llm.core.errors import InputError
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.evaluate.adapter import QSpecLM
+from qspec_llm.evaluate.catalog import KL, UNQUANTIZED
+from qspec_llm.evaluate.divergence import WINDOW, Predictor, cut_windows, mean_divergence
 from qspec_llm.evaluate.harness_task import HarnessTask
-from qspec_llm.evaluate.report import BASELINE, DRAFTED, TaskResult, summarize
+from qspec_llm.evaluate.report import BASELINE, DRAFTED, KL_METRIC, TaskResult, summarize
 from qspec_llm.evaluate.store import Sample, open_samples
 
 SCORED_TOGETHER = 16
@@ -29,33 +34,96 @@ class Study:
     """With the drafts of the QSpec column. The others have none."""
     precisions: list[str]
     folder: Path
+    verifier: str = BASELINE
+    """The precision that the QSpec column runs at, and that the others are compared with."""
 
     def run(self, tasks: list[HarnessTask], progress: Progress) -> list[TaskResult]:
         found = {name: self._column(name, name, "off", tasks, progress) for name in self.precisions}
-        if BASELINE in found and self.options.draft != "off":
-            # Scoring given text makes no drafts: there QSpec is the w4a16 pass itself.
+        if verifier := self._drafting():
+            # Scoring given text makes no drafts: there QSpec is the verifier's pass itself.
             generating = [task for task in tasks if task.spec.generates]
-            drafted = self._column(DRAFTED, BASELINE, self.options.draft, generating, progress)
-            found[DRAFTED] = found[BASELINE] | drafted
-        return [r for t in tasks for r in _results(t, {c: found[c][t.name] for c in found})]
+            drafted = self._column(DRAFTED, verifier, self.options.draft, generating, progress)
+            found[DRAFTED] = found[verifier] | drafted
+        columns = {task.name: {name: found[name][task.name] for name in found} for task in tasks}
+        return [r for task in tasks for r in _results(task, columns[task.name], self.verifier)]
+
+    def divergence(self, text: str, limit: int | None, progress: Progress) -> TaskResult:
+        """The unquantized model runs beside each precision: its logits are too many to keep."""
+        source = open_model(self.model, self.options.revision, self.options.lora)
+        reference = Predictor(source, self._options(UNQUANTIZED, "off"))
+        assert source.text is not None
+        size = min(WINDOW, self.options.max_model_len or reference.backend.program.max_positions)
+        if not (windows := cut_windows(text, source.text, size)[:limit]):
+            raise InputError(f"{KL} needs a text of at least {size} tokens")
+        found = {
+            name: self._divergences(name, reference, windows, progress) for name in self.precisions
+        }
+        if verifier := self._drafting():
+            found[DRAFTED] = found[verifier]
+        return summarize(KL, KL_METRIC, fmean, found, self.verifier)
+
+    def _divergences(
+        self, precision: str, reference: Predictor, windows: list[list[int]], progress: Progress
+    ) -> list[Sample]:
+        if precision == UNQUANTIZED:
+            return [Sample(index, "", 0.0, []) for index in range(len(windows))]
+        options = self._options(precision, "off")
+        model = Predictor(load_model(self.model, options.revision, options.lora), options)
+        settings, model_files = self._identity(precision, options, model.backend)
+        keys = [_hash([settings, window]) for window in windows]
+        label = f"{KL} at {precision}"
+        with open_samples(self.folder / f"{KL}.{precision}.jsonl", model_files) as file:
+            missing = [index for index, key in enumerate(keys) if key not in file.samples]
+            progress(label, done := len(keys) - len(missing), len(keys))
+            for index in missing:
+                both = (one.log_probabilities(windows[index]) for one in (reference, model))
+                file.add(Sample(index, keys[index], mean_divergence(*both), []))
+                progress(label, done := done + 1, len(keys))
+            return [file.samples[key] for key in keys]
+
+    def _drafting(self) -> str | None:
+        """The precision of the QSpec column, if there is one."""
+        is_wanted = self.verifier in self.precisions and self.options.draft != "off"
+        return self.verifier if is_wanted else None
+
+    def _options(self, precision: str, draft: str) -> EngineOptions:
+        options = self.options
+        if draft == "off":
+            options = replace(options, draft=draft, draft_model=None, spec_tokens=None)
+        if precision == UNQUANTIZED:
+            return replace(options, precision=BASELINE, kv_cache_dtype="auto")
+        return replace(options, precision=precision)
+
+    def _identity(
+        self, precision: str, options: EngineOptions, backend: Backend
+    ) -> tuple[list[Any], str | None]:
+        """The settings that decide a sample, and a hash of a local model's files."""
+        # The kernels decide the bits. The thread count, which follows their name, does not.
+        kernels = backend.name.split(",")[0]
+        entry = cache_entry(self.model, options.revision, options.lora)
+        limits = [options.spec_tokens, options.max_model_len]
+        settings = [
+            entry.folder.name,
+            kernels,
+            precision,
+            options.draft,
+            *limits,
+            version("lm_eval"),
+        ]
+        if options.draft_model is not None:  # It decides the acceptance that a sample records.
+            settings.append(cache_entry(options.draft_model).folder.name)
+        if options.kv_cache_dtype != "auto":  # Earlier releases' keys have none.
+            settings.append(options.kv_cache_dtype)
+        return settings, entry.source_digest()
 
     def _column(
         self, column: str, precision: str, draft: str, tasks: list[HarnessTask], progress: Progress
     ) -> dict[str, list[Sample]]:
         if not tasks:
             return {}
-        options = self.options
-        if draft == "off":
-            options = replace(options, draft=draft, draft_model=None, spec_tokens=None)
+        options = self._options(precision, draft)
         model = QSpecLM(self.model, **asdict(options) | {"precision": precision})
-        # The kernels decide the bits. The thread count, which follows their name, does not.
-        kernels = model.engine.backend.name.split(",")[0]
-        entry = cache_entry(self.model, options.revision, options.lora)
-        model_files = entry.source_digest()
-        limits = [options.spec_tokens, options.max_model_len]
-        settings = [entry.folder.name, kernels, precision, draft, *limits, version("lm_eval")]
-        if options.draft_model is not None:  # It decides the acceptance that a sample records.
-            settings.append(cache_entry(options.draft_model).folder.name)
+        settings, model_files = self._identity(precision, options, model.engine.backend)
         found = {}
         for task in tasks:
             keys = [_key(settings, requests) for requests in task.samples]
@@ -73,8 +141,10 @@ class Study:
         return found
 
 
-def _results(task: HarnessTask, columns: dict[str, list[Sample]]) -> Iterator[TaskResult]:
-    yield summarize(task.name, task.spec.metric, task.total, columns)
+def _results(
+    task: HarnessTask, columns: dict[str, list[Sample]], baseline: str
+) -> Iterator[TaskResult]:
+    yield summarize(task.name, task.spec.metric, task.total, columns, baseline)
     if flexible := task.spec.flexible_filter:
         rescored = {
             column: [
@@ -83,7 +153,7 @@ def _results(task: HarnessTask, columns: dict[str, list[Sample]]) -> Iterator[Ta
             ]
             for column, samples in columns.items()
         }
-        yield summarize(f"{task.name}_flexible", task.spec.metric, task.total, rescored)
+        yield summarize(f"{task.name}_flexible", task.spec.metric, task.total, rescored, baseline)
 
 
 Computed = Iterator[list[tuple[int, list[Any], dict[str, Any]]]]
@@ -106,4 +176,8 @@ def _score(model: QSpecLM, task: HarnessTask, indices: list[int]) -> Computed:
 
 def _key(settings: list[Any], requests: list[Any]) -> str:
     sample = [requests[0].doc_id, requests[0].doc, [request.args for request in requests]]
-    return xxhash.xxh64_hexdigest(json.dumps([settings, sample], sort_keys=True).encode())
+    return _hash([settings, sample])
+
+
+def _hash(value: object) -> str:
+    return xxhash.xxh64_hexdigest(json.dumps(value, sort_keys=True).encode())
