@@ -7,6 +7,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from commands import refusal
 from foreign_models import TOKENS, edit_json, expected_logits, info_report, logits_of
 from safetensors.torch import load_file, save_file
 from support import PARIS, answers, greedy, relative_error
@@ -213,3 +214,13 @@ def test_no_tensor_is_passed_over(tiny_model, adapter):
         LLM(tiny_model, lora=tiny_model)
     with pytest.raises(ModelError, match="only one"):
         LLM(adapter, lora=adapter)
+
+
+def test_the_second_plane_is_of_the_merged_weights(tiny_model, tmp_path):
+    save_adapter(tiny_model, adapter := tmp_path / "adapter", **ATTENTION)
+    arguments, name = (str(tiny_model), None, str(adapter)), "model.layers.1.self_attn.q_proj"
+    merged = open_model(*arguments).weights.matrix(name, (128, 128)).dequantize()
+    found = load_model(*arguments).both_planes().matrix(name, (128, 128)).dequantize()
+    assert relative_error(found, merged) < 0.02
+    command = ("quantize", tiny_model, "-o", cached_checkpoint(*arguments), "--planes", 2)
+    assert "its matrices differ" in refusal(*command)

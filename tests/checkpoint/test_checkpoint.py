@@ -124,7 +124,8 @@ def test_a_flipped_bit_is_refused_or_harmless(scratch, name, place, bit):
 def test_a_checkpoint_from_an_earlier_release_still_gives_its_answer(name, saved):
     """These folders are never written again. A new format version adds its own."""
     chat = [{"role": "user", "content": "Hello there"}]
-    (result,) = LLM(RELEASED / name).chat(chat, greedy(6, logprobs=0))
+    llm = LLM(RELEASED / name, precision=saved.get("precision", "w4a16"))
+    (result,) = llm.chat(chat, greedy(6, logprobs=0))
     (output,) = result.outputs
     assert result.prompt_token_ids == saved["prompt_token_ids"]
     assert output.token_ids == saved["token_ids"]

@@ -252,3 +252,35 @@ def test_a_model_that_needs_no_quantizing_is_listed_and_left_to_the_hubs_cache(
     assert f"hf cache rm model/{NAME}" in invoke("rm", f"{NAME}:Q8_0").stderr
     assert not listed()
     assert (repository.local / path.name).exists()
+
+
+def test_the_second_plane_comes_from_the_commit_of_the_first(with_model, monkeypatch):
+    model, asked = load_model(NAME), []
+
+    def download(name, revision, **patterns):
+        asked.append(revision)
+        return with_model.download(name, revision, **patterns)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    shutil.rmtree(with_model.cache)
+    with_model.online = False
+    with pytest.raises(ModelError, match=r"made from the original weights.*network is down"):
+        model.both_planes()
+    with_model.online = True
+    model.both_planes()
+    assert set(asked) == {COMMIT}
+
+    with_model.commit = "2" * 40
+    invoke("pull", NAME)
+    assert [(entry["commit"], entry["second_plane"]) for entry in listed()] == [("2" * 40, True)]
+
+
+def test_a_published_second_plane_is_fetched_only_for_w8(repository, tiny_model):
+    invoke("quantize", tiny_model, "-o", repository.remote)
+    model = load_model(NAME)
+    with pytest.raises(ModelError, match="-o FOLDER --planes 2"):
+        model.both_planes()
+    invoke("quantize", tiny_model, "-o", repository.remote, "--planes", 2)
+    model = load_model(NAME)
+    assert "second-plane.safetensors" not in names_in(repository.local)
+    assert model.both_planes().matrix("model.layers.0.mlp.up_proj", (192, 128)).runs[0].has_planes

@@ -134,6 +134,7 @@ def test_the_worker_answers_a_file_with_models_that_the_head_quantized(
     prompts, one, many = (tmp_path / name for name in ("prompts.txt", "one", "many"))
     prompts.write_text("".join(f"Prompt {number}\n" for number in range(40)))
     command = ("generate", tiny_model, "-i", prompts, "--max-tokens", 12, "--max-num-seqs", 2)
+    command += ("--precision", "w8a16", "--kv-cache-dtype", "int8")
     qspec(*command, "-o", one, "--draft", "off")
     before = set(worker.cache.glob("*/"))
     command += ("--draft-model", tiny_draft_model, "--draft", "model", "--spec-tokens", 2)
@@ -143,6 +144,7 @@ def test_the_worker_answers_a_file_with_models_that_the_head_quantized(
     assert re.search(r"acceptance \d+%", result.stderr), result.stderr
     added = set(worker.cache.glob("*/")) - before
     assert [folder.name.startswith("copy-") for folder in added] == [True, True]
+    assert sum((folder / "second-plane.safetensors").exists() for folder in added) == 1
 
 
 def test_a_wrong_token_is_named_as_the_cause(machines, tiny_model):

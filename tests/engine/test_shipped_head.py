@@ -12,7 +12,7 @@ from support import answers, greedy, relative_error
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from qspec_llm import LLM, StructuredOutputsParams
-from qspec_llm.api.loading import open_model
+from qspec_llm.api.loading import load_model, open_model
 from qspec_llm.backends import open_backend, open_head
 from qspec_llm.core.errors import InputError
 from qspec_llm.core.rows import SHORTLIST_BLOCK, Segment
@@ -89,6 +89,12 @@ def test_its_logits_match(trained, device):
     given = np.pad(hidden[:-1], [(1, 0), (0, 0)])
     logits = ours.logits([Segment(TOKENS, 0, range(5), len(TOKENS) - 1, given=given)], 16)
     assert relative_error(logits, expected) < 2e-3
+
+
+def test_its_matrices_have_a_second_plane_too(trained):
+    shape = build_program((source := open_model(str(trained[0]))).config).matrices()["mtp.fc"]
+    found = load_model(str(trained[0])).both_planes().matrix("mtp.fc", shape).dequantize()
+    assert relative_error(found, source.weights.matrix("mtp.fc", shape).dequantize()) < 0.03
 
 
 def test_it_holds_no_second_copy_of_the_tables(trained):

@@ -53,7 +53,7 @@ def test_samples_of_other_model_files_are_not_reused(tmp_path):
     ("flags", "words"),
     [
         (["--task", "gsm9k"], ["--task", "winogrande"]),
-        (["--task", "piqa", "--precision", "w8a8"], ["--precision", "w16a16"]),
+        (["--task", "piqa", "--precision", "w2a8"], ["--precision", "w16a16"]),
         (["--task", "piqa", "--limit", 0], ["--limit"]),
         (["--task", "piqa,mbpp"], ["mbpp", "--run-generated-code"]),
         (["--task", "piqa", "--data", "nowhere"], ["nowhere/piqa/valid.jsonl"]),

@@ -1,0 +1,22 @@
+"""Replicas may take over each other's answers only if they would give the same tokens."""
+
+import itertools
+
+from qspec_llm.cluster.model import SharedModel
+from qspec_llm.core.options import EngineOptions
+
+
+def test_precision_and_cache_type_set_replicas_apart_and_drafts_do_not(tiny_model):
+    def identity(precision, kv_cache_dtype, draft="off"):
+        options = EngineOptions(
+            precision=precision, kv_cache_dtype=kv_cache_dtype, draft=draft, max_model_len=64
+        )
+        return SharedModel(str(tiny_model), None, options, 403, 64).load()[1]
+
+    found = {
+        case: identity(*case) for case in itertools.product(["w4a8", "w8a8"], ["auto", "int8"])
+    }
+    assert len(set(found.values())) == 4
+    assert identity("w8a8", "int8", "w4") == found["w8a8", "int8"]
+    # The hash of the weights comes first. It covers whichever planes were loaded.
+    assert len({text.partition(",")[0] for text in found.values()}) == 2

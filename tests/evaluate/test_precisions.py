@@ -1,0 +1,87 @@
+"""The columns of the w8 precisions, and the task kl."""
+
+import gzip
+import json
+from importlib.metadata import version
+
+import pytest
+import torch
+import transformers
+from commands import invoke, refusal
+
+from qspec_llm.api.loading import cached_checkpoint, load_model, open_model
+from qspec_llm.backends.cpu import chosen_instruction_set
+from qspec_llm.core.options import EngineOptions
+from qspec_llm.evaluate.data import read_splits
+from qspec_llm.evaluate.divergence import Predictor, cut_windows, mean_divergence, mean_loss
+from qspec_llm.evaluate.harness_task import HarnessTask
+from qspec_llm.evaluate.run import _key
+from qspec_llm.quantize.pipeline import builtin_text
+
+
+@pytest.fixture
+def evaluate(tiny_model, data, tmp_path):
+    return lambda *flags: invoke(
+        "eval", tiny_model, "--data", data, "--output", tmp_path / "out", "--limit", 2, *flags
+    )
+
+
+def test_loss_and_divergence_are_pytorchs(tiny_model):
+    source = open_model(str(tiny_model))
+    window = cut_windows(builtin_text(), source.text, 64)[1]
+    exact, found = (
+        Predictor(model, EngineOptions()).log_probabilities(window)
+        for model in (source, load_model(str(tiny_model)))
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_model)
+    with torch.no_grad():
+        labels = torch.tensor([[-100] * 33 + window[33:]])
+        output = model(torch.tensor([window]), labels=labels)
+    assert mean_loss(exact, window) == pytest.approx(output.loss.item(), abs=1e-3)
+    target = output.logits[0, 32:-1].log_softmax(-1)
+    expected = torch.nn.functional.kl_div(
+        torch.from_numpy(found), target, reduction="batchmean", log_target=True
+    )
+    assert mean_divergence(exact, found) == pytest.approx(expected.item(), rel=0.02)
+
+
+def test_kl_ranks_the_precisions_and_resumes(evaluate):
+    flags = ("--task", "kl", "--precision", "w16a16,w8a16,w4a16,w4a4")
+    (result,) = json.loads(evaluate(*flags, "--json").stdout)["results"]
+    scores = {name: score["value"] for name, score in result["scores"].items()}
+    assert 0 == scores["w16a16"] < 10 * scores["w8a16"] < scores["w4a16"] < scores["w4a4"]
+    again = evaluate(*flags)
+    assert "kl at w8a16: 2 of 2 from an earlier run" in again.stderr
+    assert f" {scores['w4a16']:.4f} " in again.stdout
+    assert "earlier run" not in evaluate(*flags, "--kv-cache-dtype", "int8").stderr
+
+
+def test_kl_needs_the_original_and_a_whole_window(tiny_model, data):
+    load_model(str(tiny_model))
+    flags = ("--task", "kl", "--data", data)
+    assert "unquantized" in refusal("eval", cached_checkpoint(str(tiny_model)), *flags)
+    (data / "wikitext2/test.txt.gz").write_bytes(gzip.compress(b"Too short."))
+    assert "at least 512 tokens" in refusal("eval", tiny_model, *flags)
+    assert "w8a16" in refusal("eval", tiny_model, *flags, "--precision", "w4a8", "--draft", "w4")
+
+
+@pytest.mark.slow
+def test_the_first_plane_drafts_in_the_qspec_column(evaluate):
+    report = json.loads(evaluate("--task", "gsm8k", "--precision", "w8a8", "--json").stdout)
+    result = report["results"][0]
+    assert (report["draft"], result["baseline"]) == ("w4", "w8a8")
+    assert result["scores"]["qspec"]["same_answers"] == 2
+    assert 0 < result["scores"]["qspec"]["acceptance"] < 1
+
+
+def test_samples_of_the_first_release_are_reused(evaluate, tiny_model, data, tmp_path):
+    name, kernels = cached_checkpoint(str(tiny_model)).name, f"cpu ({chosen_instruction_set()}"
+    settings = [name, kernels, "w4a16", "off", None, None, version("lm_eval")]
+    (tmp_path / "out").mkdir()
+    with (tmp_path / "out/piqa.w4a16.jsonl").open("w") as file:
+        for index, requests in enumerate(HarnessTask("piqa", read_splits("piqa", data), 2).samples):
+            sample = {"index": index, "key": _key(settings, requests), "score": 0.25}
+            print(json.dumps(sample | {"responses": []}), file=file)
+    flags = ("--task", "piqa", "--precision", "w4a16", "--device", "cpu", "--json")
+    (result,) = json.loads(evaluate(*flags).stdout)["results"]
+    assert result["scores"]["w4a16"]["value"] == 0.25
