@@ -8,8 +8,9 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 find_package(Threads REQUIRED)
 
 add_library(core STATIC
-  csrc/cache.cpp csrc/dispatch.cpp csrc/model.cpp csrc/pool.cpp csrc/sampler.cpp csrc/weights.cpp
-  csrc/states.cpp csrc/ops/attention.cpp csrc/ops/experts.cpp csrc/ops/linear.cpp csrc/ops/rows.cpp
+  csrc/cache.cpp csrc/dispatch.cpp csrc/model.cpp csrc/pool.cpp csrc/sampler.cpp csrc/states.cpp
+  csrc/weights.cpp csrc/weights_row.cpp
+  csrc/ops/attention.cpp csrc/ops/experts.cpp csrc/ops/linear.cpp csrc/ops/rows.cpp
   csrc/isa/portable/kernels.cpp)
 target_include_directories(core PUBLIC csrc)
 target_link_libraries(core PUBLIC Threads::Threads)
@@ -22,6 +23,12 @@ if(QSPEC_POSIX_ONLY)
   set_source_files_properties(csrc/platform.cpp PROPERTIES COMPILE_DEFINITIONS QSPEC_POSIX_ONLY)
 endif()
 
+option(QSPEC_VNNI_AS_AVX512 "Encode the AVX-VNNI kernels for a processor with AVX-512, to test them" OFF)
+if(QSPEC_VNNI_AS_AVX512)
+  set_source_files_properties(csrc/dispatch.cpp csrc/isa/avxvnni/kernels.cpp
+    PROPERTIES COMPILE_DEFINITIONS QSPEC_VNNI_AS_AVX512)
+endif()
+
 # Only these files may use more than the base instruction set; dispatch.cpp picks one at run time.
 function(add_instruction_set name)
   target_sources(core PRIVATE csrc/isa/${name}/kernels.cpp)
@@ -29,6 +36,7 @@ function(add_instruction_set name)
 endfunction()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  add_instruction_set(avxvnni -mavx2 -mfma -mf16c)
   add_instruction_set(avx512bw -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c)
   add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni -mfma -mf16c)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")

@@ -61,7 +61,7 @@ class ScriptedBackend:
     def allocate_cache(self, *sizes):
         pass
 
-    def run(self, segments, bits):
+    def run(self, segments, bits, first_plane=False):
         choices = []
         for segment in segments:
             end = segment.start + len(segment.tokens)

@@ -1,6 +1,7 @@
 // The Python face of the CPU back end; backends/cpu.py is its only caller.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -17,7 +18,7 @@ namespace {
 template <class T>
 using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
 using Blob = Array<const uint8_t>;
-using RunArgument = std::tuple<int, int, int, bool, Blob, Blob, Blob>;
+using RunArgument = std::tuple<int, int, int, bool, bool, std::array<Blob, 7>>;
 
 // How an argument of a Model's method comes from Python: lists of numbers come as arrays.
 template <class T>
@@ -107,9 +108,10 @@ NB_MODULE(_native, module) {
            [](Model& model, const std::vector<RunArgument>& arguments, int outputs, bool gated,
               bool whole) {
              std::vector<StoredRun> runs;
-             for (const auto& [code, columns, group, wide, codes, scales, offsets] : arguments)
-               runs.push_back({Code(code), columns, group, wide, bytes_of(codes), bytes_of(scales),
-                               bytes_of(offsets)});
+             for (const auto& [code, columns, group, wide, from_zero, a] : arguments)
+               runs.push_back({Code(code), columns, group, wide, from_zero, bytes_of(a[0]),
+                               bytes_of(a[1]), bytes_of(a[2]), bytes_of(a[3]), bytes_of(a[4]),
+                               bytes_of(a[5]), bytes_of(a[6])});
              nb::gil_scoped_release release;
              return model.define_weights(runs, outputs, gated, whole);
            })
@@ -119,19 +121,20 @@ NB_MODULE(_native, module) {
 #undef METHOD
       .def("share_threads", &Model::share_threads)
       .def("weight_bytes", &Model::weight_bytes)
+      .def("second_plane_bytes", &Model::second_plane_bytes)
       .def(
           "cache",
           [](Model& model) {
-            return nb::ndarray<nb::numpy, uint16_t>(model.cache().data(), {model.cache().size()});
+            return nb::ndarray<nb::numpy, uint8_t>(model.cache().data(), {model.cache().size()});
           },
           nb::rv_policy::reference_internal)
       .def("logits",
-           [](Model& model, const nb::list& objects, int bits) {
+           [](Model& model, const nb::list& objects, int bits, bool first_plane) {
              const std::vector<Segment> segments = segments_of(objects);
              size_t rows;
              {
                nb::gil_scoped_release release;
-               rows = model.forward(segments, bits);
+               rows = model.forward(segments, bits, first_plane);
              }
              return copy_rows(model.logits(), rows, model.vocab());
            })
@@ -139,12 +142,12 @@ NB_MODULE(_native, module) {
            [](Model& model) {
              return copy_rows({model.hidden().data(), 0}, 1, model.hidden().size());
            })
-      .def("run", [](Model& model, const nb::list& objects, int bits) {
+      .def("run", [](Model& model, const nb::list& objects, int bits, bool first_plane) {
         const std::vector<Segment> segments = segments_of(objects);
         std::vector<Choice> choices;
         {
           nb::gil_scoped_release release;
-          model.forward(segments, bits);
+          model.forward(segments, bits, first_plane);
           choices = model.sample(segments);
         }
         nb::list rows;

@@ -5,12 +5,15 @@
 namespace qspec {
 namespace {
 
-// Queries that share one reading of a head's keys and values.
-constexpr int kJobQueries = 96;
 // The trailing rows whose attention makes up the page scores.
 constexpr int kScoredRows = 8;
 
-size_t page_size(const CacheShape& shape) { return size_t(kPageTokens) * padded_dim(shape.dim); }
+size_t page_bytes(const CacheShape& shape) {
+  return size_t(kPageTokens) * padded_dim(shape.dim) * shape.bits / 8;
+}
+size_t head_bytes(const CacheShape& shape) {
+  return kSlabPages * (2 * page_bytes(shape) + kPageScaleBytes);
+}
 
 size_t partial_size(const AttendJob& job) {
   return size_t(job.span_count) * job.query_count * (job.heads.padded_dim + kPartialExtra);
@@ -24,22 +27,24 @@ Cache::Cache(const Kernels& kernels, Pool& pool, const std::vector<CacheShape>& 
   for (const CacheShape& shape : shapes) {
     Kind& kind = kinds_[shape.window > 0];
     offsets_.push_back(kind.slab_stride);
-    kind.slab_stride += page_size(shape) * 2 * kSlabPages * shape.kv_heads;
+    kind.slab_stride += head_bytes(shape) * shape.kv_heads;
     most_heads_ = std::max(most_heads_, shape.kv_heads);
     widest_window_ = std::max(widest_window_, shape.window);
   }
-  region_ = std::make_unique<Region>((kinds_[0].size() + kinds_[1].size()) * sizeof(uint16_t));
+  region_ = std::make_unique<Region>(kinds_[0].size() + kinds_[1].size());
 }
 
-std::span<uint16_t> Cache::halves() const {
-  return {reinterpret_cast<uint16_t*>(region_->data()), kinds_[0].size() + kinds_[1].size()};
+std::span<char> Cache::memory() const {
+  return {region_->data(), kinds_[0].size() + kinds_[1].size()};
 }
 
 HeadCache Cache::head(int cache, int kv_head) const {
-  const bool windowed = shapes_[cache].window > 0;
-  const size_t size = page_size(shapes_[cache]);
-  uint16_t* first = halves().data() + (windowed ? kinds_[0].size() : 0) + offsets_[cache];
-  return {first + size_t(kv_head) * 2 * kSlabPages * size, kinds_[windowed].slab_stride, size};
+  const CacheShape& shape = shapes_[cache];
+  const bool windowed = shape.window > 0, bytes = shape.bits == 8;
+  char* first = region_->data() + (windowed ? kinds_[0].size() : 0) + offsets_[cache];
+  const size_t channel = bytes ? size_t(kv_head) * shape.dim : 0;
+  return {first + kv_head * head_bytes(shape), kinds_[windowed].slab_stride, page_bytes(shape),
+          bytes, shape.shift.data() + channel, shape.sizes.data() + channel};
 }
 
 const std::vector<int32_t>& Cache::pages_of(const Segment& segment, bool windowed) const {
@@ -146,7 +151,7 @@ void Cache::run_jobs() {
     pool_.for_each(count, [&](int item, int thread) {
       AttendJob job = jobs_[item];
       job.partials = partials + largest * thread;
-      for (int span = 0; span < job.span_count; span++) kernels_.attend(job, span);
+      kernels_.attend(job, 0, job.span_count);
       kernels_.merge(job);
     });
     return;
@@ -160,7 +165,8 @@ void Cache::run_jobs() {
     for (int span = 0; span < jobs_[index].span_count; span++) spans_.emplace_back(index, span);
   }
   pool_.for_each(int(spans_.size()), [&](int item, int) {
-    kernels_.attend(jobs_[spans_[item].first], spans_[item].second);
+    const auto [index, span] = spans_[item];
+    kernels_.attend(jobs_[index], span, span + 1);
   });
   pool_.for_each(count, [&](int item, int) { kernels_.merge(jobs_[item]); });
 }

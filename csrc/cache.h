@@ -9,7 +9,8 @@
 namespace qspec {
 
 struct CacheShape {
-  int kv_heads, dim, window;
+  int kv_heads, dim, window, bits;
+  std::vector<float> shift, sizes;
 };
 
 // The KV pool, and the two ops that touch it. Caches that have a window have pages of their own,
@@ -27,9 +28,9 @@ class Cache {
   void attend(const std::vector<Part>& parts, int cache, const AttendJob& common, Rows qkv,
               Rows target);
 
-  // [slab][cache][KV head][keys, values][page][16 * padded_dim]. A head's pages lie together for
+  // [slab][cache][KV head][keys, values][page]. A head's pages lie together for
   // speed, yet a short context touches only the first slabs, so memory is taken as it is needed.
-  std::span<uint16_t> halves() const;
+  std::span<char> memory() const;
 
  private:
   // The caches with a window, or those without.

@@ -1,12 +1,26 @@
 #include "dispatch.h"
 
 #include <stdexcept>
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
 
 #include "platform.h"
 
 namespace qspec {
 
-extern const Kernels kPortable, kAvx2, kAvx512bw, kAvx512, kNeon;
+extern const Kernels kPortable, kAvx2, kAvxVnni, kAvx512bw, kAvx512, kNeon;
+
+#if defined(__x86_64__)
+static bool has_avx_vnni() {
+#ifdef QSPEC_VNNI_AS_AVX512
+  return __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vl");
+#else
+  unsigned a = 0, b, c, d;  // Older compilers have no name for it.
+  return __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1;
+#endif
+}
+#endif
 
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> found;
@@ -17,7 +31,10 @@ std::vector<const Kernels*> supported_kernels() {
     found.push_back(&kAvx512bw);
   }
   // Every processor with these two also has F16C.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&kAvx2);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (has_avx_vnni()) found.push_back(&kAvxVnni);
+    found.push_back(&kAvx2);
+  }
 #elif defined(__aarch64__)
   if (platform::has_arm_dot_products()) found.push_back(&kNeon);
 #endif

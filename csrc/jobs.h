@@ -9,13 +9,17 @@ namespace qspec {
 constexpr int kPageTokens = 16;
 constexpr int kSlabPages = 16;  // Pages stored side by side for each layer and head.
 constexpr int kSpanPages = 16;  // Attention is split along the context at multiples of this.
-constexpr int kUnit = 32;       // Columns in the smallest group.
+constexpr int kUnit = 32;       // Columns in the smallest group, but for 6-bit codes.
+constexpr int kSteppedColumns = 256;  // As STEPPED_COLUMNS in matrix.py.
 constexpr int kMaxHeadDim = 512;
+constexpr int kJobQueries = 96;  // Queries that share one reading of a head's keys and values.
 constexpr int kUnsettledRows = 16;  // As UNSETTLED_ROWS in rows.py.
 constexpr int kDeltaRows = 32;      // Rows that one block of a state serves while it is in cache.
 constexpr int kDeltaVectors = 4;    // The width of such a block.
 
-enum class Code { kInt4, kInt8, kHalf, kBfloat, kFloat };
+// kLevels are nibbles that index a table. The next two lie in two planes of nibbles: kPlanes stand
+// for 8 * first + second, and kHalves for 16 * first + second. Floats come last.
+enum class Code { kInt4, kInt5, kInt6, kInt8, kLevels, kPlanes, kHalves, kHalf, kBfloat, kFloat };
 // kGate multiplies by the activation of what is there, for a gate and up that differ in format.
 enum class Epilogue { kStore, kAdd, kGated, kGate };
 enum class Activation { kSilu, kGelu, kSigmoid };
@@ -31,18 +35,25 @@ struct BlockMeta {
 struct Run {
   Code code;
   int columns, group, block;  // `group` columns share a weight scale, `block` an activation scale.
-  bool wide_scales, offsets;
-  size_t tile_offset;  // Bytes from the start of a packed tile.
-  size_t row_offset;   // Bytes from the start of a prepared row.
+  bool wide_scales, offsets, steps;
+  // A weight is scale * (unit * (code - centre) + lift) + offset, with the code as kernels decode it.
+  int centre;
+  float unit, lift;
+  uint8_t levels[16];
+  size_t tile_offset, second_offset;  // Bytes from the start of a packed tile, in each plane.
+  size_t row_offset;                  // Bytes from the start of a prepared row.
 };
 
-// A tile is two vectors of outputs. Per run and group it holds scales, offsets, then codes, with
-// one output in each 32-bit lane, so that no kernel ever sums across lanes.
+// A tile is two vectors of outputs. Per run and group it holds scales, offsets, any fifth and sixth
+// bits, then codes, with one output in each 32-bit lane, so that no kernel ever sums across lanes.
+// A run with steps has its scales, offsets and steps ahead of every kSteppedColumns instead.
+// A second plane holds codes alone, and lies elsewhere, so that a draft streams only the first.
 struct Packed {
   const char* const* tile_data;
+  const char* const* second_data;
   const Run* runs;
   int run_count, inputs, outputs, tiles;
-  size_t tile_bytes, row_bytes;
+  size_t tile_bytes, second_bytes, row_bytes;
 };
 
 struct LinearJob {
@@ -67,11 +78,16 @@ struct Heads {
   int count, kv_count, dim, padded_dim;
 };
 
-// One layer and KV head of the pool. A key page is [dim][token], a value page [token][dim].
+// One layer and KV head of the pool. A key or a value is integer codes and one bfloat16 scale.
+// Whatever a product sums over lies in pairs: a key page is [dim / 2][token][2], then a line with
+// the scales of its keys and of its values, and a value page is [token / 2][dim][2].
 struct HeadCache {
-  uint16_t* base;
-  size_t slab_stride, page_size;
+  char* base;
+  size_t slab_stride, page_bytes;  // The latter counts a page's codes.
+  bool bytes;                      // Whether codes have 8 bits, or 16.
+  const float *shift, *sizes;      // For bytes, as in key_balance.py.
 };
+constexpr int kPageScaleBytes = 2 * kPageTokens * sizeof(uint16_t);
 
 struct StoreJob {
   Heads heads;
@@ -137,7 +153,7 @@ struct Kernels {
   void (*multiply)(const LinearJob&, int tile);
   void (*store_kv)(const StoreJob&, float* qkv, int kv_head, const float* rotation,
                    const HeadCache&, int page, int slot);
-  void (*attend)(const AttendJob&, int span);
+  void (*attend)(const AttendJob&, int first_span, int end_span);
   void (*merge)(const AttendJob&);
   void (*delta)(const DeltaJob&);
   void (*norm)(const float* x, const float* weight, int n, float eps, Epilogue, float* out);

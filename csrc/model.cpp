@@ -63,9 +63,9 @@ void Model::allocate_cache(int pages, int window_pages, int states) {
     states_ = std::make_unique<States>(kernels_, *pool_, state_layouts_, states);
 }
 
-std::span<uint16_t> Model::cache() const {
+std::span<char> Model::cache() const {
   require(bool(cache_), "the cache is not allocated");
-  return cache_->halves();
+  return cache_->memory();
 }
 
 void Model::check(const Segment& segment) const {
@@ -95,7 +95,7 @@ void Model::check(const Segment& segment) const {
   cache_->check(segment);
 }
 
-int Model::forward(const std::vector<Segment>& segments, int bits) {
+int Model::forward(const std::vector<Segment>& segments, int bits, bool first_plane) {
   require(bits == 4 || bits == 8 || bits == 16, "activations have 4, 8 or 16 bits");
   require(cache_ && picked_ && !segments.empty(), "a pass needs a program, a cache and rows");
   tokens_.clear();
@@ -111,6 +111,7 @@ int Model::forward(const std::vector<Segment>& segments, int bits) {
   }
   if (states_) states_->check(segments);
   bits_ = bits;
+  first_plane_ = first_plane;
   rows_ = int(tokens_.size());
   for (int buffer = 0; buffer < int(buffers_.size()); buffer++) {
     const int rows = buffer == kLogits ? std::max(outputs, 1) : rows_;

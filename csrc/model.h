@@ -26,7 +26,7 @@ class Model {
   int borrow_weights(const Model& other, int weights);
   int define_linear(int weights, int source, int target, int column, int epilogue, int activation,
                     bool normed, int hadamard, Integers permutation, Floats gain, Floats bias);
-  int define_cache(int kv_heads, int dim, int window);
+  int define_cache(int kv_heads, int dim, int window, int bits, Floats shift, Floats sizes);
   int define_rope(Floats frequencies, float scale);
   int define_state(int key_heads, int value_heads, int key_dim, int value_dim, int taps);
 
@@ -55,7 +55,7 @@ class Model {
   void allocate_cache(int pages, int window_pages, int states);
 
   // Leaves one row of logits for each of the segments' outputs, and returns how many there are.
-  int forward(const std::vector<Segment>& segments, int bits);
+  int forward(const std::vector<Segment>& segments, int bits, bool first_plane);
   // One choice for each row that forward() left.
   std::vector<Choice> sample(const std::vector<Segment>& segments);
 
@@ -63,8 +63,9 @@ class Model {
   // The rows that segments asked forward() for, one after another.
   std::span<float> hidden() { return hidden_; }
   int vocab() const { return widths_[kLogits]; }
-  std::span<uint16_t> cache() const;
+  std::span<char> cache() const;
   size_t weight_bytes() const { return weight_bytes_; }
+  size_t second_plane_bytes() const { return second_plane_bytes_; }
   double attention_seconds() const { return attention_seconds_; }
 
  private:
@@ -119,8 +120,8 @@ class Model {
   Integers widths_;
   float eps_;
   std::shared_ptr<Pool> pool_;
-  std::vector<Arena> arenas_;
-  Arena whole_arena_;
+  std::vector<Planes> arenas_;
+  Planes whole_arena_;
   std::vector<std::shared_ptr<const Weights>> weights_;
   std::deque<Linear> linears_;
   std::deque<Rope> ropes_;
@@ -129,13 +130,14 @@ class Model {
   std::vector<std::function<void()>> ops_;
   bool picked_ = false, reports_ = false;
   int given_width_ = 0;
-  size_t weight_bytes_ = 0;
+  size_t weight_bytes_ = 0, second_plane_bytes_ = 0;
   std::unique_ptr<Cache> cache_;
   std::unique_ptr<States> states_;
 
   // The pass that is running.
   std::vector<Part> parts_;
   int bits_ = 0, rows_ = 0;
+  bool first_plane_ = false;
   Integers tokens_, tiles_;
   Floats hidden_;
   double attention_seconds_ = 0;

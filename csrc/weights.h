@@ -1,4 +1,5 @@
 #pragma once
+#include <array>
 #include <span>
 #include <vector>
 
@@ -9,39 +10,50 @@
 namespace qspec {
 
 using Bytes = std::span<const char>;
+using Planes = std::array<Arena, 2>;
 
-// A run as the checkpoint stores it: row-major codes, and scales and offsets by [output][group].
+// A run as matrix.py has it, with every array row-major.
 struct StoredRun {
   Code code;
   int columns, group;
-  bool wide_scales;
-  Bytes codes, scales, offsets;
+  bool wide_scales, from_zero;
+  Bytes codes, scales, offsets, steps, offset_steps, second, levels;
 };
 
 // One matrix, repacked for the vector width of one instruction set.
 class Weights {
  public:
   // A gated matrix is a gate above an up projection; each tile then holds a vector of both.
-  // Each thread's tiles go to its own arena, so that it reads one unbroken stream in a pass.
-  // With one arena the matrix stays in one piece, which suits an expert that one thread reads.
+  // Each thread's tiles go to its own arenas, so that it reads unbroken streams in a pass.
+  // With one pair of them the matrix stays in one piece, which suits an expert that one thread reads.
   Weights(const std::vector<StoredRun>& runs, int outputs, bool gated, int lanes,
-          std::span<Arena> arenas, Pool& pool);
+          std::span<Planes> arenas, Pool& pool);
   Weights(const Weights&) = delete;
 
   const Packed& packed() const { return packed_; }
+  // The same bytes, with any second plane left out.
+  Packed first_plane() const;
   bool gated() const { return gated_; }
   // The matrix row that a lane of a tile holds, or -1 for padding.
   int row_at(int tile, int lane) const;
+  // Of a matrix with one plane.
   void dequantize_row(int row, float* out) const;
 
  private:
-  void pack(const StoredRun& stored, int tile, char* to) const;
+  void add_run(const StoredRun& stored);
+  void pack(const StoredRun& stored, int tile, char* first, char* second) const;
 
-  std::vector<Run> runs_;
-  std::vector<char*> tiles_;
+  std::vector<Run> runs_, first_plane_runs_;
+  std::vector<char*> tiles_[2];
   Packed packed_{};
   bool gated_;
   int lanes_;
 };
+
+// Of a weight in a tile's first plane.
+constexpr int packed_bits(Code code) {
+  constexpr int kBits[] = {4, 5, 6, 8, 4, 4, 4, 16, 16, 32};
+  return kBits[int(code)];
+}
 
 }  // namespace qspec

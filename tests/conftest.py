@@ -31,6 +31,7 @@ def scripted_clock(monkeypatch):
     def scripted(self, kind, segments, result):
         attention = 1e-3 * sum(segment.tokens_read for segment in segments)
         products = kind.bits / 16 * (1 + 0.01 * sum(len(segment.tokens) for segment in segments))
+        products *= 0.5 if kind.first_plane else 1
         size = 1 if kind.model == VERIFIER else 0.1
         times = {"seconds": size * (products + attention), "attention_seconds": size * attention}
         record(self, kind, segments, result._replace(**times))

@@ -29,7 +29,7 @@ def continuation(prompt, count):
 class FakeBackend:
     """Each cache slot holds a hash of the text so far, so one wrong page changes the answer."""
 
-    name, weight_bytes = "fake", 1000
+    name, weight_bytes, second_plane_bytes = "fake", 1000, 0
     program = Program(
         ops=(),
         widths=(1, 1, 1, 1, VOCAB),
@@ -52,12 +52,14 @@ class FakeBackend:
     def say(self, state, position):
         return state % VOCAB
 
-    def run(self, segments, bits):
+    def run(self, segments, bits, first_plane=False):
         sparse = any(segment.tail for segment in segments)
-        choices = [c for segment in segments for c in self.choose(segment, sparse or bits < 16)]
+        drafting = sparse or first_plane or bits < 16
+        choices = [c for segment in segments for c in self.choose(segment, drafting)]
         rows = sum(len(segment.tokens) for segment in segments)
         attention = self.per_cached_token * sum(segment.tokens_read for segment in segments)
-        seconds = self.linear(bits, rows) + attention
+        unread = first_plane * self.second_plane_bytes / self.weight_bytes
+        seconds = self.linear(bits, rows) - unread + attention
         self.clock += seconds
         self.passes[bits, sparse] += 1
         self.largest_pass = max(self.largest_pass, rows)
@@ -103,7 +105,7 @@ class FakeDevice(FakeBackend):
     def best_pages(self, scores, count):
         return SimpleNamespace(shape=(1, 1, count))
 
-    def submit(self, segments, bits):
+    def submit(self, segments, bits, first_plane=False):
         outcome, first, waits = self._pass(segments, bits), len(self.hidden), self.waits
         self.hidden += [choice.token for choice in outcome.choices]
 
@@ -114,7 +116,7 @@ class FakeDevice(FakeBackend):
         stand_ins = range(VOCAB + first, VOCAB + len(self.hidden))
         return SimpleNamespace(stand_ins=stand_ins, result=result)
 
-    def run(self, segments, bits):
+    def run(self, segments, bits, first_plane=False):
         outcome = self._pass(segments, bits)
         self.hidden, self.waits = [], self.waits + 1
         return outcome
@@ -137,7 +139,7 @@ class FakeSmall(FakeBackend):
         self.program = replace(self.program, max_positions=positions or self.program.max_positions)
         self.rows = 0
 
-    def run(self, segments, bits):
+    def run(self, segments, bits, first_plane=False):
         assert all(s.start + len(s.tokens) <= self.program.max_positions for s in segments)
         self.rows += sum(len(segment.tokens) for segment in segments)
         return super().run(segments, bits)

@@ -1,18 +1,27 @@
-// Attention over one span of pages, and the merge of spans. Spans start at fixed positions and
-// every sum runs in token order, so prefill, verify and decode give a row the same bits.
+// Attention over spans of pages, and the merge of spans. Both products multiply 16-bit integers, and
+// are exact. Spans start at fixed positions and sums of floats run in token order, so prefill,
+// verify and decode give a row the same bits.
 
 constexpr int kSpanTokens = kSpanPages * kPageTokens;
 constexpr int kPageVectors = kPageTokens / kLanes;
 // How many vectors of sums each of so many queries can keep in registers.
-constexpr int vectors_for(int queries) { return 5 * queries < kRegisters ? 4 : 2; }
+constexpr int vectors_for(int queries) { return 5 * queries + 2 <= kRegisters ? 4 : 2; }
 // The odd line keeps the queries of a tile out of each other's cache sets.
-constexpr int kQueryStride = kMaxHeadDim + 16;
+constexpr int kQueryStride = kMaxHeadDim + 32;
 constexpr int kMaximumAt = kSpanPages, kSumAt = kSpanPages + 1;
+// The most that one weight may be, and all those of a span: times kLargestValue, that fits 32 bits.
+constexpr float kLargestWeight = 32767, kSpanWeight = 262000;
+
+struct Queries {
+  alignas(64) int16_t codes[kJobQueries][kQueryStride];
+  float factors[kJobQueries];  // Turn a score into an exponent of two.
+};
 
 struct Span {
+  alignas(64) float key_scales[kSpanTokens], value_scales[kSpanTokens];
   int skipped, count, next_count;  // Skipped pages lie behind the window, and may have been freed.
   int first_token[kSpanPages];
-  const uint16_t *keys[kSpanPages], *values[kSpanPages], *next_keys[kSpanPages];
+  const char *keys[kSpanPages], *values[kSpanPages], *next_keys[kSpanPages];
 };
 
 QSPEC_INLINE int listed_page(const AttendJob& job, int entry) {
@@ -33,138 +42,187 @@ QSPEC_INLINE int oldest_seen(const AttendJob& job, int position) {
   return greater(job.window ? position - job.window + 1 : 0, lesser(job.first_position, position));
 }
 
-// Adds each query's factor times each cached vector. Whichever are fewer are held, and the others
-// pass through one register, which is all that AVX2's sixteen leave.
-template <int Queries, int Vectors, class Locate>
-QSPEC_INLINE void accumulate(F (&sums)[Queries][Vectors], const float* factors, int stride,
+void round_queries(const AttendJob& job, Queries& queries) {
+  const Heads& heads = job.heads;
+  for (int query = 0; query < job.query_count; query++) {
+    alignas(64) float x[kMaxHeadDim];
+    copy_head(heads, job.queries + offset_of(job, query, job.query_stride), x);
+    float factor = job.factor;
+    if (job.cache.bytes) {
+      for (int d = 0; d < heads.dim; d++) x[d] *= job.cache.sizes[d];
+      factor /= float(spread(heads, x));
+    }
+    const float scale = greater(kLeastScale, length_of(x, heads.padded_dim) / kLongest);
+    for (int d = 0; d < heads.padded_dim; d += kLanes)
+      store(queries.codes[query] + d, to_words(load<F>(x + d) * (1 / scale)));
+    queries.factors[query] = factor * scale;
+  }
+}
+
+// Bytes of the cache that make one vector of word pairs.
+constexpr int vector_bytes(bool bytes) { return sizeof(I) / (bytes ? 2 : 1); }
+
+// Adds each query's pair of factors times each cached vector. Whichever are fewer are held, and
+// the others pass through one register, which is all that AVX2's sixteen leave.
+template <bool Bytes, int Count, int Vectors, class Locate>
+QSPEC_INLINE void accumulate(WordPairs (&sums)[Count][Vectors], const int16_t* factors, int stride,
                              Locate vector) {
-  constexpr bool kByVector = Queries < Vectors;
-  F factor[Queries], cached[Vectors];
+  constexpr bool kByVector = Count < Vectors;
+  I factor[Count], cached[Vectors];
   QSPEC_UNROLL
-  for (int outer = 0; outer < (kByVector ? Vectors : Queries); outer++) {
+  for (int outer = 0; outer < (kByVector ? Vectors : Count); outer++) {
     QSPEC_UNROLL
-    for (int inner = 0; inner < (kByVector ? Queries : Vectors); inner++) {
+    for (int inner = 0; inner < (kByVector ? Count : Vectors); inner++) {
       const int q = kByVector ? inner : outer, v = kByVector ? outer : inner;
-      if (q == 0) cached[v] = widen(load<H>(vector(v)));
-      if (v == 0) factor[q] = splat(factors[q * stride]);
-      sums[q][v] = fused(cached[v], factor[q], sums[q][v]);
+      if (q == 0) cached[v] = Bytes ? bytes_to_words(vector(v)) : load<I>(vector(v));
+      if (v == 0) factor[q] = splat(load<int32_t>(factors + q * stride));
+      sums[q][v].add(cached[v], factor[q]);
     }
   }
 }
 
-template <int Queries>
+template <bool Bytes, int Count>
 __attribute__((noinline)) void score_keys(const Span& span, int pages, int dim,
-                                          const float* queries, Fetcher ahead,
+                                          const int16_t* queries, Fetcher ahead,
                                           float (*scores)[kSpanTokens]) {
-  constexpr int kVectors = vectors_for(Queries), kSetPages = kVectors / kPageVectors;
+  constexpr int kVectors = vectors_for(Count), kSetPages = kVectors / kPageVectors;
+  constexpr int kVectorBytes = vector_bytes(Bytes);
   for (int page = 0; page < pages; page += kSetPages) {
-    const uint16_t* keys[kSetPages];
+    const char* keys[kSetPages];
     for (int i = 0; i < kSetPages; i++) keys[i] = span.keys[lesser(page + i, pages - 1)];
-    F sums[Queries][kVectors] = {};
-    int d = 0;
+    WordPairs sums[Count][kVectors];
+    int pair = 0;
     do {
-      ahead.advance(kVectors);
-      accumulate(sums, queries + d, kQueryStride, [&](int v) {
-        return keys[v / kPageVectors] + d * kPageTokens + v % kPageVectors * kLanes;
+      ahead.advance(kVectors * kVectorBytes);
+      accumulate<Bytes>(sums, queries + 2 * pair, kQueryStride, [&](int v) {
+        return keys[v / kPageVectors] + (pair * kPageVectors + v % kPageVectors) * kVectorBytes;
       });
-    } while (++d < dim);
+    } while (2 * ++pair < dim);
     QSPEC_UNROLL
-    for (int q = 0; q < Queries; q++)
-      for (int v = 0; v < kVectors; v++)
-        store(scores[q] + page * kPageTokens + v * kLanes, sums[q][v]);
+    for (int q = 0; q < Count; q++) {
+      QSPEC_UNROLL
+      for (int v = 0; v < kVectors; v++) {
+        const int at = page * kPageTokens + v * kLanes;
+        store(scores[q] + at, to_float(sums[q][v].finish()) * load<F>(span.key_scales + at));
+      }
+    }
   }
 }
 
-// Turns one query's scores into unnormalised weights, zero outside what it may see.
-void weigh(const AttendJob& job, const Span& span, int pages, int query, float* scores,
-           float* extra) {
+// Hides what a query may not see, and returns the best of its other scores.
+QSPEC_INLINE float mask_scores(const AttendJob& job, const Span& span, int pages, int query,
+                               float* scores) {
   const int last = position_of(job, query), first = oldest_seen(job, last);
-  F top = splat(-kInfinity);
-  for (int v = 0; v < pages * kPageVectors; v++) {
-    const int token = span.first_token[v / kPageVectors] + v % kPageVectors * kLanes;
-    F x = load<F>(scores + v * kLanes);
-    if (token < first || token + kLanes - 1 > last) {
-      const U distance = U(token + lane_numbers(Lanes{}) - first);
-      x = distance <= uint32_t(last - first) ? x : splat(-kInfinity);
-      store(scores + v * kLanes, x);
+  const auto hide = [&](int page) {
+    for (int lane = 0; lane < kPageTokens; lane += kLanes) {
+      const U distance = U(span.first_token[page] + lane + lane_numbers(Lanes{}) - first);
+      float* at = scores + page * kPageTokens + lane;
+      store(at, distance <= uint32_t(last - first) ? load<F>(at) : splat(-kInfinity));
     }
-    top = greater(top, x);
-  }
-  const float maximum = greater(max_of(top), -3e38f), factor = job.factor;
-  const bool scored = job.scores && query >= job.first_scored_query;
+  };
+  for (int page = 0; page < pages && span.first_token[page] < first; page++) hide(page);
+  for (int page = pages - 1; page >= 0 && span.first_token[page] + kPageTokens > last + 1; page--)
+    hide(page);
+  F top = splat(-kInfinity);
+  for (int i = 0; i < pages * kPageTokens; i += kLanes) top = greater(top, load<F>(scores + i));
+  return greater(max_of(top), -3e38f);
+}
+
+// Turns one query's scores into unnormalised weights times the values' scales. Returns the step
+// to which they can be rounded.
+QSPEC_INLINE float weigh(const Span& span, int pages, float maximum, float factor, bool scored,
+                         float* scores, float* extra) {
   for (int page = 0; scored && page < kSpanPages; page++) extra[page] = 0;
-  F total{};
+  F total{}, scaled_total{}, largest{};
   for (int page = 0; page < pages; page++) {
     F mass{};
-    for (int v = page * kPageVectors; v < (page + 1) * kPageVectors; v++) {
-      const F weight = exp2_of((load<F>(scores + v * kLanes) - maximum) * factor);
-      store(scores + v * kLanes, weight);
-      mass += weight;
+    for (int i = page * kPageTokens; i < (page + 1) * kPageTokens; i += kLanes) {
+      const F exponent = (load<F>(scores + i) - maximum) * factor, weight = rough_exp2_of(exponent);
+      // Hidden slots may hold any scale, even NaN.
+      const F scaled = exponent < kLeastExponent ? F{} : weight * load<F>(span.value_scales + i);
+      store(scores + i, scaled);
+      mass = i % kPageTokens ? mass + weight : weight;
+      scaled_total += scaled;
+      largest = greater(largest, scaled);
     }
     total += mass;
     if (scored) extra[span.skipped + page] = sum_of(mass);
   }
-  extra[kMaximumAt] = maximum;
+  extra[kMaximumAt] = maximum * factor;
   extra[kSumAt] = sum_of(total);
+  const float step = greater(max_of(largest) * (1 / kLargestWeight), sum_of(scaled_total) * (1 / kSpanWeight));
+  return greater(1e-35f, step);
 }
 
-template <int Queries, int Vectors>
+template <bool Bytes, int Count, int Vectors>
 __attribute__((noinline)) void mix_values(const Span& span, int tokens, int width, int column,
-                                          const float (*weights)[kSpanTokens], Fetcher& fetcher,
-                                          float* const* out) {
-  F sums[Queries][Vectors] = {};
+                                          const int16_t (*weights)[kSpanTokens], const float* steps,
+                                          Fetcher& fetcher, float* const* out) {
+  constexpr int kVectorBytes = vector_bytes(Bytes), kColumnBytes = kVectorBytes / kLanes;
+  WordPairs sums[Count][Vectors];
   Fetcher ahead = fetcher;
-  const uint16_t* values = nullptr;
-  // Slots past the last token may hold anything, even NaN, so they are not read.
+  const char* values = nullptr;
   int token = 0;
   do {
-    values = token % kPageTokens ? values + width : span.values[token / kPageTokens] + column;
-    ahead.advance(Vectors);
-    accumulate(sums, weights[0] + token, kSpanTokens, [&](int v) { return values + v * kLanes; });
-  } while (++token < tokens);
+    values = token % kPageTokens ? values + width * kColumnBytes
+                                 : span.values[token / kPageTokens] + column * kColumnBytes;
+    ahead.advance(Vectors * kVectorBytes);
+    accumulate<Bytes>(sums, weights[0] + token, kSpanTokens,
+                      [&](int v) { return values + v * kVectorBytes; });
+  } while ((token += 2) < tokens);
   fetcher = ahead;
   QSPEC_UNROLL
-  for (int q = 0; q < Queries; q++)
-    for (int v = 0; v < Vectors; v++) store(out[q] + column + v * kLanes, sums[q][v]);
+  for (int q = 0; q < Count; q++) {
+    QSPEC_UNROLL
+    for (int v = 0; v < Vectors; v++)
+      store(out[q] + column + v * kLanes, to_float(sums[q][v].finish()) * steps[q]);
+  }
 }
 
-template <int Queries = kTileQueries>
-void attend_tile(const AttendJob& job, const Span& span, int index, int first, int count) {
-  if constexpr (Queries > 1)
-    if (count < Queries) return attend_tile<Queries - 1>(job, span, index, first, count);
-  const int last = position_of(job, first + Queries - 1), width = job.heads.padded_dim;
+template <bool Bytes, int Count = kTileQueries>
+void attend_tile(const AttendJob& job, const Queries& queries, const Span& span, int index,
+                 int first, int count) {
+  if constexpr (Count > 1)
+    if (count < Count) return attend_tile<Bytes, Count - 1>(job, queries, span, index, first, count);
+  const int last = position_of(job, first + Count - 1), width = job.heads.padded_dim;
   int pages = span.count;
   while (pages && span.first_token[pages - 1] > last) pages--;
-  alignas(64) float queries[Queries * kQueryStride], scores[Queries][kSpanTokens];
-  float* out[Queries];
-  for (int q = 0; q < Queries; q++) {
-    __builtin_memcpy(queries + q * kQueryStride,
-                     job.queries + offset_of(job, first + q, job.query_stride), 4 * job.heads.dim);
-    out[q] = partial_of(job, index, first + q);
-  }
+  alignas(64) float scores[Count][kSpanTokens];
+  alignas(64) int16_t weights[Count][kSpanTokens];
+  float *out[Count], maxima[Count], steps[Count];
   // The first tile of queries fetches for the others.
-  const int page_size = int(job.cache.page_size);
-  Fetcher next_keys{span.next_keys, first ? 0 : span.next_count, page_size};
-  score_keys<Queries>(span, pages, job.heads.dim, queries,
-                      {span.values, first ? 0 : span.count, page_size}, scores);
-  for (int q = 0; q < Queries; q++) weigh(job, span, pages, first + q, scores[q], out[q] + width);
+  const int page_bytes = int(job.cache.page_bytes);
+  Fetcher next_keys{span.next_keys, first ? 0 : span.next_count, page_bytes};
+  score_keys<Bytes, Count>(span, pages, width, queries.codes[first],
+                           {span.values, first ? 0 : span.count, page_bytes}, scores);
+  // Each stage ends by reducing a vector, which takes long. The next query's work hides that.
+  for (int q = 0; q < Count; q++) maxima[q] = mask_scores(job, span, pages, first + q, scores[q]);
+  for (int q = 0; q < Count; q++) {
+    out[q] = partial_of(job, index, first + q);
+    const bool scored = job.scores && first + q >= job.first_scored_query;
+    steps[q] = weigh(span, pages, maxima[q], queries.factors[first + q], scored, scores[q], out[q] + width);
+  }
   if (!pages) return;
+  for (int q = 0; q < Count; q++) {
+    const float inverse = 1 / steps[q];
+    for (int i = 0; i < pages * kPageTokens; i += kLanes)
+      store(weights[q] + i, to_words(load<F>(scores[q] + i) * inverse));
+  }
   const int tokens =
       (pages - 1) * kPageTokens + lesser(kPageTokens, last + 1 - span.first_token[pages - 1]);
   int column = 0;
-  constexpr int kVectors = vectors_for(Queries);
+  constexpr int kVectors = vectors_for(Count);
   for (; column + kVectors * kLanes <= width; column += kVectors * kLanes)
-    mix_values<Queries, kVectors>(span, tokens, width, column, scores, next_keys, out);
+    mix_values<Bytes, Count, kVectors>(span, tokens, width, column, weights, steps, next_keys, out);
   for (; column < width; column += kLanes)
-    mix_values<Queries, 1>(span, tokens, width, column, scores, next_keys, out);
+    mix_values<Bytes, Count, 1>(span, tokens, width, column, weights, steps, next_keys, out);
 }
 
-void attend(const AttendJob& job, int index) {
+void find_span(const AttendJob& job, int index, Span& span) {
   const int last_page = position_of(job, job.query_count - 1) / kPageTokens;
   const int entries = job.block_count + last_page + 1 - job.tail;
   const int oldest_page = oldest_seen(job, position_of(job, 0)) / kPageTokens;
   int first = (job.first_span + index) * kSpanPages;
-  Span span;
   span.count = lesser(kSpanPages, entries - first);
   for (span.skipped = 0; span.count && listed_page(job, first) < oldest_page; first++)
     span.skipped++, span.count--;
@@ -173,6 +231,10 @@ void attend(const AttendJob& job, int index) {
     span.first_token[i] = page * kPageTokens;
     span.keys[i] = key_page(job.cache, job.pages[page]);
     span.values[i] = value_page(job.cache, job.pages[page]);
+    const char* scales = span.keys[i] + job.cache.page_bytes;
+    for (float* widened : {span.key_scales, span.value_scales})
+      for (int lane = 0; lane < kPageTokens; lane += kLanes, scales += sizeof(H))
+        store(widened + i * kPageTokens + lane, widen_bfloat(load<H>(scales)));
   }
   // After its last span, a thread most likely moves on to the next head's first.
   const bool last = first + span.count == entries;
@@ -182,13 +244,24 @@ void attend(const AttendJob& job, int index) {
     const int entry = next + i;
     const int page = last && entry < job.block_count ? job.blocks[job.block_count + entry]
                                                      : listed_page(job, entry);
-    span.next_keys[i] = key_page(job.cache, job.pages[greater(page, oldest_page)]) +
-                        last * 2 * kSlabPages * job.cache.page_size;
+    span.next_keys[i] =
+        key_page(job.cache, job.pages[greater(page, oldest_page)]) + last * head_bytes(job.cache);
+    prefetch(span.next_keys[i] + job.cache.page_bytes);
   }
+}
+
+void attend(const AttendJob& job, int first_span, int end_span) {
+  Queries queries;
+  round_queries(job, queries);
+  Span span{};
+  const auto kernel = job.cache.bytes ? attend_tile<true> : attend_tile<false>;
   const int tiles = (job.query_count + kTileQueries - 1) / kTileQueries;
-  for (int tile = 0; tile < tiles; tile++) {
-    const int query = tile * job.query_count / tiles;
-    attend_tile(job, span, index, query, (tile + 1) * job.query_count / tiles - query);
+  for (int index = first_span; index < end_span; index++) {
+    find_span(job, index, span);
+    for (int tile = 0; tile < tiles; tile++) {
+      const int query = tile * job.query_count / tiles;
+      kernel(job, queries, span, index, query, (tile + 1) * job.query_count / tiles - query);
+    }
   }
 }
 
@@ -200,7 +273,7 @@ void merge(const AttendJob& job) {
       maximum = greater(maximum, partial_of(job, span, query)[width + kMaximumAt]);
     for (int span = 0; span < job.span_count; span++) {
       float* extra = partial_of(job, span, query) + width;
-      extra[kMaximumAt] = exp2_of(splat((extra[kMaximumAt] - maximum) * job.factor))[0];
+      extra[kMaximumAt] = exp2_of(splat(extra[kMaximumAt] - maximum))[0];
       total += extra[kMaximumAt] * extra[kSumAt];
     }
     float* out = job.target + offset_of(job, query, job.target_stride);

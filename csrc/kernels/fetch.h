@@ -32,18 +32,18 @@ struct Lookahead {
 // For the cache pages that are read next. Several streams take a little from every other page in
 // turn, then the rest.
 struct Fetcher {
-  const uint16_t* const* pages;
-  int count, page_size, index = 0, offset = 0;
-  QSPEC_INLINE void advance(int vectors) {
+  const char* const* pages;
+  int count, page_bytes, index = 0, offset = 0;
+  QSPEC_INLINE void advance(int bytes) {
     if (index >= count) return;
-    for (int line = 0; line < vectors * kLanes; line += 32) prefetch(pages[index] + offset + line);
+    for (int line = 0; line < bytes; line += 64) prefetch(pages[index] + offset + line);
     if (one_far_stream()) {
-      if ((offset += vectors * kLanes) >= page_size) offset = 0, index++;
+      if ((offset += bytes) >= page_bytes) offset = 0, index++;
       return;
     }
     if ((index += 2) < count) return;
     index &= 1;
-    if ((offset += vectors * kLanes) < page_size) return;
+    if ((offset += bytes) < page_bytes) return;
     offset = 0;
     index = index ? count : 1;
   }

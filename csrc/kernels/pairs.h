@@ -23,6 +23,15 @@ struct ByteDot<4> {
   static QSPEC_INLINE I finish(Sum sum) { return sum.total; }
 };
 
+template <>
+struct ByteDot<6> : PlainSum {
+  static constexpr int kSteps = 1;
+  static QSPEC_INLINE I unpack(I packed, int) { return packed; }
+  static QSPEC_INLINE I add(I sum, I weights, I x) {
+    return add_word_products(sum, byte_products(weights, x), splat(0x00010001));
+  }
+};
+
 // Whole bytes would saturate vpmaddubsw, so each nibble is multiplied apart.
 template <>
 struct ByteDot<8> : PlainSum {

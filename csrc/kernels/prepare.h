@@ -20,12 +20,14 @@ void hadamard(float* x, int n, int block) {
 }
 
 // The rows of a group are interleaved unit by unit, so that a kernel reads them as one stream.
+constexpr int row_unit(Code code) { return code == Code::kInt6 ? kUnit / 2 : kUnit; }
+
 template <bool Wide>
 void quantize(const Run& run, const float* x, float factor, float limit, char* out, int row,
               int rows) {
   constexpr int kBytes = Wide ? 2 : 1;
   char* metas = out + size_t(2) * run.columns * rows + row * sizeof(BlockMeta);
-  const int32_t centre = run.code == Code::kInt4 ? 8 : 128;
+  const int unit = row_unit(run.code);
   for (int first = 0; first < run.columns; first += run.block) {
     F high = load<F>(x + first), low = high;
     for (int i = first + kLanes; i < first + run.block; i += kLanes) {
@@ -41,13 +43,13 @@ void quantize(const Run& run, const float* x, float factor, float limit, char* o
       const F scaled = greater(lesser(load<F>(x + i) * inverse, splat(limit - 1)), splat(-limit));
       const I codes = I(scaled + kRounder) - kRounderBits;
       total += codes;
-      char* to = out + (size_t(i / kUnit * rows + row) * kUnit + i % kUnit) * kBytes;
+      char* to = out + (size_t(i & -unit) * rows + row * unit + (i & (unit - 1))) * kBytes;
       if constexpr (Wide) store_wide(to, codes);
       else store(to, __builtin_convertvector(codes, B));
     }
     const int32_t sum = sum_of(total);
     const float scale = peak / -limit * factor;
-    store(metas, BlockMeta{scale, -centre * sum, scale * float(sum)});
+    store(metas, BlockMeta{scale * run.unit, -run.centre * sum, scale * float(sum)});
     metas += rows * sizeof(BlockMeta);
   }
 }
@@ -76,7 +78,7 @@ void prepare(const LinearJob& job, int row, float* x) {
   const int first = group_start(job, group), rows = group_start(job, group + 1) - first;
   for (const Run* run = weights.runs; run < weights.runs + weights.run_count; run++) {
     char* out = job.prepared + first * weights.row_bytes + rows * run->row_offset;
-    if (run->code > Code::kInt8) {
+    if (run->code >= Code::kHalf) {
       for (int i = 0; i < run->columns; i += kLanes)
         store(out + 4 * (size_t(i / kUnit * rows + row - first) * kUnit + i % kUnit),
               load<F>(x + i) * factor);

@@ -1,10 +1,21 @@
 // One row and KV head: norm and rotate its queries and key, and write key and value to the cache.
 
-QSPEC_INLINE uint16_t* key_page(const HeadCache& cache, int page) {
-  return cache.base + page / kSlabPages * cache.slab_stride + page % kSlabPages * cache.page_size;
+// Rounded, a key or a query is at most about this long, so that their product fits 32 bits.
+constexpr float kLongest = 32767;
+// A 16-bit value leaves two bits spare, which gives the weights that mix values more room.
+constexpr float kLargestValue = 8191, kLargestByte = 127;
+constexpr float kLeastScale = 1e-20f;
+
+QSPEC_INLINE size_t key_page_bytes(const HeadCache& cache) { return cache.page_bytes + kPageScaleBytes; }
+QSPEC_INLINE size_t head_bytes(const HeadCache& cache) {
+  return kSlabPages * (key_page_bytes(cache) + cache.page_bytes);
 }
-QSPEC_INLINE uint16_t* value_page(const HeadCache& cache, int page) {
-  return key_page(cache, page) + kSlabPages * cache.page_size;
+QSPEC_INLINE char* key_page(const HeadCache& cache, int page) {
+  return cache.base + page / kSlabPages * cache.slab_stride + page % kSlabPages * key_page_bytes(cache);
+}
+QSPEC_INLINE char* value_page(const HeadCache& cache, int page) {
+  return key_page(cache, page - page % kSlabPages) + kSlabPages * key_page_bytes(cache) +
+         page % kSlabPages * cache.page_bytes;
 }
 
 void rotate(const StoreJob& job, float* __restrict x, const float* __restrict norm,
@@ -22,9 +33,61 @@ void rotate(const StoreJob& job, float* __restrict x, const float* __restrict no
   }
 }
 
-// Saturates: an infinite value would spoil even the rows that give it no weight.
-QSPEC_INLINE H to_cache(const float* x, int count) {
-  return narrow(greater(splat(-65504.0f), lesser(splat(65504.0f), load_some(x, count))));
+// Pads a key or a value with zeros, and keeps it finite: NaN in a scale spoils all that reads it.
+QSPEC_INLINE void copy_head(const Heads& heads, const float* from, float* to) {
+  for (int d = 0; d < heads.padded_dim; d += kLanes)
+    store(to + d, greater(splat(-65504.0f), lesser(splat(65504.0f), load_some(from + d, heads.dim - d))));
+}
+
+// Spreads the large channels of a key, or of a query, over the largest blocks that fit.
+QSPEC_INLINE int spread(const Heads& heads, float* x) {
+  const int block = heads.padded_dim & -heads.padded_dim;
+  hadamard(x, heads.padded_dim, block);
+  return block;
+}
+
+QSPEC_INLINE float length_of(const float* x, int n) { return __builtin_sqrtf(sum_of_squares(x, n)); }
+
+// NaN if any is.
+QSPEC_INLINE float peak_of(const float* x, int n) {
+  F peak{}, zero{};
+  for (int i = 0; i < n; i += kLanes) {
+    const F values = load<F>(x + i);
+    peak = greater(peak, greater(values, -values));
+    zero += values * 0.0f;
+  }
+  return max_of(peak) + sum_of(zero);
+}
+
+QSPEC_INLINE H to_words(F x) { return __builtin_convertvector(U(x + kRounder), H); }
+
+// Rounds to multiples of the next bfloat16 above `fitting`, which it returns.
+QSPEC_INLINE uint16_t round_head(const float* x, int n, float fitting, int16_t* codes) {
+  fitting = greater(kLeastScale, fitting);
+  const uint32_t scale = lesser((load<uint32_t>(&fitting) & 0x7fffffff) >> 16, 0x7ffeu) + 1, bits = scale << 16;
+  for (int i = 0; i < n; i += kLanes) store(codes + i, to_words(load<F>(x + i) / load<float>(&bits)));
+  return uint16_t(scale);
+}
+
+template <class Item>
+void write_head(const Heads& heads, const HeadCache& cache, float* key, const float* value, int page,
+                int slot) {
+  const int n = heads.padded_dim;
+  auto* keys = reinterpret_cast<Item*>(key_page(cache, page));
+  auto* values = reinterpret_cast<Item*>(value_page(cache, page)) + slot / 2 * 2 * n + slot % 2;
+  auto* scales = reinterpret_cast<uint16_t*>(keys + n * kPageTokens);
+  alignas(64) int16_t codes[kMaxHeadDim];
+  if (cache.bytes) {
+    for (int d = 0; d < heads.dim; d++) key[d] = (key[d] - cache.shift[d]) / cache.sizes[d];
+    spread(heads, key);
+  }
+  const float fitting = cache.bytes ? peak_of(key, n) / kLargestByte : length_of(key, n) / kLongest;
+  scales[slot] = round_head(key, n, fitting, codes);
+  for (int d = 0; d < n; d += 2)
+    for (int i = 0; i < 2; i++) keys[d * kPageTokens + 2 * slot + i] = Item(codes[d + i]);
+  const float largest = cache.bytes ? kLargestByte : kLargestValue;
+  scales[kPageTokens + slot] = round_head(value, n, peak_of(value, n) / largest, codes);
+  for (int d = 0; d < n; d++) values[2 * d] = Item(codes[d]);
 }
 
 void store_kv(const StoreJob& job, float* qkv, int kv_head, const float* rotation,
@@ -40,11 +103,8 @@ void store_kv(const StoreJob& job, float* qkv, int kv_head, const float* rotatio
     const float factor = inverse_rms(value, dim, job.eps);
     for (int i = 0; i < dim; i++) value[i] *= factor;
   }
-  uint16_t* keys = key_page(cache, page) + slot;
-  uint16_t* values = value_page(cache, page) + slot * heads.padded_dim;
-  for (int d = 0; d < heads.padded_dim; d += kLanes) {
-    const H halves = to_cache(key + d, dim - d);
-    for (int i = 0; i < kLanes; i++) keys[(d + i) * kPageTokens] = halves[i];
-    store(values + d, to_cache(value + d, dim - d));
-  }
+  alignas(64) float padded[2][kMaxHeadDim];
+  copy_head(heads, key, padded[0]);
+  copy_head(heads, value, padded[1]);
+  (cache.bytes ? write_head<int8_t> : write_head<int16_t>)(heads, cache, padded[0], padded[1], page, slot);
 }

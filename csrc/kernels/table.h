@@ -3,6 +3,7 @@
 #include "fetch.h"
 #include "rows.h"
 #include "prepare.h"
+#include "codes.h"
 #include "linear.h"
 #include "store_kv.h"
 #include "attention.h"

@@ -19,7 +19,14 @@ struct PlainSum {
   static QSPEC_INLINE I fetch(const char* x) { return splat(load<int32_t>(x)); }
 };
 
-template <int Bits>
+// Sums of products of signed words, two to a lane.
+struct WordPairs {
+  I sum{};
+  QSPEC_INLINE void add(I a, I b) { sum = add_word_products(sum, a, b); }
+  QSPEC_INLINE I finish() const { return sum; }
+};
+
+template <int CodeBits, int Bits = CodeBits == 4 ? 4 : 8>
 struct WordDot : PlainSum {
   static constexpr int kSteps = 16 / Bits;
   static QSPEC_INLINE I unpack(I packed, int step) {

@@ -30,11 +30,14 @@ Floats arrange_taps(const DeltaLayout& at, const Floats& taps) {
 
 }  // namespace
 
-int Model::define_cache(int kv_heads, int dim, int window) {
+int Model::define_cache(int kv_heads, int dim, int window, int bits, Floats shift, Floats sizes) {
   require(!cache_ && kv_heads > 0 && kv_heads <= kMaxHeads && window >= 0 && window <= kMaxPosition,
           "bad cache shape");
   require(dim > 0 && dim <= kMaxHeadDim, "heads wider than 512 are not supported");
-  cache_shapes_.push_back({kv_heads, dim, window});
+  require((bits == 8 || bits == 16) && shift.size() == (bits == 8 ? size_t(kv_heads) * dim : 0) &&
+              sizes.size() == shift.size(),
+          "a cache has 16 bits, or 8 and a balance for each channel of its keys");
+  cache_shapes_.push_back({kv_heads, dim, window, bits, std::move(shift), std::move(sizes)});
   return int(cache_shapes_.size()) - 1;
 }
 

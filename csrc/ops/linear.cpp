@@ -14,10 +14,11 @@ constexpr size_t kPreparedBytes = 400 << 10;
 }  // namespace
 
 int Model::define_weights(const std::vector<StoredRun>& runs, int outputs, bool gated, bool whole) {
-  const std::span<Arena> arenas = whole ? std::span(&whole_arena_, 1) : std::span(arenas_);
+  const std::span<Planes> arenas = whole ? std::span(&whole_arena_, 1) : std::span(arenas_);
   weights_.push_back(std::make_shared<Weights>(runs, outputs, gated, kernels_.lanes, arenas, *pool_));
   const Packed& packed = weights_.back()->packed();
-  weight_bytes_ += packed.tiles * packed.tile_bytes;
+  weight_bytes_ += packed.tiles * (packed.tile_bytes + packed.second_bytes);
+  second_plane_bytes_ += packed.tiles * packed.second_bytes;
   return int(weights_.size()) - 1;
 }
 
@@ -41,6 +42,7 @@ const Model::Linear& Model::linear_at(int index) const {
 void Model::add_embed(int index, int target, int first_token) {
   const Weights& weights = weights_at(index);
   require(!weights.gated() && first_token >= 0 && !picked_, "an embedding needs every row's token");
+  require(!weights.packed().second_bytes, "an embedding has one plane");
   require_width(target, weights.packed().inputs);
   ops_.push_back([this, &weights, target, first_token] {
     const Rows out = rows_of(target);
@@ -86,7 +88,7 @@ void Model::add_linear(int index) {
 
 LinearJob Model::job_of(const Linear& linear) const {
   LinearJob job{};
-  job.weights = linear.weights->packed();
+  job.weights = first_plane_ ? linear.weights->first_plane() : linear.weights->packed();
   job.bits = bits_;
   job.permutation = linear.permutation.empty() ? nullptr : linear.permutation.data();
   job.gain = linear.gain.data();

@@ -45,7 +45,10 @@ def test_sizes_match_transformers(tmp_path, name):
     assert found["model"]["parameters"] == parameters
     memory = found["memory"]
     assert 4.25 < 8 * memory["weight_bytes"] / parameters < 5.5
-    per_token = 2 * 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    # Each key and value is 16-bit codes and a 16-bit scale.
+    per_token = (
+        2 * config.num_hidden_layers * config.num_key_value_heads * 2 * (config.head_dim + 1)
+    )
     assert memory["kv_cache_bytes"] == 8 * 1008 * per_token
     assert memory["total_bytes"] == memory["weight_bytes"] + memory["kv_cache_bytes"]
 

@@ -53,19 +53,17 @@ def test_nothing_that_a_draft_wrote_survives(smol, smol_off):
     llm = smol(draft="a4", spec_tokens=3, kv_cache_tokens=256)
     backend = llm._engine.backend
     program, run, drafted = backend.program, backend.run, []
-    # [slab, layer and head, keys or values, page, a page's halves]
-    pool = (
-        backend.model.cache()
-        .view(np.float16)
-        .reshape(-1, 90, 2, 16, 16 * program.caches[0].head_dim)
-    )
+    # For each slab, layer and head: 16 key pages, which end in the keys' and values' scales.
+    page_bytes = 16 * program.caches[0].head_dim * 2
+    heads = backend.model.cache().reshape(-1, 90, 16 * (2 * page_bytes + 64))
 
-    def poisoning(segments, bits):
+    def poisoning(segments, bits, first_plane=False):
         while bits == 16 and drafted:
             page, slot = drafted.pop()
-            keys, values = pool[page // 16, :, 0, page % 16], pool[page // 16, :, 1, page % 16]
-            assert keys[:, slot::16].any()
-            keys[:, slot::16] = values[:, slot * 64 : slot * 64 + 64] = np.nan
+            end = (page % 16 + 1) * (page_bytes + 64)
+            scales = heads[page // 16, :, end - 64 : end].view(np.uint16)[:, slot::16]
+            assert scales.all()
+            scales[:] = 0xFFFF  # NaN
         if bits == 4:
             drafted.extend((s.pages[s.start // 16], s.start % 16) for s in segments)
         return run(segments, bits)

@@ -1,5 +1,7 @@
 """Promise 2: tokens and log-probabilities are the same bits whatever else is going on."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from support import COUNT, EAGER_TO_END, PARIS, answers, greedy
@@ -9,6 +11,7 @@ from qspec_llm.quantize.pipeline import builtin_text
 
 pytestmark = pytest.mark.usefixtures("scripted_clock")
 DRAFTS = ["a4", "a8", "sparse", "lookup", "a8+sparse", "a4+sparse+lookup", "auto"]
+PLANE_DRAFTS = ["w4", "w4+a8+lookup", "w4+a4+sparse", "a4", "auto"]
 
 
 def mixed_prompts(count):
@@ -69,19 +72,27 @@ def test_every_draft_on_the_real_model(smol, long_and_short, draft):
     assert llm.stats().cached_tokens > 0
 
 
-@pytest.mark.parametrize("precision", ["w4a16", "w4a8", "w4a4"])
-@pytest.mark.parametrize("draft", DRAFTS)
-def test_every_draft_under_pressure_on_a_random_model(tiny_model, draft, precision):
+@pytest.mark.parametrize(
+    ("draft", "precision", "cache"),
+    [
+        *product(DRAFTS, ["w4a16", "w4a8", "w4a4"], ["auto"]),
+        *product(PLANE_DRAFTS, ["w8a16", "w8a8"], ["auto"]),
+        *product(["a4+sparse+lookup", "auto"], ["w4a16"], ["int8"]),
+        ("w4+sparse", "w8a8", "int8"),
+    ],
+)
+def test_every_draft_under_pressure_on_a_random_model(tiny_model, draft, precision, cache):
+    both = {"precision": precision, "kv_cache_dtype": cache}
     prompts = [builtin_text()[i * 100 : i * 300 + 30] for i in range(6)]
     params = [*mixed_params(5, 90), SamplingParams(max_tokens=90, seed=3, n=3, ignore_eos=True)]
-    alone = LLM(tiny_model, precision=precision, draft="off", threads=1, max_num_seqs=1)
+    alone = LLM(tiny_model, draft="off", threads=1, max_num_seqs=1, **both)
     crowded = LLM(
         tiny_model,
-        precision=precision,
         draft=draft,
         threads=3,
         max_num_batched_tokens=29,
         kv_cache_tokens=800,
+        **both,
     )
     assert answers(crowded.generate(prompts, params)) == answers(alone.generate(prompts, params))
     assert crowded.stats().preemptions > 0

@@ -48,7 +48,7 @@ class Stateful:
         super().allocate_cache(pages)
         self.slots = [{} for _ in range(states)]
 
-    def run(self, segments, bits):
+    def run(self, segments, bits, first_plane=False):
         written = [slot for s in segments for slot in (s.state, *dict(s.saves).values())]
         assert len(set(written)) == len(written)
         assert not set(written) & {segment.restore for segment in segments}

@@ -12,12 +12,7 @@ constexpr char kName[] = "avx2";
 constexpr int kLanes = 8, kRegisters = 16, kTileRows = 6, kTurnPairs = 4, kTileQueries = 6;
 constexpr bool kEightStreams = false;
 #include "../../kernels/vectors.h"
-
-QSPEC_INLINE F fused(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
-QSPEC_INLINE F widen(H x) { return _mm256_cvtph_ps(__m128i(x)); }
-QSPEC_INLINE H narrow(F x) { return H(_mm256_cvtps_ph(x, 0)); }
-QSPEC_INLINE F widen_bfloat(H x) { return F(U(_mm256_cvtepu16_epi32(__m128i(x))) << 16); }
-QSPEC_INLINE bool any_above(F a, F b) { return _mm256_movemask_ps(F(a > b)); }
+#include "shared.h"
 
 // Stops the compiler from regrouping a chain of additions, which spills registers.
 QSPEC_INLINE I in_order(I sum) {

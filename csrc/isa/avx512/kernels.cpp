@@ -12,29 +12,19 @@ constexpr char kName[] = "avx512";
 constexpr int kLanes = 16, kRegisters = 32, kTileRows = 12, kTurnPairs = 1, kTileQueries = 6;
 constexpr bool kEightStreams = true;
 #include "../../kernels/vectors.h"
-#include "floats.h"
+#include "shared.h"
 
 // In assembly, because GCC surrounds the VNNI intrinsics with register copies.
 QSPEC_INLINE I add_word_products(I sum, I a, I b) {
   asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 }
+QSPEC_INLINE I add_byte_products(I sum, I weights, I x) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
+  return sum;
+}
 #include "../../kernels/words.h"
-
-template <int Bits>
-struct ByteDot : PlainSum {
-  static constexpr int kSteps = 8 / Bits;
-  static QSPEC_INLINE I unpack(I packed, int step) {
-    return Bits == 8 ? packed : packed >> 4 * step & 0x0f0f0f0f;
-  }
-  static QSPEC_INLINE I add(I sum, I weights, I x) {
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
-    return sum;
-  }
-};
-
-template <int Bits, bool Wide, int Rows>
-using Dot = std::conditional_t<Wide, WordDot<Bits>, ByteDot<Bits>>;
+#include "../../kernels/vnni.h"
 #include "../../kernels/table.h"
 
 }  // namespace

@@ -12,7 +12,7 @@ constexpr char kName[] = "avx512bw";
 constexpr int kLanes = 16, kRegisters = 32, kTileRows = 8, kTurnPairs = 4, kTileQueries = 6;
 constexpr bool kEightStreams = true;
 #include "../../kernels/vectors.h"
-#include "../avx512/floats.h"
+#include "../avx512/shared.h"
 
 // Stops the compiler from regrouping a chain of additions, which spills registers.
 QSPEC_INLINE I in_order(I sum) {

@@ -9,7 +9,7 @@ namespace qspec {
 namespace {
 
 constexpr char kName[] = "neon";
-constexpr int kLanes = 4, kRegisters = 32, kTileRows = 5, kTurnPairs = 1, kTileQueries = 6;
+constexpr int kLanes = 4, kRegisters = 32, kTileRows = 5, kTurnPairs = 1, kTileQueries = 3;
 constexpr bool kEightStreams = false;
 #include "../../kernels/vectors.h"
 
@@ -17,9 +17,23 @@ QSPEC_INLINE F fused(F a, F b, F c) {
   return F(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
 }
 QSPEC_INLINE F widen(H x) { return F(vcvt_f32_f16(float16x4_t(x))); }
-QSPEC_INLINE H narrow(F x) { return H(vcvt_f16_f32(float32x4_t(x))); }
 QSPEC_INLINE F widen_bfloat(H x) { return F(__builtin_convertvector(x, U) << 16); }
 QSPEC_INLINE bool any_above(F a, F b) { return vmaxvq_u32(uint32x4_t(a > b)); }
+QSPEC_INLINE I bytes_to_lanes(const char* from) { return __builtin_convertvector(load<B>(from), I); }
+QSPEC_INLINE I bytes_to_words(const char* from) { return I(vmovl_s8(load<int8x8_t>(from))); }
+QSPEC_INLINE I look_up(const uint8_t* table, I nibbles) {
+  return I(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(nibbles)));
+}
+
+// Sums of products of signed words. The two of a lane are added only at the end.
+struct WordPairs {
+  int32x4_t low{}, high{};
+  QSPEC_INLINE void add(I a, I b) {
+    low = vmlal_s16(low, vget_low_s16(int16x8_t(a)), vget_low_s16(int16x8_t(b)));
+    high = vmlal_high_s16(high, int16x8_t(a), int16x8_t(b));
+  }
+  QSPEC_INLINE I finish() const { return I(vpaddq_s32(low, high)); }
+};
 
 // SDOT takes bytes, so a 16-bit code is kept as 256 * high + low: four lows, then four highs.
 QSPEC_INLINE void store_wide(char* to, I codes) {
@@ -35,9 +49,10 @@ struct Dot {
     I low, high;
   };
   // SDOT is signed, so 8-bit codes are centred as they are unpacked and need no correction.
-  static QSPEC_INLINE Sum start(int32_t zero) { return {splat(Bits == 4 ? zero : 0), I{}}; }
+  static QSPEC_INLINE Sum start(int32_t zero) { return {splat(Bits == 8 ? 0 : zero), I{}}; }
   static QSPEC_INLINE I unpack(I packed, int step) {
-    return Bits == 8 ? I(U(packed) ^ 0x80808080u) : packed >> 4 * step & 0x0f0f0f0f;
+    if (Bits == 4) return packed >> 4 * step & 0x0f0f0f0f;
+    return Bits == 8 ? I(U(packed) ^ 0x80808080u) : packed;
   }
   static QSPEC_INLINE int8x8_t fetch(const char* x) {
     return Wide ? load<int8x8_t>(x) : int8x8_t(vdup_n_s32(load<int32_t>(x)));

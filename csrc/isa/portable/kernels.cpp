@@ -20,17 +20,28 @@ QSPEC_INLINE F widen(H x) {
   return F((rest < 0x00800000 ? subnormal : normal) | (bits & 0x8000) << 16);
 }
 
-// Rounds to nearest even. The input is NaN or within the range of a half.
-QSPEC_INLINE H narrow(F x) {
-  const U rest = U(x) & 0x7fffffff;
-  const U normal = (rest - (112 << 23) + 0xfff + (rest >> 13 & 1)) >> 13;
-  const U subnormal = U(F(rest) + 0.5f) - 0x3f000000;
-  const U half = rest > 0x7f800000 ? U{} + 0x7e00 : rest < (113 << 23) ? subnormal : normal;
-  return __builtin_convertvector(half | (U(x) >> 16 & 0x8000), H);
-}
-
 QSPEC_INLINE F widen_bfloat(H x) { return F(__builtin_convertvector(x, U) << 16); }
 QSPEC_INLINE bool any_above(F a, F b) { return sum_of(I(a > b)); }
+QSPEC_INLINE I bytes_to_lanes(const char* from) { return __builtin_convertvector(load<B>(from), I); }
+QSPEC_INLINE I bytes_to_words(const char* from) {
+  typedef int8_t Bytes __attribute__((vector_size(2 * kLanes)));
+  typedef int16_t Words __attribute__((vector_size(4 * kLanes)));
+  return I(__builtin_convertvector(load<Bytes>(from), Words));
+}
+QSPEC_INLINE I look_up(const uint8_t* table, I nibbles) {
+  uint8_t bytes[sizeof(I)];
+  store(bytes, nibbles);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return load<I>(bytes);
+}
+
+// Sums of products of signed words, two to a lane.
+struct WordPairs {
+  I sum{};
+  static QSPEC_INLINE I low(I pairs) { return I(U(pairs) << 16) >> 16; }
+  QSPEC_INLINE void add(I a, I b) { sum += low(a) * low(b) + (a >> 16) * (b >> 16); }
+  QSPEC_INLINE I finish() const { return sum; }
+};
 
 QSPEC_INLINE void store_wide(char* to, I codes) { store(to, __builtin_convertvector(codes, H)); }
 

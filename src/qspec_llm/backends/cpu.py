@@ -59,6 +59,7 @@ class CpuBackend:
                 borrowed[name] = self.model.borrow_weights(lender.model, table)
         self.tables: dict[str, int] = Loader(self.model, program, weights, borrowed).load()
         self.weight_bytes = self.model.weight_bytes()
+        self.second_plane_bytes = self.model.second_plane_bytes()
 
     def allocate_cache(self, pages: int, window_pages: int = 0, states: int = 1) -> None:
         try:
@@ -66,14 +67,14 @@ class CpuBackend:
         except MemoryError:
             raise InputError("the KV cache does not fit in memory; lower kv_cache_tokens") from None
 
-    def run(self, segments: list[Segment], bits: int) -> PassResult:
+    def run(self, segments: list[Segment], bits: int, first_plane: bool = False) -> PassResult:
         start = time.perf_counter()
-        rows, attention = self.model.run(segments, bits)
+        rows, attention = self.model.run(segments, bits, first_plane)
         choices, hidden = list(map(Choice._make, rows)), []
         if counts := [len(segment.tokens) for segment in segments if segment.hidden]:
             reported = self.model.hidden().reshape(-1, self.program.widths[Buffer.HIDDEN])
             hidden = np.split(reported, np.cumsum(counts[:-1], dtype=int))
         return PassResult(choices, time.perf_counter() - start, attention, hidden)
 
-    def logits(self, segments: list[Segment], bits: int) -> Floats:
-        return self.model.logits(segments, bits)
+    def logits(self, segments: list[Segment], bits: int, first_plane: bool = False) -> Floats:
+        return self.model.logits(segments, bits, first_plane)

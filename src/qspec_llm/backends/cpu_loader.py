@@ -7,15 +7,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qspec_llm.backends import _native
+from qspec_llm.backends.key_balance import key_balance
 from qspec_llm.core import ops
 from qspec_llm.core.errors import ModelError
-from qspec_llm.core.matrix import FLOAT_TYPES, UNIT, Floats, Matrix, Run, Weights, stacked
+from qspec_llm.core.matrix import (
+    FLOAT_TYPES,
+    RUN_ARRAYS,
+    UNIT,
+    Floats,
+    Matrix,
+    Run,
+    Weights,
+    stacked,
+)
 from qspec_llm.core.ops import Buffer, Epilogue, Linear, Op, Rope
 from qspec_llm.core.program import Program
 
 GATE = 3
 """The native epilogue activation(target) * output, for a gate and up that differ in format."""
 NONE = -1
+CODES = ("int4", "int5", "int6", "int8", "levels", "planes", "halves", *FLOAT_TYPES)
+"""As `Code` in csrc/jobs.h."""
 NO_ROTATION = Rope(())
 
 
@@ -33,13 +45,23 @@ class Loader:
 
     def load(self) -> dict[str, int]:
         """Returns its tables, for a draft head to borrow."""
-        for cache in self._program.caches:
-            self._model.define_cache(*cache[:3])
+        self._define_caches()
         for state in self._program.states:
             self._model.define_state(*state)
         for op in self._program.ops:
             self._add(op)
         return self._tables
+
+    def _define_caches(self) -> None:
+        program, none = self._program, np.empty(0, np.float32)
+        balances = {
+            op.cache: key_balance(op, program, self._weights)
+            for op in program.ops
+            if isinstance(op, ops.StoreKV) and not op.queries_only
+            if program.caches[op.cache].bits == 8
+        }
+        for index, cache in enumerate(program.caches):
+            self._model.define_cache(*cache, *balances.get(index, (none, none)))
 
     def _add(self, op: Op) -> None:
         model, widths = self._model, self._program.widths
@@ -161,9 +183,8 @@ class Loader:
                 run.columns,
                 run.group,
                 run.scales is not None and run.scales.dtype == np.float32,
-                _bytes(run.codes),
-                _bytes(run.scales),
-                _bytes(run.offsets),
+                run.counts_from_zero,
+                [_bytes(getattr(run, name)) for name in RUN_ARRAYS] + [_levels(run)],
             )
             for run in matrix.runs
         ]
@@ -180,8 +201,15 @@ def _integers(values: Iterable[Any]) -> NDArray[np.int32]:
 
 
 def _kind(run: Run) -> int:
-    """The run's `Code` in csrc/jobs.h."""
-    return run.bits // 8 if run.bits < 16 else 2 + FLOAT_TYPES.index(run.codes.dtype.name)
+    if run.has_planes:
+        return CODES.index("halves" if run.split else "planes")
+    if run.levels:
+        return CODES.index("levels")
+    return CODES.index(f"int{run.bits}" if run.bits < 16 else run.codes.dtype.name)
+
+
+def _levels(run: Run) -> NDArray[np.uint8]:
+    return _bytes(np.array(run.levels, np.int8))
 
 
 def _bytes(array: NDArray[Any] | None) -> NDArray[np.uint8]:

@@ -89,6 +89,8 @@ def _timed_step(engine: Engine, lap: Lap) -> None:
         if backend := backends.get(made.kind.model):  # A draft head reads little.
             cached = sum(backend.program.cache_bytes(s.tokens_read) for s in made.segments)
             lap.bytes_read += weight_bytes_a_pass(backend, made.work.rows) + cached
+            if made.kind.first_plane:
+                lap.bytes_read -= backend.second_plane_bytes
 
 
 def weight_bytes_a_pass(backend: Backend, rows: int) -> int:

@@ -63,13 +63,15 @@ class Run:
     steps: NDArray[np.int8] | None = None
     """[outputs, groups]. A group's scale is then its step times a scale of STEPPED_COLUMNS."""
     offset_steps: NDArray[np.int8] | None = None
-    """The same for the offsets of a run that has steps. Its codes then count from zero."""
+    """The same for the offsets of a run that has steps."""
     second: NDArray[np.uint8] | None = None
     """A second plane of 4-bit codes, which adds `scale * (code - 8) / SECOND_PLANE_STEPS`."""
     levels: tuple[int, ...] = ()
     """The signed byte that each 4-bit code stands for, where they are not evenly spaced."""
     split: bool = False
     """Whether the halves of 8-bit codes are held as two planes, so that the high one can draft."""
+    from_zero: bool = False
+    """Whether codes count from zero, as they do with `offset_steps`. Not for 8 bits or planes."""
 
     def __post_init__(self) -> None:
         codes, scales, offsets = self.codes, self.scales, self.offsets
@@ -116,6 +118,8 @@ class Run:
         second, plain = self.second, self.steps is None and not self.levels
         if self.levels and (self.bits != 4 or len(self.levels) != 16):
             raise ModelError("only 4-bit codes have levels, and they have 16")
+        if self.counts_from_zero and (self.bits >= 8 or self.levels or second is not None):
+            raise ModelError("only plain codes of fewer than 8 bits can count from zero")
         if self.split and not (self.bits == 8 and plain):
             raise ModelError("only plain 8-bit codes can be split into planes")
         if second is not None and not (
@@ -140,6 +144,10 @@ class Run:
         return min(self.group, block_for(self.group))
 
     @property
+    def counts_from_zero(self) -> bool:
+        return self.from_zero or self.offset_steps is not None
+
+    @property
     def has_planes(self) -> bool:
         return self.split or self.second is not None
 
@@ -151,7 +159,7 @@ class Run:
     @property
     def layout(self) -> tuple[object, ...]:
         kinds = tuple((name, array.dtype) for name, array in self.arrays().items())
-        return self.bits, self.columns, self.group, kinds, self.levels, self.split
+        return self.bits, self.columns, self.group, kinds, self.levels, self.split, self.from_zero
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         found = {name: getattr(self, name) for name in RUN_ARRAYS}
@@ -177,7 +185,7 @@ class Run:
         codes = unpack_nibbles(self.codes) if self.bits == 4 else self.codes
         if self.levels:
             return np.array(self.levels, np.int8)[codes]
-        centre = 1 << self.bits - 1 if self.offset_steps is None else 0
+        centre = 0 if self.counts_from_zero else 1 << self.bits - 1
         signed = np.asarray(codes - np.uint8(centre)).view(np.int8)
         if self.second is None:
             return signed

@@ -35,6 +35,7 @@ class PassKind(NamedTuple):
     bits: int
     assumed_cost: float = 1.0
     """As a share of the verifier's pass, until it has run."""
+    first_plane: bool = False
 
 
 class Work(NamedTuple):

@@ -40,9 +40,9 @@ def native(request, monkeypatch):
         backend = cpu.CpuBackend(program, weights, threads, isa)
         backend.allocate_cache(pages, states=states)
         if kind == "installed":
-            backend.model.cache().fill(0x7E00)
+            backend.model.cache().fill(0xFF)
         else:
-            backend.model.fill_cache(0x7E00)
+            backend.model.fill_cache(0xFF)
         return backend
 
     yield open_backend

@@ -52,13 +52,14 @@ void define_weights(Model& model) {
   const auto bytes = [&] { return Bytes(arrays.emplace_back(list<char>())); };
   std::vector<StoredRun> runs;
   for (int count = integer(); count; count--)
-    runs.push_back({Code(integer()), integer(), integer(), bool(integer()), bytes(), bytes(), bytes()});
+    runs.push_back({Code(integer()), integer(), integer(), bool(integer()), bool(integer()),
+                    bytes(), bytes(), bytes(), bytes(), bytes(), bytes(), bytes()});
   const int outputs = integer(), gated = integer(), whole = integer();
   reply(std::vector{model.define_weights(runs, outputs, gated, whole)});
 }
 
 void run_pass(Model& model) {
-  const int bits = integer();
+  const int bits = integer(), first_plane = integer();
   std::vector<Segment> segments(integer());
   std::deque<std::vector<int32_t>> arrays;
   std::deque<std::vector<float>> scores, given;
@@ -82,7 +83,7 @@ void run_pass(Model& model) {
     o.stream = list<uint64_t>().at(0);
     for (int count = integer(); count; count--) o.logit_bias.push_back({integer(), real()});
   }
-  const int rows = model.forward(segments, bits);
+  const int rows = model.forward(segments, bits, first_plane);
   std::vector<float> logits;
   for (int row = 0; row < rows; row++) {
     const float* first = model.logits().data + row * model.logits().stride;
@@ -106,7 +107,7 @@ int main() {
 #define METHOD(name) if (command == #name) call(model, &Model::name);
     QSPEC_PLAIN_METHODS(METHOD)
     if (command == "define_weights") define_weights(model);
-    if (command == "fill_cache") std::ranges::fill(model.cache(), uint16_t(integer()));
+    if (command == "fill_cache") std::ranges::fill(model.cache(), char(integer()));
     if (command == "pass") run_pass(model);
   }
 }

@@ -61,20 +61,23 @@ class DrivenModel:
     def weight_bytes(self):
         return 0
 
+    second_plane_bytes = weight_bytes
+
     def define_weights(self, runs, *rest):
-        return self.call("define_weights", len(runs), *(f for run in runs for f in run), *rest)
+        fields = [field for *numbers, arrays in runs for field in (*numbers, *arrays)]
+        return self.call("define_weights", len(runs), *fields, *rest)
 
     def hidden(self):
         return self.reported
 
-    def logits(self, segments, bits):
-        return self.run_pass(segments, bits)[0]
+    def logits(self, *arguments):
+        return self.run_pass(*arguments)[0]
 
-    def run(self, segments, bits):
-        return self.run_pass(segments, bits)[1], 0.0
+    def run(self, *arguments):
+        return self.run_pass(*arguments)[1], 0.0
 
-    def run_pass(self, segments, bits):
-        self.send("pass", bits, len(segments))
+    def run_pass(self, segments, bits, first_plane):
+        self.send("pass", bits, first_plane, len(segments))
         for s in segments:
             o = s.sampling
             self.send(s.tokens, s.pages, s.window_pages, s.targets, s.history, o.banned)

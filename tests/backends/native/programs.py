@@ -1,10 +1,12 @@
 """Small programs that expose one op at a time: rows come in as an embedding, out as logits."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from qspec_llm.backends.reference import ReferenceBackend
 from qspec_llm.backends.reference_positions import new_pool
-from qspec_llm.core.matrix import Matrix, Run
+from qspec_llm.core.matrix import STEPPED_COLUMNS, Matrix, Run
 from qspec_llm.core.ops import Buffer, Embed, Linear, PickRows
 from qspec_llm.core.program import Cache, Program
 
@@ -41,15 +43,27 @@ def identity_model(rows):
     return program(ops, (width, 1, 1, 1, vocab)), tensors
 
 
-def random_run(random, outputs, columns, bits, group=64, scale_type=np.float16, offsets=False):
-    codes = random.integers(256, size=(outputs, columns * bits // 8), dtype=np.uint8)
-    scales, shifts = random.normal(0, 2.0**-bits, (2, outputs, columns // group)).astype(scale_type)
-    return Run(bits, codes, scales, shifts if offsets else None)
+def random_run(
+    random, outputs, columns, bits, group=64, scale_type=np.float16, offsets=False, steps=False
+):
+    shape = (outputs, columns // 2 if bits == 4 else columns)
+    codes = random.integers(256 if bits == 4 else 2**bits, size=shape, dtype=np.uint8)
+    scaled = columns // (STEPPED_COLUMNS if steps else group)
+    scales, shifts = random.normal(0, 2.0**-bits, (2, outputs, scaled)).astype(scale_type)
+    if not steps:
+        return Run(bits, codes, scales, shifts if offsets else None)
+    own, others = random.integers(-128, 128, (2, outputs, columns // group), dtype=np.int8)
+    shifts, others = (shifts / 64, others) if offsets else (None, None)
+    return Run(bits, codes, scales / 64, shifts, own, others)
 
 
-def reference(program, tensors, pages=8, states=1):
+def with_second_plane(random, run):
+    return replace(run, second=random.integers(256, size=run.codes.shape, dtype=np.uint8))
+
+
+def reference(program, tensors, pages=8, states=1, cache_type=None):
     backend = ReferenceBackend(program, tensors)
     backend.allocate_cache(pages, states=states)
     for index, cache in enumerate(program.caches):
-        backend.memory.pools[index] = np.full_like(new_pool(cache, pages), np.nan)
+        backend.memory.pools[index] = np.full_like(new_pool(cache, pages), np.nan, cache_type)
     return backend

@@ -12,10 +12,12 @@ SHAPES = {
     "grouped": {"heads": 6, "kv_heads": 2, "dim": 64},
     "windowed, with norms": {"heads": 2, "kv_heads": 2, "dim": 80, "window": 37, "norms": True},
     "narrow, partly rotated": {"heads": 4, "kv_heads": 2, "dim": 8, "pairs": 3},
+    "in bytes": {"heads": 6, "kv_heads": 2, "dim": 64, "bits": 8},
+    "in bytes, padded": {"heads": 4, "kv_heads": 2, "dim": 40, "norms": True, "bits": 8},
 }
 
 
-def attention(heads, kv_heads, dim, window=0, norms=False, pairs=None):
+def attention(heads, kv_heads, dim, window=0, norms=False, pairs=None, bits=16):
     random = np.random.default_rng(dim)
     width, qkv = heads * dim, (heads + 2 * kv_heads) * dim
     tensors = Tensors(x=floats(random.normal(size=(width, qkv))), head=floats(np.eye(width)))
@@ -28,7 +30,7 @@ def attention(heads, kv_heads, dim, window=0, norms=False, pairs=None):
         PickRows((ATTENDED,)),
         Linear(("head",), (width,), ATTENDED, LOGITS),
     ]
-    caches = (Cache(kv_heads, dim, window),) * 2
+    caches = (Cache(kv_heads, dim, window), Cache(kv_heads, dim, window, bits))
     return program(ops, (1, qkv, width, 1, width), caches=caches), tensors
 
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from backends.native.programs import (
@@ -10,6 +12,7 @@ from backends.native.programs import (
     program,
     random_run,
     reference,
+    with_second_plane,
 )
 from support import relative_error
 
@@ -18,6 +21,7 @@ from qspec_llm.core.ops import Embed, Epilogue, Linear, PickRows
 from qspec_llm.core.rows import Segment
 
 WIDTH, OUTPUTS = 576, 75
+LEVELS = (-128, -90, -61, -40, -23, -10, -3, 0, 1, 7, 18, 33, 52, 74, 99, 127)
 
 
 def matrices(random, outputs=OUTPUTS):
@@ -37,6 +41,18 @@ def matrices(random, outputs=OUTPUTS):
         Matrix((run(480, 4, 96), run(96, 8, 32, offsets=True)), order, scale),
         Matrix((Run(16, plain.astype(np.float16)),)),
         Matrix((run(384, 4, 128), Run(16, plain[:, :192].astype(bfloat16()))), order),
+        Matrix((with_second_plane(random, run(WIDTH, 4)),), None, scale, 64),
+        Matrix((with_second_plane(random, run(480, 4, 32, offsets=True)), run(96, 8, 32))),
+        Matrix(
+            (replace(run(384, 8, 32), split=True), replace(run(192, 8, offsets=True), split=True))
+        ),
+        Matrix(
+            (run(512, 4, 32, offsets=True, steps=True), replace(run(64, 5, 32), from_zero=True))
+        ),
+        Matrix(
+            (run(256, 5, 32, np.float32, True, True), run(256, 6, 16, steps=True), run(64, 6, 16))
+        ),
+        Matrix(tuple(replace(r, levels=LEVELS) for r in (run(512, 4, 32, steps=True), run(64, 4)))),
     ]
 
 
@@ -55,11 +71,11 @@ def one_linear(random, matrix):
     return program(ops, (WIDTH, 1, 1, 1, OUTPUTS)), tensors
 
 
-def rows(backend, tokens, bits):
-    return backend.logits([Segment(list(tokens), 0, range(8), len(tokens))], bits)
+def rows(backend, tokens, bits, first_plane=False):
+    return backend.logits([Segment(list(tokens), 0, range(8), len(tokens))], bits, first_plane)
 
 
-@pytest.mark.parametrize("index", range(7))
+@pytest.mark.parametrize("index", range(13))
 def test_every_format_matches_the_reference_at_every_width(native, index):
     random = np.random.default_rng(index)
     model = one_linear(random, matrices(random)[index])
@@ -69,7 +85,19 @@ def test_every_format_matches_the_reference_at_every_width(native, index):
         assert max(map(relative_error, actual, wanted)) < 1e-5
 
 
-@pytest.mark.parametrize("index", [0, 4, 6])
+@pytest.mark.parametrize("index", [7, 8, 9])
+def test_a_draft_reads_the_first_plane_as_if_there_were_no_other(native, index):
+    random = np.random.default_rng(index)
+    model, tensors = one_linear(random, matrices(random)[index])
+    backend = native(model, tensors)
+    expected = reference(model, Tensors(tensors, w=tensors["w"].first_plane()))
+    for bits in (16, 8, 4):
+        actual, wanted = rows(backend, range(5), bits, True), rows(expected, range(5), bits)
+        assert max(map(relative_error, actual, wanted)) < 1e-5
+        assert relative_error(actual, rows(backend, range(5), bits)) > 1e-2
+
+
+@pytest.mark.parametrize("index", [0, 4, 6, 7, 11])
 def test_a_row_has_the_same_bits_in_a_batch_of_any_size(native, index):
     random = np.random.default_rng(index)
     model = one_linear(random, matrices(random)[index])
@@ -112,14 +140,12 @@ def test_gating_and_the_residual(native, gate, up):
     assert relative_error(actual, wanted) < 1e-5
 
 
-@pytest.mark.parametrize("bits", [4, 8])
-def test_an_embedding_is_read_back_from_its_packed_form(native, bits):
-    model, tensors = identity_model(np.eye(64))
-    tensors["rows"] = Matrix(
-        (random_run(np.random.default_rng(0), 64, 64, bits, 32, offsets=True),)
-    )
-    actual = rows(native(model, tensors), range(64), 16)
-    np.testing.assert_allclose(actual, tensors["rows"].dequantize(), atol=1e-7)
+@pytest.mark.parametrize("index", [1, 3, 10, 11, 12])
+def test_an_embedding_is_read_back_from_its_packed_form(native, index):
+    model, tensors = identity_model(np.eye(WIDTH))
+    tensors["rows"] = Matrix(matrices(np.random.default_rng(0), WIDTH)[index].runs)
+    actual = rows(native(model, tensors), range(40), 16)
+    np.testing.assert_allclose(actual, tensors["rows"].dequantize()[:40], atol=1e-6)
 
 
 @pytest.mark.parametrize(("bits", "most"), [(4, 16), (8, 256)])

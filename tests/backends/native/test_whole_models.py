@@ -77,7 +77,7 @@ def cpu(native, request):
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_and_hidden_rows_match_the_reference(cpu, name):
     segments = [rows(0, 45, outputs=3), rows(0, 7, 1, outputs=0, hidden=True)]
-    backends = cpu(name), reference(*model(name), pages=10, states=4)
+    backends = cpu(name), reference(*model(name), pages=10, states=4, cache_type=np.float32)
     assert relative_error(*(backend.logits(segments, 16) for backend in backends)) < 2e-3
     actual, wanted = (backend.run(segments, 16).hidden for backend in backends)
     assert relative_error(actual[0], wanted[0]) < 2e-3

@@ -16,7 +16,7 @@ def open_sources(
     spec, sources = options.draft_spec, list[DraftSource]()
     if spec.allows("lookup"):
         sources.append(Lookup(options))
-    if spec.allows("a4", "a8", "sparse"):
+    if spec.allows("a4", "a8", "sparse", "w4"):
         sources.append(CheaperPass(options, main))
     if spec.allows("model") and small is not None:
         sources.append(SmallModel(options, small, main))

@@ -1,4 +1,4 @@
-"""The model drafts for itself, with narrower activations or a part of the cache, or both."""
+"""The model drafts for itself: narrower activations, one plane of two, or a part of the cache."""
 
 from functools import partial
 
@@ -22,6 +22,7 @@ MOST_SHARE = 2 / 3
 """A larger budget saves too little to be worth the choosing of pages."""
 ASSUMED_COST = 0.5
 """Of the verifier's pass, until a width has run: what 4-bit arithmetic gives at best."""
+FIRST_PLANE_AGREEMENT = 0.93
 
 
 class CheaperPass(DraftSource):
@@ -30,7 +31,11 @@ class CheaperPass(DraftSource):
         self._backend = backend
         self._device = backend if isinstance(backend, DeviceBackend) else None
         self._widest = PRECISIONS[options.precision]
-        if spec.auto:
+        self._first_plane = spec.allows("w4") and backend.second_plane_bytes > 0
+        if spec.auto and self._first_plane:
+            # Beside the first plane's mistakes A8's are nothing, and no width reads fewer bytes.
+            widths = [8]
+        elif spec.auto:
             widths = [bits for bits in WIDTHS if bits <= self._widest]
         else:
             widths = [bits for bits in WIDTHS if spec.allows(f"a{bits}")] or [self._widest]
@@ -44,7 +49,7 @@ class CheaperPass(DraftSource):
         dense = [offer for offer in self._offers if offer.budget is None]
         sparse = [offer for offer in self._offers if offer.budget and least <= offer.budget <= most]
         if self._spec.auto:
-            return [offer for offer in dense if offer.kind.bits < self._widest] + sparse
+            return [offer for offer in dense if offer.kind.assumed_cost < 1] + sparse
         return sparse or dense
 
     def propose(self, round: Round, drafts: list[Draft]) -> None:
@@ -62,7 +67,7 @@ class CheaperPass(DraftSource):
                 self._queue(round, offer, drafts)
         elif drafts:
             segments = [self._segment(d, d.guesses.tokens[: d.carried], offer) for d in drafts]
-            result = self._backend.run(segments, offer.kind.bits)
+            result = self._backend.run(segments, offer.kind.bits, offer.kind.first_plane)
             round.record(offer.kind, segments, result)
             for draft, choices in zip(drafts, result.split(segments), strict=True):
                 draft.follow(choices, offer.agreement)
@@ -89,12 +94,17 @@ class CheaperPass(DraftSource):
         self._views.pop(sequence, None)
 
     def _offers_at(self, bits: int) -> list[Offer]:
-        kind = PassKind(VERIFIER, bits, ASSUMED_COST if bits < self._widest else 1.0)
-        offers = [Offer(f"a{bits}", kind, Agreement(WIDTHS[bits]))]
+        name, agreement = f"a{bits}", WIDTHS[bits]
+        cost = ASSUMED_COST if bits < self._widest else 1.0
+        if self._first_plane:
+            name, agreement = f"w4+{name}", agreement * FIRST_PLANE_AGREEMENT
+            cost = 1 - self._backend.second_plane_bytes / self._backend.weight_bytes
+        kind = PassKind(VERIFIER, bits, cost, self._first_plane)
+        offers = [Offer(name, kind, Agreement(agreement))]
         smaller = None
         for budget, prior in BUDGETS.items() if self._spec.allows("sparse") else ():
-            smaller = Agreement(WIDTHS[bits] * prior, beats=smaller)
-            offers.append(Offer(f"a{bits}+sparse({budget})", kind, smaller, budget))
+            smaller = Agreement(agreement * prior, beats=smaller)
+            offers.append(Offer(f"{name}+sparse({budget})", kind, smaller, budget))
         return offers
 
     def _may_queue(self, round: Round) -> bool:
@@ -107,7 +117,7 @@ class CheaperPass(DraftSource):
         """One more token for each, which the host will not see until the round is over."""
         assert self._device is not None
         segments = [self._segment(draft, [], offer) for draft in drafts]
-        queued = self._device.submit(segments, offer.kind.bits)
+        queued = self._device.submit(segments, offer.kind.bits, offer.kind.first_plane)
         round.unread.append(partial(_read_back, round, offer.kind, drafts, segments, queued))
         for draft, stand_in in zip(drafts, queued.stand_ins, strict=True):
             draft.add(stand_in, "draft", offer.agreement.usual(draft.sampled))

@@ -1,0 +1,40 @@
+// AVX2 with AVX-VNNI, as on Intel's laptops since Alder Lake.
+#include <immintrin.h>
+
+#include <utility>
+
+#include "../../jobs.h"
+
+namespace qspec {
+namespace {
+
+constexpr char kName[] = "avxvnni";
+// Ten sums hide the five cycles that each of two multipliers takes, and leave room to unpack.
+constexpr int kLanes = 8, kRegisters = 16, kTileRows = 5, kTurnPairs = 2, kTileQueries = 6;
+constexpr bool kEightStreams = false;
+#include "../../kernels/vectors.h"
+#include "../avx2/shared.h"
+
+// AVX-512 has the same instructions under another encoding, so its processors can test these kernels.
+#ifdef QSPEC_VNNI_AS_AVX512
+#define QSPEC_VEX ""
+#else
+#define QSPEC_VEX "%{vex%} "
+#endif
+
+// In assembly, because GCC surrounds the VNNI intrinsics with register copies.
+QSPEC_INLINE I add_word_products(I sum, I a, I b) {
+  asm(QSPEC_VEX "vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+}
+QSPEC_INLINE I add_byte_products(I sum, I weights, I x) {
+  asm(QSPEC_VEX "vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(x));
+  return sum;
+}
+#include "../../kernels/words.h"
+#include "../../kernels/vnni.h"
+#include "../../kernels/table.h"
+
+}  // namespace
+extern const Kernels kAvxVnni = kTable;
+}  // namespace qspec
