@@ -62,7 +62,7 @@ def main():
     def ours(rows, bits):
         for buffer in scratch.buffers.values():
             buffer.normal_()
-        given = (program, scratch, scratch.buffers, tiles.bucket(rows), bits, device.int4)
+        given = (program, scratch, scratch.buffers, tiles.bucket(rows), bits, False, device.int4)
         return [launch for product in products for launch in linear_launches(product, *given)]
 
     print(f"{arguments.config} on {backend.name}" + ("" if peers else "; Humming is not installed"))

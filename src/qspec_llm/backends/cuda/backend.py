@@ -87,6 +87,7 @@ class CudaBackend:
         self._budget.check_weights(program)
         self.weights = DeviceWeights(program, weights, device.place, self._budget)
         self.weight_bytes = self.weights.bytes
+        self.second_plane_bytes = self.weights.second_plane_bytes
         longest = options.max_model_len or program.max_positions
         self.limits = Limits.of(
             program, device.card.memory, options.max_num_batched_tokens, longest
@@ -132,17 +133,17 @@ class CudaBackend:
         assert isinstance(scores, KeptScores)
         return BestPages(scores, count)
 
-    def submit(self, segments: list[Segment], bits: int) -> _Queued:
-        return self._queue(segments, bits, draw=True)
+    def submit(self, segments: list[Segment], bits: int, first_plane: bool = False) -> _Queued:
+        return self._queue(segments, bits, first_plane, draw=True)
 
-    def run(self, segments: list[Segment], bits: int) -> PassResult:
+    def run(self, segments: list[Segment], bits: int, first_plane: bool = False) -> PassResult:
         try:
-            return self.submit(segments, bits).result()
+            return self.submit(segments, bits, first_plane).result()
         finally:
             self._chosen = 0
 
-    def logits(self, segments: list[Segment], bits: int) -> Floats:
-        queued = self._queue(segments, bits, draw=False)
+    def logits(self, segments: list[Segment], bits: int, first_plane: bool = False) -> Floats:
+        queued = self._queue(segments, bits, first_plane, draw=False)
         queued.result()
         rows = [copies.logits.numpy() for copies in queued.copies if copies.logits is not None]
         return np.concatenate([np.empty(0, np.float32), *rows]).reshape(-1, self.program.vocab)
@@ -156,7 +157,7 @@ class CudaBackend:
             times.append(self.device.wait(start, self.device.mark()))
         return buffer.nbytes / min(times)
 
-    def _queue(self, segments: list[Segment], bits: int, draw: bool) -> _Queued:
+    def _queue(self, segments: list[Segment], bits: int, first_plane: bool, draw: bool) -> _Queued:
         if bits not in (4, 8, 16):
             raise ValueError("activations have 4, 8 or 16 bits")
         if not segments or not self.cache.numel():
@@ -173,7 +174,9 @@ class CudaBackend:
             self._forget_graphs()
             self.scratch.grow_tables(size)
         # Before the clock starts, so that the planner never takes a capture for a pass's cost.
-        graphs = [list(map(self._graph, _stages_of(part, bits, draw))) for part in tables]
+        graphs = [
+            list(map(self._graph, _stages_of(part, bits, first_plane, draw))) for part in tables
+        ]
 
         stand_ins = range(parts.STAND_IN + first, parts.STAND_IN + chosen)
         queued = _Queued(stand_ins, self.device, self.device.mark())
@@ -217,11 +220,11 @@ class CudaBackend:
         self._graphs.clear()
 
 
-def _stages_of(part: Tables, bits: int, draw: bool) -> list[Stage]:
-    stages = [Stage("body", tiles.bucket(part.rows), bits, scores=bool(part.scored))]
+def _stages_of(part: Tables, bits: int, first_plane: bool, draw: bool) -> list[Stage]:
+    stages = [Stage("body", tiles.bucket(part.rows), bits, first_plane, scores=bool(part.scored))]
     if part.outputs:
         outputs = tiles.bucket(part.outputs)
-        stages.append(Stage("head", outputs, bits))
+        stages.append(Stage("head", outputs, bits, first_plane))
         if draw:
             stages.append(
                 Stage("draws", outputs, rules=part.has_rules, logprobs=part.top_count >= 0)

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from qspec_llm.backends.cuda import tiles
+from qspec_llm.backends.cuda import formats, tiles
 from qspec_llm.backends.cuda.device import Launch
 from qspec_llm.backends.cuda.kernels.prepare import prepare
 from qspec_llm.backends.cuda.kernels.product import product as product_kernel
 from qspec_llm.backends.cuda.kernels.product_int4 import product_int4
+from qspec_llm.backends.cuda.packing import STEP
 from qspec_llm.backends.cuda.scratch import Scratch
-from qspec_llm.backends.cuda.weights import STEP, Product
+from qspec_llm.backends.cuda.weights import Product
 from qspec_llm.backends.reference_linear import CODE_LIMITS
 from qspec_llm.core.ops import Epilogue
 from qspec_llm.core.program import Program
@@ -24,13 +25,16 @@ def linear_launches(
     buffers: Mapping[int, Tensor],
     rows: int,
     bits: int,
+    first_plane: bool,
     has_int4: bool,
 ) -> Iterator[Launch]:
     matrix, pitch = product.matrix, max(rows, tiles.LEAST_PITCH)
-    for run in matrix.runs:
-        last, floats = run is matrix.runs[-1], run.bits == 16
-        width = max(bits, run.bits)  # Activations are never narrower than the weights they meet.
-        int4 = has_int4 and width == 4 and run.block == STEP and run.offsets is None
+    for stored in matrix.runs:
+        run = stored.first_plane() if first_plane else stored
+        last, floats = stored is matrix.runs[-1], run.floats
+        width = max(bits, run.least_activation_bits)
+        plain = run.form == formats.NIBBLES and run.block == STEP and run.offsets is None
+        int4 = has_int4 and width == 4 and plain
         codes = scratch.codes.view(torch.float32) if floats else scratch.codes
         totals = None if run.offsets is None else scratch.totals
         factors = scratch.factors if product.op.norm and last else None
@@ -62,8 +66,8 @@ def linear_launches(
             },
         )
 
-        tile = tiles.product_tile(rows, run.bits, int4)
-        count, length = tiles.slices(run.steps, matrix.padded, run.bits)
+        tile = tiles.product_tile(rows, floats, int4)
+        count, length = tiles.slices(run.steps, matrix.padded, floats)
         split = count > 1 and rows <= tiles.SPLIT_ROWS
         # The runs before the last only add to the carry.
         arguments: dict[str, object] = {
@@ -97,8 +101,9 @@ def linear_launches(
                 "weight_offsets": run.offsets,
                 "totals": totals,
                 "SLICED": count > 1,
-                "BITS": run.bits,
-                "PLANES": 2 if width == 16 and not floats else 1,
+                "second": run.second,
+                "FORM": run.form,
+                "ROW_BYTES": 2 if width == 16 and not floats else 1,
                 "BLOCK": run.block,
             }
         grid = (-(-rows // tile.rows), matrix.padded // tile.outputs, count if split else 1)

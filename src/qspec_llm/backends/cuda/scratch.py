@@ -7,8 +7,9 @@ import torch
 from qspec_llm.backends.cuda import tiles
 from qspec_llm.backends.cuda.device import Device
 from qspec_llm.backends.cuda.kernels import layout
+from qspec_llm.backends.cuda.packing import STEP
 from qspec_llm.backends.cuda.support import Attention
-from qspec_llm.backends.cuda.weights import STEP, DeviceWeights
+from qspec_llm.backends.cuda.weights import DeviceWeights
 from qspec_llm.core.ops import Buffer
 from qspec_llm.core.params import MAX_LOGPROBS
 from qspec_llm.core.program import Program
@@ -67,11 +68,11 @@ class Scratch:
             carried = max(carried, most * padded * (len(runs) > 1))
             tile_count = max(tile_count, most * padded // (8 * 64))
             for run in runs:
-                prepared = max(prepared, most * run.steps * STEP * (4 if run.bits == 16 else 2))
-                blocks = max(blocks, most * run.steps * 2)
-                count = tiles.slices(run.steps, padded, run.bits)[0]
+                prepared = max(prepared, most * run.steps * STEP * (4 if run.floats else 2))
+                blocks = max(blocks, most * run.steps * STEP // run.block)
+                count = tiles.slices(run.steps, padded, run.floats)[0]
                 partial = max(partial, count * tiles.SPLIT_ROWS * padded * (count > 1))
-                partial = max(partial, most * padded * (device.int4 and run.bits == 4))
+                partial = max(partial, most * padded * (device.int4 and not run.floats))
         self.codes = self._new(-(-prepared // 8) * 8, torch.int8)
         self.scales, self.totals, self.factors = map(self._new, (blocks, blocks, rows))
         self.carry, self.slice_sums = self._new(carried), self._new(partial)

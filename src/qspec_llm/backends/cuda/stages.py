@@ -36,6 +36,7 @@ class Stage(NamedTuple):
     """body, head or draws."""
     rows: int
     bits: int = 0
+    first_plane: bool = False
     scores: bool = False
     rules: bool = False
     logprobs: bool = False
@@ -85,7 +86,14 @@ class Stages:
             case Linear():
                 for product in self.weights.products[op]:
                     yield from linear_launches(
-                        product, program, scratch, buffers, rows, stage.bits, self.device.int4
+                        product,
+                        program,
+                        scratch,
+                        buffers,
+                        rows,
+                        stage.bits,
+                        stage.first_plane,
+                        self.device.int4,
                     )
             case StoreKV():
                 yield self._store(op, rows)
@@ -108,13 +116,14 @@ class Stages:
             arguments: dict[str, object] = {
                 "chosen": self.scratch.chosen,
                 "weights": run.codes,
+                "second": run.second,
                 "weight_scales": run.scales,
                 "weight_offsets": run.offsets,
                 "target": self.scratch.buffers[op.target][run.first :],
                 "padded": matrix.padded,
                 "width": self.program.widths[op.target],
                 "columns": run.columns,
-                "BITS": run.bits,
+                "FORM": run.form,
                 "GROUP": run.group,
             }
             yield self._copy(embed, rows, run.columns, arguments)

@@ -37,15 +37,15 @@ def bucket(rows: int) -> int:
     return -(-rows // unit) * unit
 
 
-def slices(steps: int, padded: int, bits: int) -> tuple[int, int]:
+def slices(steps: int, padded: int, floats: bool) -> tuple[int, int]:
     """How many slices a run is summed in, and the steps in each: enough to fill a card."""
-    count = 1 if bits == 16 else max(1, min(8, steps // 4, 512 * 64 // padded))
+    count = 1 if floats else max(1, min(8, steps // 4, 512 * 64 // padded))
     length = -(-steps // count)
     return -(-steps // length), length
 
 
-def product_tile(rows: int, bits: int, int4: bool) -> ProductTile:
-    if bits == 16:
+def product_tile(rows: int, floats: bool, int4: bool) -> ProductTile:
+    if floats:
         return ProductTile(32, 64, 4, 2)  # The instruction sums floats, so one tile serves all.
     if int4:
         return ProductTile(min(max(rows, 8), 32), 64, 4, 4)  # A warp for each 16 outputs.

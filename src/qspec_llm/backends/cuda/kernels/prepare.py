@@ -33,7 +33,7 @@ def prepare(
     ROWS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """Prepares the `columns` of one run, from `first` on, in [steps, planes, pitch, STEP].
+    """Prepares the `columns` of one run, from `first` on, in [steps, bytes, pitch, STEP].
 
     Codes run from -LIMIT to LIMIT - 1; with a LIMIT of 0 the values stay floats. `scales` and
     `totals` are [blocks, pitch]. One more column of programs finds the norm's `factors`.

@@ -11,14 +11,16 @@ import triton.language as tl
 
 from qspec_llm.backends.cuda.kernels.epilogue import arrives_last, finish, join_slices
 from qspec_llm.backends.cuda.kernels.layout import STEP
-from qspec_llm.backends.cuda.kernels.packed import group_values, nibbles
+from qspec_llm.backends.cuda.kernels.packed import BYTES, FLOATS, group_values, in_units, unpack
 
 HALF = tl.constexpr(STEP.value // 2)
+"""Also the fewest columns that a product of bytes can take."""
 
 
 @triton.jit(do_not_specialize=["rows", "steps", "slice_steps"])
 def product(
     weights: tl.tensor,
+    second: tl.tensor,
     weight_scales: tl.tensor,
     weight_offsets: tl.tensor,
     codes: tl.tensor,
@@ -38,8 +40,8 @@ def product(
     steps: tl.tensor,
     slice_steps: tl.tensor,
     factor: tl.tensor,
-    BITS: tl.constexpr,
-    PLANES: tl.constexpr,
+    FORM: tl.constexpr,
+    ROW_BYTES: tl.constexpr,
     BLOCK: tl.constexpr,
     GROUP: tl.constexpr,
     SPLIT: tl.constexpr,
@@ -53,6 +55,7 @@ def product(
 
     Weights are the left operand, so that even 16 rows fill Hopper's 64-row instruction.
     """
+    TAKEN: tl.constexpr = HALF if BLOCK < HALF else BLOCK
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     begin = tl.program_id(2) * slice_steps
@@ -62,31 +65,31 @@ def product(
     boundary = begin + slice_steps
     for step in tl.range(begin, end, num_stages=STAGES):
         slab = tl.cast(step, tl.int64) * padded
-        x = codes + (step * PLANES * pitch + row[None, :]) * STEP
-        if BITS == 16:
+        x = codes + (step * ROW_BYTES * pitch + row[None, :]) * STEP
+        if FORM == FLOATS:
             column = tl.arange(0, STEP)
             w = tl.load(weights + slab * STEP + output[:, None] * STEP + column[None, :])
             x = tl.load(x + column[:, None])
             sums = tl.dot(w.to(tl.float32), x, sums, input_precision="tf32x3")
         else:
             for part in tl.static_range(STEP // BLOCK):
-                column = part * BLOCK + tl.arange(0, BLOCK)
-                if BITS == 4:
-                    w = _unpacked(weights + slab * HALF + output[:, None] * HALF, part, BLOCK)
-                else:
+                column = part * BLOCK // TAKEN * TAKEN + tl.arange(0, TAKEN)
+                if FORM == BYTES:
                     w = tl.load(weights + slab * STEP + output[:, None] * STEP + column[None, :])
+                else:
+                    lines = slab * HALF + output[:, None] * HALF
+                    w = _unpacked(weights, second, lines, FORM, part, BLOCK)
                 # Exact: the largest sum, 64 * 128 * 32,512, fits 32 bits.
                 exact = tl.zeros((OUTPUTS, ROWS), tl.int32)
-                if PLANES == 2:
-                    high = tl.load(x + pitch * STEP + column[:, None])
+                if ROW_BYTES == 2:
+                    high = _block(x + pitch * STEP, column[:, None], part, BLOCK)
                     exact = tl.dot(w, high, exact, out_dtype=tl.int32) << 8
-                exact = tl.dot(w, tl.load(x + column[:, None]), exact, out_dtype=tl.int32)
+                low = _block(x, column[:, None], part, BLOCK)
+                exact = tl.dot(w, low, exact, out_dtype=tl.int32)
                 block = step * (STEP // BLOCK) + part
                 group = block // (GROUP // BLOCK)
                 scale = tl.load(scales + block * pitch + row)[None, :]
-                weight = group_values(weight_scales, group, output, padded)
-                if BITS == 4:
-                    weight *= 1 / 16
+                weight = in_units(group_values(weight_scales, group, output, padded), FORM)
                 sums = tl.fma(exact.to(tl.float32), weight[:, None] * scale, sums)
                 if weight_offsets is not None:
                     offset = group_values(weight_offsets, group, output, padded)[:, None]
@@ -115,9 +118,22 @@ def product(
 
 
 @triton.jit
-def _unpacked(lines: tl.tensor, PART: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    """One block of 4-bit codes, as bytes 16 times their size."""
-    low, high = nibbles(tl.load(lines + tl.arange(0, HALF)[None, :]))
+def _block(x: tl.tensor, column: tl.tensor, PART: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """A block too narrow for the instruction has zeros in place of its neighbour."""
+    return tl.load(x + column, column // BLOCK == PART, 0) if BLOCK < HALF else tl.load(x + column)
+
+
+@triton.jit
+def _unpacked(
+    first: tl.tensor,
+    second: tl.tensor,
+    lines: tl.tensor,
+    FORM: tl.constexpr,
+    PART: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """One block of weights, as bytes."""
+    low, high = unpack(first, second, lines + tl.arange(0, HALF)[None, :], FORM)
     if BLOCK == STEP:
         codes = tl.reshape(tl.permute(tl.join(low, high), (0, 2, 1)), (lines.shape[0], STEP))
     else:

@@ -16,7 +16,7 @@ from qspec_llm.backends.cuda.kernels.layout import (
     STEP,
     load_tokens,
 )
-from qspec_llm.backends.cuda.kernels.packed import group_values
+from qspec_llm.backends.cuda.kernels.packed import BYTES, FLOATS, group_values, in_units, unpack
 
 
 @triton.jit
@@ -24,13 +24,14 @@ def embed(
     tables: tl.tensor,
     chosen: tl.tensor,
     weights: tl.tensor,
+    second: tl.tensor,
     weight_scales: tl.tensor,
     weight_offsets: tl.tensor,
     target: tl.tensor,
     padded: tl.tensor,
     width: tl.tensor,
     columns: tl.tensor,
-    BITS: tl.constexpr,
+    FORM: tl.constexpr,
     GROUP: tl.constexpr,
     TILE: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -42,13 +43,13 @@ def embed(
     token = load_tokens(tables + HEADER_WORDS + row * ROW_WORDS + ROW_TOKEN, chosen, live)
     read = tl.minimum(column, columns - 1)
     line, place = (read // STEP).to(tl.int64) * padded + token, read % STEP
-    if BITS == 4:
-        pairs = tl.load(weights + line * (STEP // 2) + place % (STEP // 2)).to(tl.int32)
-        x = ((pairs << tl.where(place < STEP // 2, 28, 24)) >> 28).to(tl.float32)
-    else:
+    if FORM <= BYTES:
         x = tl.load(weights + line * STEP + place).to(tl.float32)
-    if BITS < 16:
-        x *= group_values(weight_scales, read // GROUP, token, padded)
+    else:
+        low, high = unpack(weights, second, line * (STEP // 2) + place % (STEP // 2), FORM)
+        x = tl.where(place < STEP // 2, low, high).to(tl.float32)
+    if FORM != FLOATS:
+        x *= in_units(group_values(weight_scales, read // GROUP, token, padded), FORM)
         if weight_offsets is not None:
             x += group_values(weight_offsets, read // GROUP, token, padded)
     tl.store(target + row * width + column, x, column < columns)
