@@ -21,7 +21,9 @@ struct Span {
   alignas(64) float key_scales[kSpanTokens], value_scales[kSpanTokens];
   int skipped, count, next_count;  // Skipped pages lie behind the window, and may have been freed.
   int first_token[kSpanPages];
-  const char *keys[kSpanPages], *values[kSpanPages], *next_keys[kSpanPages];
+  // In the order in which they are read: keys, values, and the keys of the next span.
+  const char* pages[3 * kSpanPages];
+  const char* const* values() const { return pages + count; }
 };
 
 QSPEC_INLINE int listed_page(const AttendJob& job, int entry) {
@@ -89,7 +91,7 @@ __attribute__((noinline)) void score_keys(const Span& span, int pages, int dim,
   constexpr int kVectorBytes = vector_bytes(Bytes);
   for (int page = 0; page < pages; page += kSetPages) {
     const char* keys[kSetPages];
-    for (int i = 0; i < kSetPages; i++) keys[i] = span.keys[lesser(page + i, pages - 1)];
+    for (int i = 0; i < kSetPages; i++) keys[i] = span.pages[lesser(page + i, pages - 1)];
     WordPairs sums[Count][kVectors];
     int pair = 0;
     do {
@@ -165,7 +167,7 @@ __attribute__((noinline)) void mix_values(const Span& span, int tokens, int widt
   int token = 0;
   do {
     values = token % kPageTokens ? values + width * kColumnBytes
-                                 : span.values[token / kPageTokens] + column * kColumnBytes;
+                                 : span.values()[token / kPageTokens] + column * kColumnBytes;
     ahead.advance(Vectors * kVectorBytes);
     accumulate<Bytes>(sums, weights[0] + token, kSpanTokens,
                       [&](int v) { return values + v * kVectorBytes; });
@@ -191,10 +193,12 @@ void attend_tile(const AttendJob& job, const Queries& queries, const Span& span,
   alignas(64) int16_t weights[Count][kSpanTokens];
   float *out[Count], maxima[Count], steps[Count];
   // The first tile of queries fetches for the others.
-  const int page_bytes = int(job.cache.page_bytes);
-  Fetcher next_keys{span.next_keys, first ? 0 : span.next_count, page_bytes};
+  const int page_bytes = int(job.cache.page_bytes), lead = one_far_stream() ? kNearPages : kSpanPages;
+  const int skipped = lesser(lead, span.count);
+  const int rest = span.count - skipped + lesser(lead, span.next_count);
+  Fetcher ahead{span.values() + skipped, first ? 0 : rest, page_bytes};
   score_keys<Bytes, Count>(span, pages, width, queries.codes[first],
-                           {span.values, first ? 0 : span.count, page_bytes}, scores);
+                           {span.pages + skipped, first ? 0 : span.count, page_bytes}, scores);
   // Each stage ends by reducing a vector, which takes long. The next query's work hides that.
   for (int q = 0; q < Count; q++) maxima[q] = mask_scores(job, span, pages, first + q, scores[q]);
   for (int q = 0; q < Count; q++) {
@@ -213,9 +217,9 @@ void attend_tile(const AttendJob& job, const Queries& queries, const Span& span,
   int column = 0;
   constexpr int kVectors = vectors_for(Count);
   for (; column + kVectors * kLanes <= width; column += kVectors * kLanes)
-    mix_values<Bytes, Count, kVectors>(span, tokens, width, column, weights, steps, next_keys, out);
+    mix_values<Bytes, Count, kVectors>(span, tokens, width, column, weights, steps, ahead, out);
   for (; column < width; column += kLanes)
-    mix_values<Bytes, Count, 1>(span, tokens, width, column, weights, steps, next_keys, out);
+    mix_values<Bytes, Count, 1>(span, tokens, width, column, weights, steps, ahead, out);
 }
 
 void find_span(const AttendJob& job, int index, Span& span) {
@@ -229,9 +233,9 @@ void find_span(const AttendJob& job, int index, Span& span) {
   for (int i = 0; i < span.count; i++) {
     const int page = listed_page(job, first + i);
     span.first_token[i] = page * kPageTokens;
-    span.keys[i] = key_page(job.cache, job.pages[page]);
-    span.values[i] = value_page(job.cache, job.pages[page]);
-    const char* scales = span.keys[i] + job.cache.page_bytes;
+    span.pages[i] = key_page(job.cache, job.pages[page]);
+    span.pages[span.count + i] = value_page(job.cache, job.pages[page]);
+    const char* scales = span.pages[i] + job.cache.page_bytes;
     for (float* widened : {span.key_scales, span.value_scales})
       for (int lane = 0; lane < kPageTokens; lane += kLanes, scales += sizeof(H))
         store(widened + i * kPageTokens + lane, widen_bfloat(load<H>(scales)));
@@ -244,9 +248,9 @@ void find_span(const AttendJob& job, int index, Span& span) {
     const int entry = next + i;
     const int page = last && entry < job.block_count ? job.blocks[job.block_count + entry]
                                                      : listed_page(job, entry);
-    span.next_keys[i] =
+    const char* keys = span.pages[2 * span.count + i] =
         key_page(job.cache, job.pages[greater(page, oldest_page)]) + last * head_bytes(job.cache);
-    prefetch(span.next_keys[i] + job.cache.page_bytes);
+    fetch_lines(keys + job.cache.page_bytes, kPageScaleBytes);
   }
 }
 

@@ -84,7 +84,7 @@ QSPEC_INLINE void find_change(const float* block, int key_dim, const float* key,
   F recalled[kDeltaVectors] = {};
   for (int i = 0; i < key_dim; i++, block += kBlockColumns) {
     for (int line = 0; next_block && line < kBlockColumns; line += 16)
-      prefetch(next_block + i * kBlockColumns + line);
+      __builtin_prefetch(next_block + i * kBlockColumns + line);
     QSPEC_UNROLL
     for (int v = 0; v < kDeltaVectors; v++)
       recalled[v] = fused(splat(key[i]), load<F>(block + v * kLanes), recalled[v]);

@@ -9,6 +9,18 @@ QSPEC_INLINE bool one_far_stream() {
 #endif
 }
 
+// How many cache pages that one stream keeps ahead. Several streams keep a whole span ahead.
+constexpr int kNearPages = 6;
+
+// The far stream stops at the L2 cache. Fetched into L1, on Zen 4, it holds up the loads of
+// activations, and a pass of a few rows takes a tenth longer.
+QSPEC_INLINE void fetch_lines(const char* from, int bytes) {
+  if (one_far_stream())
+    for (int line = 0; line < bytes; line += 64) __builtin_prefetch(from + line, 0, 2);
+  else
+    for (int line = 0; line < bytes; line += 64) __builtin_prefetch(from + line);
+}
+
 constexpr int kPair = 2 * sizeof(I);
 
 // For weights. Eight streams take the next 32 KiB, a little from each memory page in turn. An Ice
@@ -21,10 +33,10 @@ struct Lookahead {
   QSPEC_INLINE void advance(bool whole_pair = true) {
     constexpr uintptr_t kPage = 4096, kWindow = 8 * kPage, kPiece = kPair < 64 ? 64 : kPair;
     uintptr_t to = at + 2048;
-    if (one_far_stream()) to = at + 2 * kPage;
+    if (one_far_stream()) to = at + 4 * kPage;
     else if constexpr (EightStreams)
       to = (at | (kWindow - 1)) + 1 + at / kPiece % 8 * kPage + (at / 8 & (kPage - kPiece));
-    for (uintptr_t line = 0; line < kPiece; line += 64) prefetch(reinterpret_cast<char*>(to + line));
+    fetch_lines(reinterpret_cast<char*>(to), kPiece);
     at += whole_pair ? step : step / 2;
   }
 };
@@ -36,7 +48,7 @@ struct Fetcher {
   int count, page_bytes, index = 0, offset = 0;
   QSPEC_INLINE void advance(int bytes) {
     if (index >= count) return;
-    for (int line = 0; line < bytes; line += 64) prefetch(pages[index] + offset + line);
+    fetch_lines(pages[index] + offset, bytes);
     if (one_far_stream()) {
       if ((offset += bytes) >= page_bytes) offset = 0, index++;
       return;

@@ -1,11 +1,11 @@
 // One tile of outputs against every row. Within a block the sums are exact integers, and blocks
 // are added in column order, so a row's result cannot depend on its neighbours.
 
-template <Code Kind, bool Wide, int Rows>
+template <Code Kind, bool Wide, int Rows, bool Crossed = false>
 __attribute__((noinline)) void multiply_codes(const Run& shared, const Streams& streams,
                                               const char* x, F (*totals)[2]) {
   using Codes = Decoder<Kind>;
-  using D = Dot<Codes::kBits, Wide, Rows>;
+  using D = std::conditional_t<Crossed, CrossedDot, Dot<Codes::kBits, Wide, Rows>>;
   constexpr int kBytes = Wide ? 2 : 1, kRowBytes = row_unit(Kind) * kBytes;
   constexpr int kPairBytes = Codes::kColumns * kBytes, kUnitPairs = kRowBytes / kPairBytes;
   constexpr int kStepBytes = kPairBytes / (Codes::kPieces * D::kSteps);
@@ -26,6 +26,7 @@ __attribute__((noinline)) void multiply_codes(const Run& shared, const Streams& 
     typename D::Sum sums[Rows][2];
     QSPEC_UNROLL
     for (int r = 0; r < Rows; r++) sums[r][0] = sums[r][1] = D::start(meta[r].zero);
+    [[maybe_unused]] I own[2] = {};  // What CrossedDot adds to every row alike.
     // One flat loop, of kPairs pairs a turn: around a nested one, GCC shuffles every sum from
     // register to register.
     int done = 0;
@@ -40,6 +41,7 @@ __attribute__((noinline)) void multiply_codes(const Run& shared, const Streams& 
           QSPEC_UNROLL
           for (int step = 0; step < D::kSteps; step++, x += kStepBytes) {
             const auto first = D::unpack(piece[0], step), second = D::unpack(piece[1], step);
+            if constexpr (Crossed) own[0] = D::add_own(own[0], first), own[1] = D::add_own(own[1], second);
             QSPEC_UNROLL
             for (int r = 0; r < Rows; r++) {
               const auto inputs = D::fetch(x + r * kRowBytes);
@@ -62,7 +64,7 @@ __attribute__((noinline)) void multiply_codes(const Run& shared, const Streams& 
     for (int r = 0; r < Rows; r++) {
       const F scale = splat(meta[r].scale);
       for (int t = 0; t < 2; t++)
-        totals[r][t] = fused(to_float(D::finish(sums[r][t])), group.scales[t] * scale, totals[r][t]);
+        totals[r][t] = fused(to_float(I(U(D::finish(sums[r][t])) - U(own[t]))), group.scales[t] * scale, totals[r][t]);
     }
     if (has_offsets)
       for (int r = 0; r < Rows; r++)
@@ -114,10 +116,12 @@ constexpr RunKernel kRunKernels[] = {
     multiply_floats<Code::kBfloat, Rows>,      multiply_floats<Code::kFloat, Rows>};
 
 template <int Rows = kTileRows>
-QSPEC_INLINE const RunKernel* kernels_for(int rows, bool wide) {
+QSPEC_INLINE RunKernel kernel_for(Code code, int rows, bool wide) {
   if constexpr (Rows > 1)
-    if (rows < Rows) return kernels_for<Rows - 1>(rows, wide);
-  return wide ? kRunKernels<true, Rows> : kRunKernels<false, Rows>;
+    if (rows < Rows) return kernel_for<Rows - 1>(code, rows, wide);
+  if constexpr (may_cross(Rows))
+    if (crosses(code, rows, wide)) return multiply_codes<Code::kInt4, true, Rows, true>;
+  return (wide ? kRunKernels<true, Rows> : kRunKernels<false, Rows>)[int(code)];
 }
 
 void multiply(const LinearJob& job, int tile) {
@@ -135,13 +139,12 @@ void multiply(const LinearJob& job, int tile) {
       const size_t share = (group * bytes + offset) / groups;
       return Lookahead{uintptr_t(plane) + (groups > 1 ? bytes : 0) + share, step};
     };
-    const RunKernel* kernels = kernels_for(rows, job.bits == 16);
     for (const Run* run = weights.runs; run < weights.runs + weights.run_count; run++) {
       const Streams streams{first_plane + run->tile_offset, second_plane + run->second_offset,
                             ahead(first_plane, weights.tile_bytes, run->tile_offset),
                             ahead(second_plane, weights.second_bytes, run->second_offset)};
       const char* x = job.prepared + first * weights.row_bytes + rows * run->row_offset;
-      kernels[int(run->code)](*run, streams, x, totals);
+      kernel_for(run->code, rows, job.bits == 16)(*run, streams, x, totals);
     }
     for (int r = 0; r < rows; r++) {
       float* to = job.target + (first + r) * job.target_stride;

@@ -27,6 +27,7 @@ void quantize(const Run& run, const float* x, float factor, float limit, char* o
               int rows) {
   constexpr int kBytes = Wide ? 2 : 1;
   char* metas = out + size_t(2) * run.columns * rows + row * sizeof(BlockMeta);
+  const bool crossing = crosses(run.code, rows, Wide);
   const int unit = row_unit(run.code);
   for (int first = 0; first < run.columns; first += run.block) {
     F high = load<F>(x + first), low = high;
@@ -39,17 +40,19 @@ void quantize(const Run& run, const float* x, float factor, float limit, char* o
     const float peak = top > -bottom ? top : bottom;
     const float inverse = __builtin_fabsf(peak) > 1e-30f ? -limit / peak : 0.0f;
     I total{};
+    U crossed{};
     for (int i = first; i < first + run.block; i += kLanes) {
       const F scaled = greater(lesser(load<F>(x + i) * inverse, splat(limit - 1)), splat(-limit));
       const I codes = I(scaled + kRounder) - kRounderBits;
       total += codes;
+      if (crossing) crossed += crossed_products(codes);
       char* to = out + (size_t(i & -unit) * rows + row * unit + (i & (unit - 1))) * kBytes;
       if constexpr (Wide) store_wide(to, codes);
       else store(to, __builtin_convertvector(codes, B));
     }
     const int32_t sum = sum_of(total);
     const float scale = peak / -limit * factor;
-    store(metas, BlockMeta{scale * run.unit, -run.centre * sum, scale * float(sum)});
+    store(metas, BlockMeta{scale * run.unit, int32_t(-run.centre * sum - sum_of(crossed)), scale * float(sum)});
     metas += rows * sizeof(BlockMeta);
   }
 }

@@ -1,6 +1,7 @@
 // Every kernel, compiled for the instruction set of the including file.
 #include "exp.h"
 #include "fetch.h"
+#include "crossed.h"
 #include "rows.h"
 #include "prepare.h"
 #include "codes.h"

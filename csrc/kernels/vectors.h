@@ -34,7 +34,6 @@ QSPEC_INLINE T greater(T a, T b) { return a > b ? a : b; }
 QSPEC_INLINE F splat(float x) { return x - F{}; }
 QSPEC_INLINE I splat(int32_t x) { return x + I{}; }
 QSPEC_INLINE F to_float(I x) { return __builtin_convertvector(x, F); }
-QSPEC_INLINE void prefetch(const void* at) { __builtin_prefetch(at); }
 
 using Lanes = std::make_integer_sequence<int, kLanes>;
 
