@@ -8,6 +8,7 @@ import numpy as np
 import tiny
 import tokenizers
 import torch
+from gguf_runs import run_bytes
 from safetensors.torch import load_file, save_file
 from support import all_logits, answers, greedy
 from typer.testing import CliRunner
@@ -30,6 +31,12 @@ def logits_of(model, device="cpu", length=None, max_model_len=None):
 def expected_logits(model, length=None):
     with torch.no_grad():
         return model(torch.tensor([TOKENS[:length]])).logits[0].float().numpy()
+
+
+def held_bytes(model):
+    """Of its matrices in a back end, which gives each code only its own bits."""
+    shapes = build_program(model.config).matrices().items()
+    return sum(run_bytes(run) for item in shapes for run in model.weights.matrix(*item).runs)
 
 
 def edit_json(path, **fields):

@@ -13,6 +13,7 @@ from foreign_models import (
     assert_drafts_change_nothing,
     assert_within_eight_bits,
     expected_logits,
+    held_bytes,
     info_report,
     logits_of,
 )
@@ -20,10 +21,8 @@ from support import PARIS, answers, assert_refused, greedy, qspec, relative_erro
 
 from qspec_llm import LLM
 from qspec_llm.api.loading import cached_checkpoint, load_model, open_model
-from qspec_llm.backends import open_backend
 from qspec_llm.checkpoint import foreign
 from qspec_llm.core.errors import ModelError
-from qspec_llm.models import build_program
 
 ORIGINAL = "original_max_position_embeddings"
 # K-quants need rows of 256; down_proj's 320 make llama.cpp fall back to other types.
@@ -73,13 +72,20 @@ def test_values_equal_the_librarys(quantized, model, monkeypatch):
             assert np.array_equal(weights.vector(name, len(expected)), expected)
             continue
         matrix = weights.matrix(name.removesuffix(".weight"), expected.shape)
-        assert matrix.runs[0].bits == (4 if kind in ("Q4_0", "Q4_1", "Q4_K") else 8)
-        if kind in ("Q4_0", "Q4_1", "Q4_K", "Q5_0", "Q8_0"):
-            assert np.array_equal(matrix.dequantize(), expected)
-        else:
-            assert_within_eight_bits(matrix.dequantize(), expected)
+        assert np.array_equal(matrix.dequantize(), expected)
     assert quantized.stem != "Q4_K_M" or kinds >= {"Q4_K", "Q6_K", "Q5_0", "Q8_0"}
     assert not cached_checkpoint(str(quantized)).exists()
+
+
+def test_other_types_are_rounded_to_eight_bits(model, f16, tmp_path, caplog):
+    path = tmp_path / "m.gguf"
+    llama_cpp("quantize", "--output-tensor-type", "iq3_s", f16, path, "Q3_K_S", 1)
+    weights = load_model(str(path)).weights
+    *_, (_, kind, expected) = stored_values(path, model)
+    assert kind == "IQ3_S"
+    assert_within_eight_bits(weights.matrix("lm_head", expected.shape).dequantize(), expected)
+    assert "converting 1 of 16 matrices to 8 bits (1 IQ3_S)" in caplog.text
+    assert "widening 13 of 16 matrices to 6 bits, with their values unchanged (13 Q3" in caplog.text
 
 
 def test_logits_match_transformers(quantized, model):
@@ -98,7 +104,7 @@ def test_drafts_change_nothing(quantized):
 
 def test_info_gives_the_loaded_size(quantized):
     source = load_model(str(quantized))
-    loaded = open_backend("reference", build_program(source.config), source.weights, 1).weight_bytes
+    loaded = held_bytes(source)
     found = info_report(quantized)["model"]
     # Q4_1's offsets often fit in 16 bits, which only reading them would show.
     assert loaded <= found["weight_bytes"] <= loaded * (1.2 if quantized.stem == "Q4_1" else 1.01)
@@ -202,11 +208,11 @@ def test_a_split_file(model, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_command_runs_it_and_says_what_was_converted(f16, tmp_path):
+def test_the_command_runs_it_and_converts_nothing(f16, tmp_path):
     llama_cpp("quantize", f16, tmp_path / "blob", "Q4_0", 1)
     result = qspec("generate", tmp_path / "blob", "--chat", "-p", "hi", "--max-tokens", 4)
     assert result.returncode == 0
-    assert "converting 1 of 16 matrices to 8 bits (1 Q6_K)" in result.stderr
+    assert "matrices" not in result.stderr
     assert_refused(qspec("generate", f16.parent, "-p", "hi"), f16.name)
 
 

@@ -22,6 +22,7 @@ from qspec_llm.checkpoint.cache import CacheEntry
 from qspec_llm.checkpoint.files import read_json
 from qspec_llm.checkpoint.foreign import ForeignWeights
 from qspec_llm.checkpoint.format import VERSION
+from qspec_llm.checkpoint.gguf_blocks import EXACT
 from qspec_llm.checkpoint.gguf_file import is_gguf, open_gguf
 from qspec_llm.checkpoint.gguf_model import gguf_config, read_gguf
 from qspec_llm.checkpoint.gguf_tokenizer import gguf_text_assets
@@ -45,8 +46,10 @@ from qspec_llm.core.matrix import Run
 from qspec_llm.models import build_program, ignored_settings
 
 log = logging.getLogger(__name__)
-KEPT_TYPES = ("INT4", "INT8", "Q4_0", "Q4_1", "Q4_K", "Q8_0")
-"""Imported matrices of any other type go to 8 bits."""
+KEPT_TYPES = ("INT4", "INT8", *EXACT)
+"""Imported matrices of any other type are rounded to 8 bits."""
+WIDENED_TYPES = {"Q2_K": 6, "Q3_K": 6}
+"""These keep their values, in codes of more bits than their file has."""
 
 
 def load_model(model: str, revision: str | None = None, lora: str | None = None) -> ModelAssets:
@@ -229,15 +232,16 @@ def _checked(source: ModelAssets) -> ModelAssets:
 
 
 def _report_conversions(name: str, types: dict[str, int]) -> None:
-    converted = {kind: count for kind, count in types.items() if kind not in KEPT_TYPES}
-    if converted:
-        log.warning(
-            "%s: converting %d of %d matrices to 8 bits (%s)",
-            name,
-            sum(converted.values()),
-            sum(types.values()),
-            ", ".join(f"{count} {kind}" for kind, count in converted.items()),
-        )
+    def report(verb: str, result: str, kinds: list[str]) -> None:
+        if kinds:
+            share = f"{sum(types[kind] for kind in kinds)} of {sum(types.values())}"
+            listed = ", ".join(f"{types[kind]} {kind}" for kind in kinds)
+            log.warning("%s: %s %s matrices to %s (%s)", name, verb, share, result, listed)
+
+    report("converting", "8 bits", [kind for kind in types if kind not in KEPT_TYPES])
+    for bits in sorted(set(WIDENED_TYPES.values())):
+        widened = [kind for kind in types if WIDENED_TYPES.get(kind) == bits]
+        report("widening", f"{bits} bits, with their values unchanged", widened)
 
 
 def _round(weights: NDArray[Any], bits: int, group: int) -> Run:

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Mapping
 
+from qspec_llm.checkpoint.gguf_blocks import EXACT
 from qspec_llm.checkpoint.packed import Scheme
 from qspec_llm.core.planes import table_names
 from qspec_llm.core.program import Program
-
-GGUF_BITS = {"Q4_0": 4.5, "Q4_1": 6, "Q4_K": 6, "Q5_0": 8.5, "Q8_0": 8.5}
-"""For each weight, with its share of the scales and offsets."""
 
 
 def default_bytes(program: Program) -> int:
@@ -32,7 +30,9 @@ def gguf_bytes(program: Program, types: Mapping[str, str]) -> int:
     """`types` leaves out the matrices that are kept as 32-bit floats."""
 
     def bits_of(name: str, inputs: int) -> float:
-        return GGUF_BITS.get(types[name], _rounded(8, inputs)) if name in types else 32
+        if name not in types:
+            return 32
+        return EXACT[types[name]].bits if types[name] in EXACT else _rounded(8, inputs)
 
     return _total(program, bits_of)
 

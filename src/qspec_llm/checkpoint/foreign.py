@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ Rounder = Callable[[NDArray[Any], int, int], Run]
 PIECE_WEIGHTS = 1 << 20
 """Converted at a time: the work stays in cache, and no head is ever whole in 32-bit floats."""
 MAX_THREADS = 4
+FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+"""Twice the value of each 4-bit float."""
 
 
 class ForeignWeights(ABC):
@@ -72,6 +75,24 @@ def exact_run(
     return Run(bits, codes, *(narrow if all(map(np.array_equal, arrays, narrow)) else arrays))
 
 
+def affine_run(
+    name: str, bits: int, codes: NDArray[np.uint8], scales: NDArray[Any], biases: NDArray[Any]
+) -> Run:
+    """For `scale * code + bias`."""
+    scales = scales.astype(np.float32)
+    with np.errstate(all="ignore"):
+        offsets = scales * 2 ** (bits - 1) + biases.astype(np.float32)
+    return exact_run(name, bits, codes, scales, offsets)
+
+
+def fp4_run(name: str, codes: NDArray[np.uint8], exponents: NDArray[np.uint8]) -> Run:
+    """MXFP4: each group of 4-bit floats is scaled by `2 ** (exponent - 127)`."""
+    scales = np.ldexp(np.float32(0.5), exponents.astype(np.int32) - 127)
+    with np.errstate(over="ignore"):
+        finite(name, scales * max(FP4_LEVELS))
+    return replace(exact_run(name, 4, codes, scales), levels=FP4_LEVELS)
+
+
 def to_eight_bits(name: str, weights: NDArray[Any], rounder: Rounder) -> Run:
     if weights.shape[1] % 32:
         raise ModelError(f"{name} has a width of {weights.shape[1]}, which is no multiple of 32")
@@ -87,16 +108,14 @@ def in_pieces(shape: tuple[int, int], convert: Callable[[range], Run]) -> Run:
         return first
     codes = np.empty((len(rows), first.codes.shape[1]), first.codes.dtype)
 
-    def place(start: int) -> tuple[Any, Any]:
-        piece = convert(rows[start : start + step]) if start else first
-        codes[start : start + step] = piece.codes
-        return piece.scales, piece.offsets
+    def place(start: int) -> dict[str, NDArray[Any]]:
+        arrays = (convert(rows[start : start + step]) if start else first).arrays()
+        codes[start : start + step] = arrays.pop("codes")
+        return arrays
 
     with ThreadPoolExecutor(min(machine.usable_cores(), MAX_THREADS)) as pool:
         pieces = list(pool.map(place, rows[::step]))
-    if first.scales is None:
-        return Run(first.bits, codes)
-    scales, offsets = np.concatenate([s for s, _ in pieces]), None
-    if any(o is not None for _, o in pieces):
-        offsets = np.concatenate([np.zeros_like(s) if o is None else o for s, o in pieces])
-    return Run(first.bits, codes, scales, offsets)
+    if any("offsets" in piece for piece in pieces):  # A piece leaves them out if they are all zero.
+        pieces = [{"offsets": np.zeros_like(piece["scales"])} | piece for piece in pieces]
+    joined = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+    return first.with_arrays(joined | {"codes": codes})
