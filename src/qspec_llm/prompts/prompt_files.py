@@ -1,9 +1,12 @@
 """Reads a file of prompts: plain text, JSON Lines, JSON, or a table with a header."""
 
+import gc
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +42,19 @@ class PromptRecord:
     """With the last, its own keywords of SamplingParams and of Conversation."""
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Records make no cycles, but enough of them have every object in the process walked."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_collector_paused()
 def read_prompts(
     path: Path, field: str | None = None, template: PromptTemplate | None = None
 ) -> list[PromptRecord]:
@@ -73,7 +89,7 @@ def _records(
     path: Path, text: str, field: str | None, template: PromptTemplate | None = None
 ) -> list[PromptRecord] | None:
     """None for plain text."""
-    if not text.strip():
+    if not text or text.isspace():
         raise InputError(f"{path} is empty")
     suffix = path.suffix.lower()
     names: tuple[str, ...] = (field_key(field),) if field else PROMPT_FIELDS
@@ -83,7 +99,7 @@ def _records(
         text = unfenced(text)
     looks_like_json = suffix not in TABLE_SUFFIXES and re.match(r'\s*(\{\s*"|\[\s*["{\[])', text)
     try:
-        rows: list[Row] | None
+        rows: Iterator[Row] | None
         if suffix in JSON_SUFFIXES or (
             looks_like_json and (needs_fields or _is_json(suffix, text))
         ):
@@ -113,16 +129,18 @@ def _is_json(suffix: str, text: str) -> bool:
         return False
 
 
-def _unwrapped(rows: Iterator[Row], names: tuple[str, ...]) -> list[Row]:
+def _unwrapped(rows: Iterator[Row], names: tuple[str, ...]) -> Iterator[Row]:
     """Looks inside a file that is one list of messages, or one object around the records."""
-    listed = list(rows)
-    if listed and all(_is_message(row.value) for row in listed):
-        return [Row(listed[0].line, [row.value for row in listed])]
+    listed = list(islice(rows, 2))
+    if listed and _is_message(listed[0].value):
+        listed += rows
+        if all(_is_message(row.value) for row in listed):
+            return iter([Row(listed[0].line, [row.value for row in listed])])
     if len(listed) == 1 and isinstance(whole := listed[0].value, dict):
         lists = [value for value in whole.values() if isinstance(value, list)]
         if len(lists) == 1 and not any(field_key(key) in (*names, "body") for key in whole):
             return _unwrapped((Row(listed[0].line, value) for value in lists[0]), names)
-    return listed
+    return chain(listed, rows)
 
 
 def _record(row: Row, names: tuple[str, ...], template: PromptTemplate | None) -> PromptRecord:

@@ -1,10 +1,15 @@
-"""Splits JSON and tables into records that remember their lines."""
+"""Splits JSON and tables into records that remember their lines.
+
+Records come one at a time. A list of them at every stage makes a large file cost more for each
+record than a small one, in fresh memory and in full runs of the garbage collector.
+"""
 
 import csv
-import io
 import json
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from qspec_llm.core.errors import InputError
@@ -13,6 +18,7 @@ SEPARATORS = ",;\t|"
 HEADER_LINES = 20
 """A header may follow a title, but must come within this many lines."""
 SPACE = re.compile(r"\s*")
+LINE = re.compile(r".+\n?|\n")
 
 
 class Row(NamedTuple):
@@ -31,10 +37,11 @@ def unfenced(text: str) -> str:
 
 def json_rows(text: str) -> Iterator[Row]:
     """The items of a file that is one array, or else the values that follow one another."""
-    values = json_values(text)
+    rest = _json_values(text, 0, len(text))
+    values = list(islice(rest, 2))
     if len(values) == 1 and isinstance(values[0].value, list):
         return _json_values(text, text.index("[") + 1, text.rindex("]"))
-    return iter(values)
+    return chain(values, rest)
 
 
 def json_values(text: str) -> list[Row]:
@@ -73,24 +80,23 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def table_rows(text: str, is_wanted: Callable[[str], bool]) -> list[Row] | None:
+def table_rows(text: str, is_wanted: Callable[[str], bool]) -> Iterator[Row] | None:
     """Rows as dicts. The header is the first line with a wanted cell; None if there is none."""
-    lines = io.StringIO(text).readlines()
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    for index, line in enumerate(lines[:HEADER_LINES]):
+    for number, line in enumerate(islice(_lines(text), HEADER_LINES), 1):
         splits = {separator: _cells(line, separator) for separator in SEPARATORS}
         fitting = [s for s, cells in splits.items() if any(map(is_wanted, cells))]
         if fitting:
             separator = max(fitting, key=lambda s: len(splits[s]))
             names = [name.strip() for name in splits[separator]]
-            rows = list(_table(names, lines[index + 1 :], index + 2, separator))
-            used = {name for row in rows for name in row.value}
+            table = partial(_table, names, text, number + 1, separator)
+            used = set() if all(names) else {name for row in table() for name in row.value}
             labels = zip(names, _labels(names), strict=True)
             columns = tuple(label for name, label in labels if name or label in used)
             # A short row is not filled out to the header's width, which could be huge. It gets
             # the wanted cells, so that they count as empty and not as unnamed.
             blank = dict.fromkeys(filter(is_wanted, names), "")
-            return [Row(row.line, blank | row.value, columns) for row in rows]
+            return (Row(row.line, blank | row.value, columns) for row in table())
     return None
 
 
@@ -99,6 +105,10 @@ def first_cells(text: str) -> list[str]:
     lines = text.split("\n", HEADER_LINES)[:HEADER_LINES]
     line = next((line for line in lines if line.strip(SEPARATORS + " ")), "")
     return max((_cells(line, separator) for separator in SEPARATORS), key=len)
+
+
+def _lines(text: str) -> Iterator[str]:
+    return (line[0] for line in LINE.finditer(text))
 
 
 def _labels(names: list[str]) -> list[str]:
@@ -110,11 +120,12 @@ def _cells(line: str, separator: str) -> list[str]:
     return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
 
 
-def _table(names: list[str], lines: list[str], first: int, separator: str) -> Iterator[Row]:
+def _table(names: list[str], text: str, first: int, separator: str) -> Iterator[Row]:
     if len(set(filter(None, names))) < len(list(filter(None, names))):
         raise InputError(f"line {first - 1}: two columns have the same name")
     # With one column there is nothing to separate, so a bare comma is part of the prompt.
     delimiter = separator if len(names) > 1 else "\0"
+    lines = islice(_lines(text), first - 1, None)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     labels = _labels(names)
     while True:

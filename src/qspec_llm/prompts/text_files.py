@@ -77,5 +77,7 @@ def _unzipped(path: Path, data: bytes) -> bytes:
 
 
 def _plain_lines(text: str) -> str:
+    # A pattern would do the same, but with a copy of every line.
+    text = text.replace("\r\r\n", "\r\n").replace("\r\n", "\n").replace("\r", "\n")
     # Files that were joined end to end have a mark at each seam. DOS ends a file with Ctrl-Z.
-    return re.sub(r"(?m)^\ufeff+", "", re.sub(r"\r\r\n|\r\n?", "\n", text)).removesuffix("\x1a")
+    return re.sub(r"(?m)^\ufeff+", "", text).removesuffix("\x1a")
