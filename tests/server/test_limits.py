@@ -82,6 +82,15 @@ def test_a_long_prompt_that_just_fits_has_transformers_ids(text, tiny_model):
     assert Tokenizer(text, len(expected)).encode_prompt(prompt) == expected
 
 
+def test_an_ordinary_prompt_is_tokenized_once_and_a_dense_one_still_refused(text, monkeypatch):
+    read, ids, prompt = [], tokenizer_module._ids, LONG[: 2 * WINDOW]
+    monkeypatch.setattr(tokenizer_module, "_ids", lambda *a: read.append(a[1]) or ids(*a))
+    Chat(Tokenizer(text, len(prompt))).encode([{"role": "user", "content": prompt}])
+    assert sum(map(len, read)) < 1.1 * len(prompt)
+    with pytest.raises(PromptTooLong, match=f"max_model_len is {WINDOW}"):
+        Tokenizer(text, WINDOW).encode_prompt("7" * 2 * WINDOW)
+
+
 def test_a_prompt_that_does_not_fit_can_still_be_counted(tiny):
     status, answer = tiny.send("/tokenize", {"prompt": LONG[:8000]})
     assert status == 200 and answer["count"] > 10 * answer["max_model_len"]

@@ -52,7 +52,7 @@ class PromptWriter:
         tokenizer.check_length(_characters(material.variables), "chat_template_kwargs")
         # A template may leave out an assistant's reasoning, but nothing that the others said.
         said = "".join(m["content"] for m in messages if m["role"] != "assistant")
-        tokenizer.check_fits(said, limit, "messages")
+        tokenizer.check_bulk(said, limit, "messages")
 
     @cached_property
     def _reply_tags(self) -> tuple[str, ...]:

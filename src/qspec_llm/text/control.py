@@ -62,7 +62,9 @@ class ControlTokens:
 
     def encode(self, text: str, limit: int | None = None, field: str = "messages") -> list[int]:
         plain = self.unmarked(text)
-        self._tokenizer.check_fits(plain, limit, field)
+        return self._tokenizer.fitting(plain, lambda: self._encode(text, plain), limit, field)
+
+    def _encode(self, text: str, plain: str) -> list[int]:
         if plain == text:
             ids = self._tokenizer.encode(text, add_special_tokens=False)
             # A normalizer can make one out of other characters, such as full-width brackets.

@@ -17,6 +17,7 @@ WINDOW = 16384
 """Characters that are counted at a time. Tokenizing takes over a hundred bytes for each."""
 MAX_VOCAB = 1 << 20
 """A config may name any number as an end token."""
+USUAL_TOKEN_BYTES = 4
 TOKENS_PER_CUT = 64
 """More than a text gains from being cut in the middle of a token."""
 
@@ -111,6 +112,26 @@ class Tokenizer:
                 message = f"there are over {count} tokens in the {field}; {name} is {most}"
                 raise PromptTooLong(message, field)
 
+    def check_bulk(self, text: str, limit: int | None = None, field: str = "prompt") -> None:
+        """`check_fits`, for text that is larger than an ordinary prompt at the limit.
+
+        Counting costs as much as tokenizing, so text that will be tokenized is otherwise spared it.
+        """
+        self.check_length(len(text), field)
+        self.check_text(text)
+        if (most := limit or self._max_tokens) and len(text.encode()) > most * USUAL_TOKEN_BYTES:
+            self.check_fits(text, limit, field)
+
+    def fitting(
+        self, text: str, encode: Callable[[], list[int]], limit: int | None, field: str = "prompt"
+    ) -> list[int]:
+        """The ids that `encode` gives for `text`, unless `check_fits` refuses it."""
+        self.check_bulk(text, limit, field)
+        ids = encode()
+        if (most := limit or self._max_tokens) and len(ids) > most:
+            self.check_fits(text, limit, field)
+        return ids
+
     def check_text(self, text: str) -> None:
         self.check_length(len(text))
         try:
@@ -125,9 +146,8 @@ class Tokenizer:
     def encode_prompt(
         self, text: str, *, add_special_tokens: bool = True, limit: int | None = None
     ) -> list[int]:
-        """`encode` for a caller's text, which `check_fits` may refuse first."""
-        self.check_fits(text, limit)
-        return _ids(self._inner, text, add_special_tokens)
+        """`encode` for a caller's text, which `check_fits` may refuse."""
+        return self.fitting(text, lambda: _ids(self._inner, text, add_special_tokens), limit)
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         text: str = self._inner.decode(list(ids), skip_special_tokens=skip_special_tokens)
