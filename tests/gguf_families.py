@@ -178,8 +178,11 @@ def _rearrange(tensors, merged):
                 tensors[name.replace(parts[0], whole)] = joined
 
 
-def save_family(path, model, kind="F32", head=None, merged=False, edit=None):
-    """`merged` joins the tensors that newer files may join. `edit` gets fields and tensors."""
+def save_family(path, model, kind="F32", head=None, merged=False, edit=None, blocks=None):
+    """`merged` joins the tensors that newer files may join. `edit` gets fields and tensors.
+
+    `blocks` gives a matrix's bytes and type, in place of `kind`.
+    """
     config, architecture = model.config.to_dict(), ARCHITECTURES[model.config.model_type]
     fields = describe(config, architecture, int(bool(head)))
     tensors = stored_tensors(model, architecture, head or {})
@@ -198,5 +201,7 @@ def save_family(path, model, kind="F32", head=None, merged=False, edit=None):
         stays = values.ndim == 1 or re.search("conv1d|gate_inp", name)
         chosen = gguf.GGMLQuantizationType["F32" if stays else kind]
         data = gguf.quantize(np.ascontiguousarray(values, np.float32), chosen)
+        if blocks and not stays:
+            data, chosen = blocks(name, values)
         writer.add_tensor(name, data, raw_dtype=chosen)
     return finish(writer)

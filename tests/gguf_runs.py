@@ -1,30 +1,22 @@
-"""Random blocks of each GGUF type, for which the `gguf` package has no quantizer."""
+"""Random blocks of the GGUF types, for most of which the `gguf` package has no quantizer."""
 
 import gguf
 import numpy as np
 
-from qspec_llm.checkpoint.gguf_blocks import EXACT, Blocks
-
-SPARE = 8
-"""Blocks are drawn this many times over, since some bytes make no finite scale."""
+DRAWN, KEPT = 4096, 40
+SIZE = 0.1
+"""Of the largest weight in a block."""
 
 
 def random_blocks(kind, shape, seed=0):
-    """Rows of random bytes, less the blocks whose weights are huge or not finite."""
+    """Rows of blocks, drawn from those random bytes whose weights are finite and nearest SIZE."""
     kind, random = gguf.GGMLQuantizationType[kind], np.random.default_rng(seed)
     weights, size = gguf.GGML_QUANT_SIZES[kind]
-    count = shape[0] * shape[1] // weights
-    blocks = random.integers(256, size=(SPARE * count + 64, size), dtype=np.uint8)
-    if kind.name == "MXFP4":
-        blocks[:, 0] = random.integers(118, 126, len(blocks))
+    blocks = random.integers(256, size=(DRAWN, size), dtype=np.uint8)
     with np.errstate(all="ignore"):
-        peaks = np.abs(gguf.dequantize(blocks, kind)).max(axis=1)
-    return random.permutation(blocks[np.argsort(peaks)[:count]]).reshape(shape[0], -1)
-
-
-def random_run(kind, shape, seed=0):
-    size, unpack, _ = EXACT[kind]
-    return unpack(Blocks(kind, random_blocks(kind, shape, seed), size))
+        distances = abs(np.log(abs(gguf.dequantize(blocks, kind)).max(axis=1) / SIZE))
+    chosen = random.choice(np.argsort(distances)[:KEPT], shape[0] * shape[1] // weights)
+    return blocks[chosen].reshape(shape[0], -1)
 
 
 def run_bytes(run):

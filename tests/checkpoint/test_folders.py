@@ -161,13 +161,6 @@ def test_an_adapter_among_the_weights_is_refused(folder):
         LLM(folder)
 
 
-@pytest.mark.parametrize("keys", [["quantization"], ["quantization", "quantization_config"]])
-def test_an_mlx_folder_is_refused_by_name(folder, keys):
-    edit_json(folder / "config.json", **{key: {"group_size": 64, "bits": 4} for key in keys})
-    with pytest.raises(ModelError, match="MLX"):
-        LLM(folder)
-
-
 def test_the_config_may_name_the_weights(folder):
     shutil.copy(folder / "model.safetensors", folder / "tuned.safetensors")
     edit_tensors(folder, lambda tensors: tensors["model.norm.weight"].mul_(-1))

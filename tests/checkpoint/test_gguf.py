@@ -21,8 +21,10 @@ from support import PARIS, answers, assert_refused, greedy, qspec, relative_erro
 
 from qspec_llm import LLM
 from qspec_llm.api.loading import cached_checkpoint, load_model, open_model
+from qspec_llm.backends import open_backend
 from qspec_llm.checkpoint import foreign
 from qspec_llm.core.errors import ModelError
+from qspec_llm.models import build_program
 
 ORIGINAL = "original_max_position_embeddings"
 # K-quants need rows of 256; down_proj's 320 make llama.cpp fall back to other types.
@@ -105,9 +107,10 @@ def test_drafts_change_nothing(quantized):
 def test_info_gives_the_loaded_size(quantized):
     source = load_model(str(quantized))
     loaded = held_bytes(source)
+    packed = open_backend("cpu", build_program(source.config), source.weights, 1).weight_bytes
+    assert loaded <= packed <= 1.05 * loaded  # Its tiles fill out the vocabulary.
     found = info_report(quantized)["model"]
-    # Q4_1's offsets often fit in 16 bits, which only reading them would show.
-    assert loaded <= found["weight_bytes"] <= loaded * (1.2 if quantized.stem == "Q4_1" else 1.01)
+    assert found["weight_bytes"] == loaded
     assert found["tensor_types"] == source.quantization["tensor_types"]
 
 

@@ -1,6 +1,7 @@
 """GGUF files of the families with experts, recurrent layers or several kinds of attention."""
 
 import functools
+import itertools
 
 import gguf
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import tiny
 from foreign_models import expected_logits, info_report, logits_of
 from gguf_families import add_draft_head, save_family
+from gguf_runs import random_blocks
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from models.test_families import FAMILIES
@@ -16,6 +18,7 @@ from support import PARIS, answers, greedy, relative_error
 from qspec_llm import LLM
 from qspec_llm.api.loading import load_model, open_model
 from qspec_llm.backends import open_backend
+from qspec_llm.checkpoint.gguf_blocks import EXACT
 from qspec_llm.checkpoint.gguf_file import GgufFile, open_gguf
 from qspec_llm.checkpoint.gguf_model import GgufWeights, gguf_config
 from qspec_llm.core import matrix
@@ -99,6 +102,38 @@ def test_quantized_values_are_unchanged(made, family, tmp_path, caplog):
     assert relative_error(logits_of(ours), logits_of(floats)) < 0.1
     loaded = open_backend("reference", program, ours.weights, 1).weight_bytes
     assert info_report(path)["model"]["weight_bytes"] == pytest.approx(loaded, rel=0.01)
+
+
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4}
+WIDE_EXPERTS = {"moe_intermediate_size": 256, "num_experts": 2, "num_hidden_layers": 2}
+WIDE_FAMILIES = {
+    "granite": {"attention_bias": False, "mlp_bias": False},
+    "qwen3_5_moe": WIDE_EXPERTS
+    | {"layer_types": ["linear_attention", "full_attention"], "linear_value_head_dim": 128}
+    | {"linear_num_value_heads": 6, "shared_expert_intermediate_size": 256},
+    "gemma4-small": {"head_dim": 64, "hidden_size_per_layer_input": 256},
+}
+
+
+@pytest.mark.parametrize("family", WIDE_FAMILIES)
+def test_mixed_types_keep_their_values_wherever_rows_and_columns_move(family, tmp_path):
+    """Tensors take the types in turn, so neighbours differ. Rows of 256 allow the K-quants."""
+    kind, config = FAMILIES[family]
+    model = tiny.save_model(tmp_path, kind, **config | WIDE | WIDE_FAMILIES[family])
+    kinds, stored = itertools.cycle(reversed(EXACT)), {}
+
+    def blocks(name, values):
+        kind = gguf.GGMLQuantizationType[next(kinds)]
+        data = random_blocks(kind.name, (values.size // values.shape[-1], values.shape[-1]))
+        stored[name] = gguf.dequantize(data, kind).reshape(values.shape)
+        return data.reshape(*values.shape[:-1], -1), kind
+
+    save = functools.partial(save_family, model=model, merged=family == "qwen3_5_moe")
+    ours = load_model(str(save(tmp_path / "q.gguf", blocks=blocks)))
+    floats = open_model(str(save(tmp_path / "f.gguf", edit=lambda _, found: found.update(stored))))
+    for name, shape in build_program(ours.config).matrices().items():
+        assert np.array_equal(*(m.weights.matrix(name, shape).dequantize() for m in (ours, floats)))
+    assert relative_error(logits_of(ours, length=8), logits_of(floats, length=8)) < 3e-3
 
 
 def test_the_draft_head_of_a_quantized_file_drafts(made, tmp_path):

@@ -100,7 +100,7 @@ def test_only_data_files_are_fetched(with_model):
     ("file", "fields", "named"),
     [
         ("config.json", {"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
-        ("config.json", {"quantization": {"bits": 4, "group_size": 64}}, "MLX"),
+        ("config.json", {"quantization": {"bits": 4, "mode": "nvfp4"}}, "nvfp4"),
         ("adapter_config.json", {"peft_type": "IA3"}, "adapter"),
         ("config.json", {"model_type": "rwkv"}, "'rwkv' is not supported.* llama, "),
     ],

@@ -28,6 +28,7 @@ from qspec_llm.checkpoint.gguf_model import gguf_config, read_gguf
 from qspec_llm.checkpoint.gguf_tokenizer import gguf_text_assets
 from qspec_llm.checkpoint.inventory import SECOND_PLANE
 from qspec_llm.checkpoint.inventory import cache_folder as cache_folder
+from qspec_llm.checkpoint.mlx_matrix import HELD_BITS
 from qspec_llm.checkpoint.packed import read_scheme
 from qspec_llm.checkpoint.random_weights import RandomWeights
 from qspec_llm.checkpoint.reader import (
@@ -46,9 +47,9 @@ from qspec_llm.core.matrix import Run
 from qspec_llm.models import build_program, ignored_settings
 
 log = logging.getLogger(__name__)
-KEPT_TYPES = ("INT4", "INT8", *EXACT)
+KEPT_TYPES = (*(f"INT{bits}" for bits in HELD_BITS), *EXACT)
 """Imported matrices of any other type are rounded to 8 bits."""
-WIDENED_TYPES = {"Q2_K": 6, "Q3_K": 6}
+WIDENED_TYPES = {"INT2": 4, "INT3": 4, "INT6": 8, "Q2_K": 6, "Q3_K": 6}
 """These keep their values, in codes of more bits than their file has."""
 
 

@@ -11,14 +11,13 @@ from numpy.typing import NDArray
 from qspec_llm.checkpoint.adapter_config import WEIGHTS, AdapterConfig
 from qspec_llm.checkpoint.files import read_text
 from qspec_llm.checkpoint.foreign import PIECE_WEIGHTS
-from qspec_llm.checkpoint.tensor_names import is_for_text
+from qspec_llm.checkpoint.tensor_names import EMBEDDING, HEAD, is_for_text
 from qspec_llm.checkpoint.tensors import FLOATS, Entry, TensorFiles
 from qspec_llm.checkpoint.tokenizer_files import read_text_assets
 from qspec_llm.core.assets import TextAssets
 from qspec_llm.core.errors import ModelError
 from qspec_llm.core.matrix import Floats
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 PREFIX = "base_model.model."
 KEY = re.compile(
     r"(?P<module>.+?)\.(?:base_layer\.|modules_to_save\.)?"

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping
 
 from qspec_llm.checkpoint.gguf_blocks import EXACT
+from qspec_llm.checkpoint.mlx_matrix import HELD_BITS
 from qspec_llm.checkpoint.packed import Scheme
+from qspec_llm.core.matrix import ONLY_GROUP, UNIT
 from qspec_llm.core.planes import table_names
 from qspec_llm.core.program import Program
 
@@ -20,10 +22,20 @@ def second_plane_bytes(program: Program) -> int:
 
 
 def packed_bytes(program: Program, scheme: Scheme) -> int:
+    if scheme.method == "mlx":
+        return _mlx_bytes(program, scheme)
     extra = 16 if scheme.symmetric else 64
     return _with_wide_ends(
         program, lambda inputs: scheme.bits[0] + extra / (scheme.group or inputs)
     )
+
+
+def _mlx_bytes(program: Program, scheme: Scheme) -> int:
+    """MLX packs every matrix whose width its group divides, the embedding and the head too."""
+    bits, group = HELD_BITS[scheme.bits[0]], scheme.group or UNIT
+    floats = 1 if scheme.symmetric else 2
+    held = bits + floats * (32 if bits == 8 else 16) / ONLY_GROUP.get(bits, group)
+    return _total(program, lambda _, inputs: _rounded(8, inputs) if inputs % group else held)
 
 
 def gguf_bytes(program: Program, types: Mapping[str, str]) -> int:

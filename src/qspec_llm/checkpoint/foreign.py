@@ -79,10 +79,11 @@ def affine_run(
     name: str, bits: int, codes: NDArray[np.uint8], scales: NDArray[Any], biases: NDArray[Any]
 ) -> Run:
     """For `scale * code + bias`."""
-    scales = scales.astype(np.float32)
-    with np.errstate(all="ignore"):
-        offsets = scales * 2 ** (bits - 1) + biases.astype(np.float32)
-    return exact_run(name, bits, codes, scales, offsets)
+    scales, biases = scales.astype(np.float32), biases.astype(np.float32)
+    if bits < 8:
+        return replace(exact_run(name, bits, codes, scales, biases), from_zero=True)
+    with np.errstate(all="ignore"):  # Kernels take 8-bit codes as signed.
+        return exact_run(name, bits, codes, scales, 128 * scales + biases)
 
 
 def fp4_run(name: str, codes: NDArray[np.uint8], exponents: NDArray[np.uint8]) -> Run:

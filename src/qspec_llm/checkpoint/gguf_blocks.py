@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from qspec_llm.checkpoint.foreign import affine_run, finite, fp4_run
+from qspec_llm.checkpoint.foreign import finite, fp4_run
 from qspec_llm.checkpoint.gguf_file import Tensor, gguf_package
 from qspec_llm.checkpoint.tensors import FLOATS, numpy_type
 from qspec_llm.core.errors import ModelError
@@ -81,7 +81,7 @@ def _q4_0(blocks: Blocks) -> Run:
 
 
 def _q4_1(blocks: Blocks) -> Run:
-    return affine_run(blocks.name, 4, blocks.pairs(4, 16, 16), blocks.half(0), blocks.half(2))
+    return Run(4, blocks.pairs(4, 16, 16), blocks.half(0), blocks.half(2), from_zero=True)
 
 
 def _q5_0(blocks: Blocks) -> Run:
@@ -89,7 +89,7 @@ def _q5_0(blocks: Blocks) -> Run:
 
 
 def _q5_1(blocks: Blocks) -> Run:
-    return affine_run(blocks.name, 5, _five_bits(blocks, 4), blocks.half(0), blocks.half(2))
+    return Run(5, _five_bits(blocks, 4), blocks.half(0), blocks.half(2), from_zero=True)
 
 
 def _q8_0(blocks: Blocks) -> Run:
@@ -146,9 +146,9 @@ class Exact(NamedTuple):
 
 EXACT = {
     "Q4_0": Exact(18, _q4_0, 4.5),
-    "Q4_1": Exact(20, _q4_1, 6),
+    "Q4_1": Exact(20, _q4_1, 5),
     "Q5_0": Exact(22, _q5_0, 5.5),
-    "Q5_1": Exact(24, _q5_1, 7),
+    "Q5_1": Exact(24, _q5_1, 6),
     "Q8_0": Exact(34, _q8_0, 8.5),
     "Q2_K": Exact(84, _q2_k, 7.125),
     "Q3_K": Exact(110, _q3_k, 6.5625),

@@ -15,11 +15,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qspec_llm.checkpoint.foreign import exact_run
+from qspec_llm.checkpoint.mlx_matrix import HELD_BITS
 from qspec_llm.checkpoint.tensors import FLOATS, TensorFiles
 from qspec_llm.core.errors import ModelError
 from qspec_llm.core.matrix import UNIT, Matrix, pack_nibbles
 
 METHODS = ("awq", "gptq", "compressed-tensors")
+MLX_MODES = ("affine", "mxfp4")
 AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
 """The output that each nibble of a word holds."""
 Bytes = NDArray[np.uint8]
@@ -45,10 +47,7 @@ def read_scheme(config: Mapping[str, Any]) -> Scheme | None:
     """How a model was quantized, or None. Refuses by name what cannot be read exactly."""
     settings = config.get("quantization_config") or config.get("compression_config")
     if _is_mlx(config.get("quantization"), settings):
-        raise ModelError(
-            "the model was quantized by MLX, whose format is not supported; use the original "
-            "model, or an AWQ, GPTQ, compressed-tensors or GGUF copy"
-        )
+        return _mlx_scheme(config, config.get("quantization") or settings)
     if not settings:
         return None
     settings = _object("quantization_config", settings)
@@ -81,6 +80,19 @@ def _is_mlx(own: object, shared: object) -> bool:
         if shared.keys() <= {"bits", "group_size", "mode"}:
             return True
     return isinstance(own, dict) and "bits" in own
+
+
+def _mlx_scheme(config: Mapping[str, Any], settings: object) -> Scheme:
+    """Beside the usual settings are those of single modules, by their names."""
+    if config.get("model_file"):
+        raise ModelError("the model runs in MLX only with code of its own (model_file)")
+    usual = _object("quantization", settings)
+    for own in (usual, *(value for value in usual.values() if isinstance(value, dict))):
+        _choice(own, "mode", MLX_MODES)
+        _choice(own, "bits", tuple(HELD_BITS), 4)
+        _group(own)
+    bits, is_fp4 = _choice(usual, "bits", tuple(HELD_BITS), 4), usual.get("mode") == "mxfp4"
+    return Scheme("mlx", (bits,), _group(usual), symmetric=is_fp4)
 
 
 def _compressed_scheme(settings: Mapping[str, Any]) -> Scheme:
@@ -168,6 +180,10 @@ class PackedMatrix:
                 tensors.typed(self._zeros, self._per_group(-(-outputs * self.bits // 32)), "I32")
         if self._indices in tensors:
             tensors.typed(self._indices, (inputs,), "I32", "I64")
+
+    @property
+    def kind(self) -> str:
+        return f"INT{self.bits}"
 
     def read(self) -> Matrix:
         order, groups = self._columns()

@@ -5,11 +5,14 @@ A tensor that holds many matrices is listed as each of them. Nothing is read or 
 
 import math
 import re
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 from qspec_llm.checkpoint.tensors import KINDS, Entry, numpy_type
 from qspec_llm.core.matrix import table_parts
 
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 OTHER_SENSES = re.compile(
     r"(model\.)?(visual|vision_tower|vision_embedder|audio_tower|embed_vision|embed_audio"
     r"|multi_modal_projector)\."
@@ -22,42 +25,70 @@ RENAMES = (
     (r"(?<=block_sparse_moe)\.output_linear\.weight$", ".experts.down_proj"),
 )
 FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(\.weight)?")
+MLX_EXPERTS = re.compile(r"(.*)\.(?:switch_mlp|experts\.switch_glu)\.(\w+_proj\.\w+)")
 EXPERT_PARTS = {"gate_up": ("gate", "up"), "down": ("down",)}
 MAX_EXPERTS = 1024
+MAX_MLX_GROUP = 128
 LAYER_TABLE = "model.embed_tokens_per_layer"
+CONVOLUTION = ".conv1d.weight"
+SHIFTED_NORM = re.compile(r"(.*_layernorm|.*\.[qk]_norm|model\.norm)\.weight")
+
+
+@dataclass(frozen=True)
+class PlusOne(Entry):
+    """A norm stored as what it multiplies by, where transformers has one less."""
 
 
 def is_for_text(name: str) -> bool:
     return not OTHER_SENSES.match(name)
 
 
-def canonical(entries: dict[str, Entry]) -> dict[str, Entry]:
+def canonical(entries: dict[str, Entry], config: Mapping[str, Any]) -> dict[str, Entry]:
+    # mlx-lm puts the taps of Qwen3.5's convolutions second, and adds one to its norms. Like
+    # mlx-lm itself, we know the second by the first.
+    is_shifted = any(n.endswith(CONVOLUTION) and e.shape[2:] == (1,) for n, e in entries.items())
     found = {}
     for name, entry in entries.items():
         if is_for_text(name):
             for pattern, new in RENAMES:
                 name = re.sub(pattern, new, name)
-            found.update(_parts(name, entry))
+            if is_shifted and SHIFTED_NORM.fullmatch(name):
+                entry = PlusOne(entry.path, entry.dtype, entry.shape, entry.offset)
+            found.update(_parts(name, entry, config))
     return found
 
 
-def _parts(name: str, entry: Entry) -> dict[str, Entry]:
-    shape = entry.shape
+def _parts(name: str, entry: Entry, config: Mapping[str, Any]) -> dict[str, Entry]:
+    shape, (module, _, ending) = entry.shape, name.rpartition(".")
     if entry.dtype not in KINDS or 0 in shape:
         return {name: entry}
-    if name.endswith(".conv1d.weight") and len(shape) == 3 and shape[1] == 1:
+    if name.endswith(CONVOLUTION) and len(shape) == 3 and 1 in shape[1:]:
         return {name: replace(entry, shape=(math.prod(shape),))}
-    if name == f"{LAYER_TABLE}.weight" and len(shape) == 2:
-        parts = table_parts(LAYER_TABLE, (shape[0], shape[1]))
-        return {f"{part}.weight": _rows(entry, rows) for part, rows in parts.items()}
+    if module == LAYER_TABLE and len(shape) == 2:
+        parts = table_parts(LAYER_TABLE, (shape[0], _table_width(config, shape[1])))
+        return {f"{part}.{ending}": _rows(entry, rows) for part, rows in parts.items()}
+    stack = MLX_EXPERTS.fullmatch(name)
+    if stack and len(shape) == 3 and shape[0] <= MAX_EXPERTS:
+        return _split(entry, [f"{stack[1]}.experts.{e}.{stack[2]}" for e in range(shape[0])])
     fused = FUSED_EXPERTS.fullmatch(name)
     if fused and len(shape) == 3 and shape[0] <= MAX_EXPERTS:
         kinds = EXPERT_PARTS[fused[2]]
         names = [f"{fused[1]}.{e}.{kind}_proj.weight" for e in range(shape[0]) for kind in kinds]
-        step, odd = divmod(shape[1], len(kinds))
-        if not odd:
-            return {n: _rows(entry, range(i * step, (i + 1) * step)) for i, n in enumerate(names)}
+        if not shape[1] % len(kinds):
+            return _split(entry, names)
     return {name: entry}
+
+
+def _table_width(config: Mapping[str, Any], stored: int) -> int:
+    """In weights. The tensors of a packed table have fewer columns, and so do not tell it."""
+    layers, each = config.get("num_hidden_layers"), config.get("hidden_size_per_layer_input")
+    width = layers * each if isinstance(layers, int) and isinstance(each, int) else 0
+    return width if stored <= width <= stored * MAX_MLX_GROUP else stored
+
+
+def _split(entry: Entry, names: list[str]) -> dict[str, Entry]:
+    step = math.prod(entry.shape[:-1]) // len(names)
+    return {name: _rows(entry, range(i * step, (i + 1) * step)) for i, name in enumerate(names)}
 
 
 def _rows(entry: Entry, rows: range) -> Entry:

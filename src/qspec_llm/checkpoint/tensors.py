@@ -15,7 +15,7 @@ from qspec_llm.core.errors import ModelError
 from qspec_llm.core.matrix import bfloat16
 
 FLOATS = ("F16", "BF16", "F32")
-KINDS = (*FLOATS, "U8", "I8", "I16", "I32", "I64")
+KINDS = (*FLOATS, "U8", "U32", "I8", "I16", "I32", "I64")
 
 
 def numpy_type(kind: str) -> np.dtype[Any]:

@@ -1,7 +1,8 @@
-"""Reads a model folder as transformers saves it."""
+"""Reads a model folder as transformers or mlx-lm saves it."""
 
 import glob
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,10 @@ from qspec_llm.checkpoint.adapter import MergedTensors, adapted_text
 from qspec_llm.checkpoint.adapter_config import AdapterConfig
 from qspec_llm.checkpoint.files import file_in, read_json
 from qspec_llm.checkpoint.foreign import ForeignWeights, Rounder, in_pieces, to_eight_bits
+from qspec_llm.checkpoint.mlx_matrix import MlxMatrix
 from qspec_llm.checkpoint.packed import PackedMatrix, Scheme, read_scheme
 from qspec_llm.checkpoint.pooling_files import with_pooling
-from qspec_llm.checkpoint.tensor_names import canonical, is_for_text
+from qspec_llm.checkpoint.tensor_names import EMBEDDING, HEAD, PlusOne, canonical, is_for_text
 from qspec_llm.checkpoint.tensors import FLOATS, TensorFiles
 from qspec_llm.checkpoint.tokenizer_files import read_text_assets
 from qspec_llm.core.assets import ModelAssets, text_config
@@ -25,7 +27,6 @@ from qspec_llm.core.program import Program
 
 log = logging.getLogger(__name__)
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 ADAPTER_TENSORS = (".lora_", ".base_layer.", ".ia3_", ".modules_to_save.")
@@ -60,8 +61,9 @@ class FloatWeights(ForeignWeights):
         return self.tensors.read(f"{name}.weight", shape, rows)
 
     def vector(self, name: str, length: int) -> Floats:
-        self.tensors.typed(name, (length,), *FLOATS)
-        return self.tensors.read(name).astype(np.float32)
+        entry = self.tensors.typed(name, (length,), *FLOATS)
+        values = self.tensors.read(name).astype(np.float32)
+        return values - 1 if isinstance(entry, PlusOne) else values
 
     def _unused(self, program: Program) -> list[str]:
         matrices, vectors = {*program.matrices(), "lm_head"}, program.vectors()
@@ -89,7 +91,7 @@ class PackedWeights(FloatWeights):
 
     def stored_type(self, name: str, shape: tuple[int, int]) -> str:
         if packed := self._packed(name, shape):
-            return f"INT{packed.bits}"
+            return packed.kind
         return super().stored_type(name, shape)
 
     def matrix(self, name: str, shape: tuple[int, int]) -> Matrix:
@@ -102,7 +104,10 @@ class PackedWeights(FloatWeights):
 
         return Matrix((in_pieces(shape, convert),))
 
-    def _packed(self, name: str, shape: tuple[int, int]) -> PackedMatrix | None:
+    def _packed(self, name: str, shape: tuple[int, int]) -> PackedMatrix | MlxMatrix | None:
+        if self._scheme.method == "mlx":
+            is_packed = f"{name}.scales" in self.tensors
+            return MlxMatrix(self.tensors, name, shape) if is_packed else None
         if f"{name}.{self._scheme.codes}" not in self.tensors:
             return None
         return PackedMatrix(self.tensors, name, shape, self._scheme)
@@ -114,7 +119,7 @@ def read_folder(
     """A folder that another tool quantized needs `rounder` for the tensors it left as floats."""
     config = read_folder_config(folder)
     scheme = read_scheme(config)
-    tensors = open_tensors(folder, config.get("transformers_weights"))
+    tensors = open_tensors(folder, config)
     if adapted := [n for n in tensors.entries if any(word in n for word in ADAPTER_TENSORS)]:
         raise ModelError(
             f"{folder} has an adapter among its weights ({min(adapted):.120}), and {MERGE}"
@@ -124,6 +129,10 @@ def read_folder(
     has_head = config.get("tie_word_embeddings") or any("lm_head." in n for n in tensors.entries)
     if POOLING in config and not has_head:  # The embedding stands in, and is never used so.
         config["tie_word_embeddings"], config[POOLING]["has_head"] = True, False
+    if scheme is not None and scheme.method == "mlx":
+        # mlx-lm saves a head only if it runs one, and then may quantize it in a way of its own.
+        may_tie = config.get("tie_word_embeddings") is not False
+        config["tie_word_embeddings"] = may_tie and HEAD not in tensors
     if adapter is not None:
         tensors = MergedTensors(tensors, adapter, config)
     if config.get("tie_word_embeddings") and HEAD in tensors:
@@ -134,10 +143,8 @@ def read_folder(
     text = read_text_assets(folder, config)
     if adapter is not None:
         text = adapted_text(text, adapter, config)
-    if config.get("mtp_num_hidden_layers") and not any(
-        n.startswith("mtp.") for n in tensors.entries
-    ):
-        config["mtp_num_hidden_layers"] = 0  # transformers drops the head when it saves a model.
+    if config.get("mtp_num_hidden_layers") and not _has_draft_head(tensors):
+        config["mtp_num_hidden_layers"] = 0
     if scheme is None:
         return ModelAssets(name, config, FloatWeights(tensors), text, None)
     if rounder is None:
@@ -157,10 +164,10 @@ def read_folder_config(folder: Path) -> dict[str, Any]:
     return with_pooling(config, folder)
 
 
-def open_tensors(folder: Path, named: object = None) -> TensorFiles:
-    """`named` is the file or index that the config chooses over the usual ones."""
-    tensors = TensorFiles(_weight_files(folder, named))
-    tensors.entries = canonical(tensors.entries)
+def open_tensors(folder: Path, config: Mapping[str, Any]) -> TensorFiles:
+    """A config may name a file or an index, in place of the usual ones."""
+    tensors = TensorFiles(_weight_files(folder, config.get("transformers_weights")))
+    tensors.entries = canonical(tensors.entries, config)
     return tensors
 
 
@@ -197,6 +204,12 @@ def _weight_files(folder: Path, named: object) -> list[Path]:
         f"{whole} is missing, and so is {index.name}; QSpec reads weights only from safetensors"
         + (f", since a pickle such as {pickle} can run code" if pickle else "")
     )
+
+
+def _has_draft_head(tensors: TensorFiles) -> bool:
+    """transformers drops it when it saves a model. So does mlx-lm, whose norms it may not share."""
+    is_from_mlx = any(isinstance(entry, PlusOne) for entry in tensors.entries.values())
+    return not is_from_mlx and any(name.startswith("mtp.") for name in tensors.entries)
 
 
 def _same_values(tensors: TensorFiles, first: str, second: str) -> bool:
