@@ -11,9 +11,8 @@ constexpr int kScoredRows = 8;
 size_t page_bytes(const CacheShape& shape) {
   return size_t(kPageTokens) * padded_dim(shape.dim) * shape.bits / 8;
 }
-size_t head_bytes(const CacheShape& shape) {
-  return kSlabPages * (2 * page_bytes(shape) + kPageScaleBytes);
-}
+size_t head_bytes(const CacheShape& shape) { return 2 * kSlabPages * page_bytes(shape); }
+constexpr size_t kHeadScaleBytes = kSlabPages * kPageScaleBytes;
 
 size_t partial_size(const AttendJob& job) {
   return size_t(job.span_count) * job.query_count * (job.heads.padded_dim + kPartialExtra);
@@ -26,25 +25,35 @@ Cache::Cache(const Kernels& kernels, Pool& pool, const std::vector<CacheShape>& 
     : kernels_(kernels), pool_(pool), shapes_(shapes), kinds_{{pages}, {window_pages}} {
   for (const CacheShape& shape : shapes) {
     Kind& kind = kinds_[shape.window > 0];
-    offsets_.push_back(kind.slab_stride);
+    offsets_.emplace_back(kind.slab_stride, kind.scale_stride);
     kind.slab_stride += head_bytes(shape) * shape.kv_heads;
+    kind.scale_stride += kHeadScaleBytes * shape.kv_heads;
     most_heads_ = std::max(most_heads_, shape.kv_heads);
     widest_window_ = std::max(widest_window_, shape.window);
   }
-  region_ = std::make_unique<Region>(kinds_[0].size() + kinds_[1].size());
-}
-
-std::span<char> Cache::memory() const {
-  return {region_->data(), kinds_[0].size() + kinds_[1].size()};
+  for (const Kind& kind : kinds_) {
+    code_bytes_ += kind.slabs() * kind.slab_stride;
+    scale_bytes_ += kind.slabs() * kind.scale_stride;
+  }
+  region_ = std::make_unique<Region>(code_bytes_ + scale_bytes_);
 }
 
 HeadCache Cache::head(int cache, int kv_head) const {
   const CacheShape& shape = shapes_[cache];
   const bool windowed = shape.window > 0, bytes = shape.bits == 8;
-  char* first = region_->data() + (windowed ? kinds_[0].size() : 0) + offsets_[cache];
+  const size_t slabs_before = windowed ? kinds_[0].slabs() : 0;
+  char* codes = region_->data() + slabs_before * kinds_[0].slab_stride + offsets_[cache].first;
+  char* scales = region_->data() + code_bytes_ + slabs_before * kinds_[0].scale_stride +
+                 offsets_[cache].second;
   const size_t channel = bytes ? size_t(kv_head) * shape.dim : 0;
-  return {first + kv_head * head_bytes(shape), kinds_[windowed].slab_stride, page_bytes(shape),
-          bytes, shape.shift.data() + channel, shape.sizes.data() + channel};
+  return {codes + kv_head * head_bytes(shape),
+          scales + kv_head * kHeadScaleBytes,
+          kinds_[windowed].slab_stride,
+          kinds_[windowed].scale_stride,
+          page_bytes(shape),
+          bytes,
+          shape.shift.data() + channel,
+          shape.sizes.data() + channel};
 }
 
 const std::vector<int32_t>& Cache::pages_of(const Segment& segment, bool windowed) const {

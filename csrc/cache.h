@@ -30,14 +30,15 @@ class Cache {
 
   // [slab][cache][KV head][keys, values][page]. A head's pages lie together for
   // speed, yet a short context touches only the first slabs, so memory is taken as it is needed.
-  std::span<char> memory() const;
+  // All the scales follow, as [slab][cache][KV head][page], so that codes keep to memory pages.
+  std::span<char> memory() const { return {region_->data(), code_bytes_ + scale_bytes_}; }
 
  private:
   // The caches with a window, or those without.
   struct Kind {
     int pages;
-    size_t slab_stride = 0;
-    size_t size() const { return round_up(pages, kSlabPages) / kSlabPages * slab_stride; }
+    size_t slab_stride = 0, scale_stride = 0;
+    size_t slabs() const { return round_up(pages, kSlabPages) / kSlabPages; }
   };
   HeadCache head(int cache, int kv_head) const;
   const std::vector<int32_t>& pages_of(const Segment& segment, bool windowed) const;
@@ -46,7 +47,8 @@ class Cache {
   const Kernels& kernels_;
   Pool& pool_;
   std::vector<CacheShape> shapes_;
-  std::vector<size_t> offsets_;  // Of each cache, within a slab.
+  std::vector<std::pair<size_t, size_t>> offsets_;  // Of each cache's codes and scales in a slab.
+  size_t code_bytes_ = 0, scale_bytes_ = 0;
   Kind kinds_[2];
   int most_heads_ = 1, widest_window_ = 0;
   std::unique_ptr<Region> region_;

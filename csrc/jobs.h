@@ -79,13 +79,13 @@ struct Heads {
 };
 
 // One layer and KV head of the pool. A key or a value is integer codes and one bfloat16 scale.
-// Whatever a product sums over lies in pairs: a key page is [dim / 2][token][2], then a line with
-// the scales of its keys and of its values, and a value page is [token / 2][dim][2].
+// Whatever a product sums over lies in pairs: a key page is [dim / 2][token][2], and a value page
+// [token / 2][dim][2]. A page's scales, the keys' and then the values', are one line elsewhere.
 struct HeadCache {
-  char* base;
-  size_t slab_stride, page_bytes;  // The latter counts a page's codes.
-  bool bytes;                      // Whether codes have 8 bits, or 16.
-  const float *shift, *sizes;      // For bytes, as in key_balance.py.
+  char *codes, *scales;
+  size_t slab_stride, scale_stride, page_bytes;
+  bool bytes;                  // Whether codes have 8 bits, or 16.
+  const float *shift, *sizes;  // For bytes, as in key_balance.py.
 };
 constexpr int kPageScaleBytes = 2 * kPageTokens * sizeof(uint16_t);
 

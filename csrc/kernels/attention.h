@@ -5,7 +5,7 @@
 constexpr int kSpanTokens = kSpanPages * kPageTokens;
 constexpr int kPageVectors = kPageTokens / kLanes;
 // How many vectors of sums each of so many queries can keep in registers.
-constexpr int vectors_for(int queries) { return 5 * queries + 2 <= kRegisters ? 4 : 2; }
+constexpr int vectors_for(int queries) { return 5 * queries < kRegisters ? 4 : 2; }
 // The odd line keeps the queries of a tile out of each other's cache sets.
 constexpr int kQueryStride = kMaxHeadDim + 32;
 constexpr int kMaximumAt = kSpanPages, kSumAt = kSpanPages + 1;
@@ -235,7 +235,7 @@ void find_span(const AttendJob& job, int index, Span& span) {
     span.first_token[i] = page * kPageTokens;
     span.pages[i] = key_page(job.cache, job.pages[page]);
     span.pages[span.count + i] = value_page(job.cache, job.pages[page]);
-    const char* scales = span.pages[i] + job.cache.page_bytes;
+    const char* scales = page_scales(job.cache, job.pages[page]);
     for (float* widened : {span.key_scales, span.value_scales})
       for (int lane = 0; lane < kPageTokens; lane += kLanes, scales += sizeof(H))
         store(widened + i * kPageTokens + lane, widen_bfloat(load<H>(scales)));
@@ -248,9 +248,9 @@ void find_span(const AttendJob& job, int index, Span& span) {
     const int entry = next + i;
     const int page = last && entry < job.block_count ? job.blocks[job.block_count + entry]
                                                      : listed_page(job, entry);
-    const char* keys = span.pages[2 * span.count + i] =
-        key_page(job.cache, job.pages[greater(page, oldest_page)]) + last * head_bytes(job.cache);
-    fetch_lines(keys + job.cache.page_bytes, kPageScaleBytes);
+    const int stored = job.pages[greater(page, oldest_page)], slots = last * kSlabPages;
+    span.pages[2 * span.count + i] = key_page(job.cache, stored) + 2 * slots * job.cache.page_bytes;
+    fetch_lines(page_scales(job.cache, stored) + slots * kPageScaleBytes, kPageScaleBytes, false);
   }
 }
 

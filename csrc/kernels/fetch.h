@@ -1,8 +1,9 @@
 // Fetches weights and cache pages before they are read. No result depends on how.
 
-// Zen 4 and Zen 5 cores read about a fifth faster from one stream, fetched far ahead, than from eight.
+// AMD's cores read best from one stream, fetched far ahead: a fifth faster than from eight on Zen 4
+// and Zen 5.
 QSPEC_INLINE bool one_far_stream() {
-#ifdef __AVX512F__
+#ifdef __AVX2__
   return __builtin_cpu_is("amd");
 #else
   return false;
@@ -14,8 +15,8 @@ constexpr int kNearPages = 6;
 
 // The far stream stops at the L2 cache. Fetched into L1, on Zen 4, it holds up the loads of
 // activations, and a pass of a few rows takes a tenth longer.
-QSPEC_INLINE void fetch_lines(const char* from, int bytes) {
-  if (one_far_stream())
+QSPEC_INLINE void fetch_lines(const char* from, int bytes, bool far) {
+  if (far)
     for (int line = 0; line < bytes; line += 64) __builtin_prefetch(from + line, 0, 2);
   else
     for (int line = 0; line < bytes; line += 64) __builtin_prefetch(from + line);
@@ -29,14 +30,17 @@ constexpr int kPair = 2 * sizeof(I);
 struct Lookahead {
   uintptr_t at;
   int step;  // For each pair of vectors. Row groups share a tile's fetching, so it may be less.
+  // A reader with next to no arithmetic outruns fetches into L2, which do not hold it back.
+  bool quick = true;
   template <bool EightStreams = kEightStreams>
   QSPEC_INLINE void advance(bool whole_pair = true) {
     constexpr uintptr_t kPage = 4096, kWindow = 8 * kPage, kPiece = kPair < 64 ? 64 : kPair;
     uintptr_t to = at + 2048;
-    if (one_far_stream()) to = at + 4 * kPage;
+    const bool far = EightStreams && one_far_stream();
+    if (far) to = at + (quick ? 2 : 4) * kPage;
     else if constexpr (EightStreams)
       to = (at | (kWindow - 1)) + 1 + at / kPiece % 8 * kPage + (at / 8 & (kPage - kPiece));
-    fetch_lines(reinterpret_cast<char*>(to), kPiece);
+    fetch_lines(reinterpret_cast<char*>(to), kPiece, far && !quick);
     at += whole_pair ? step : step / 2;
   }
 };
@@ -48,7 +52,7 @@ struct Fetcher {
   int count, page_bytes, index = 0, offset = 0;
   QSPEC_INLINE void advance(int bytes) {
     if (index >= count) return;
-    fetch_lines(pages[index] + offset, bytes);
+    fetch_lines(pages[index] + offset, bytes, one_far_stream());
     if (one_far_stream()) {
       if ((offset += bytes) >= page_bytes) offset = 0, index++;
       return;

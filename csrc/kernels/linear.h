@@ -15,6 +15,7 @@ __attribute__((noinline)) void multiply_codes(const Run& shared, const Streams& 
   const int pairs = run.block / Codes::kColumns;
   const bool has_offsets = run.offsets || run.lift != 0;
   Streams in = streams;
+  in.ahead.quick = in.second_ahead.quick = Rows == 1 && !Wide;
   GroupScales group;
   Codes codes;
   for (int column = 0, group_end = 0; column < run.columns; column += run.block, meta += Rows) {

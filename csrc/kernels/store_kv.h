@@ -6,16 +6,14 @@ constexpr float kLongest = 32767;
 constexpr float kLargestValue = 8191, kLargestByte = 127;
 constexpr float kLeastScale = 1e-20f;
 
-QSPEC_INLINE size_t key_page_bytes(const HeadCache& cache) { return cache.page_bytes + kPageScaleBytes; }
-QSPEC_INLINE size_t head_bytes(const HeadCache& cache) {
-  return kSlabPages * (key_page_bytes(cache) + cache.page_bytes);
-}
 QSPEC_INLINE char* key_page(const HeadCache& cache, int page) {
-  return cache.base + page / kSlabPages * cache.slab_stride + page % kSlabPages * key_page_bytes(cache);
+  return cache.codes + page / kSlabPages * cache.slab_stride + page % kSlabPages * cache.page_bytes;
 }
 QSPEC_INLINE char* value_page(const HeadCache& cache, int page) {
-  return key_page(cache, page - page % kSlabPages) + kSlabPages * key_page_bytes(cache) +
-         page % kSlabPages * cache.page_bytes;
+  return key_page(cache, page) + kSlabPages * cache.page_bytes;
+}
+QSPEC_INLINE char* page_scales(const HeadCache& cache, int page) {
+  return cache.scales + page / kSlabPages * cache.scale_stride + page % kSlabPages * kPageScaleBytes;
 }
 
 void rotate(const StoreJob& job, float* __restrict x, const float* __restrict norm,
@@ -75,7 +73,7 @@ void write_head(const Heads& heads, const HeadCache& cache, float* key, const fl
   const int n = heads.padded_dim;
   auto* keys = reinterpret_cast<Item*>(key_page(cache, page));
   auto* values = reinterpret_cast<Item*>(value_page(cache, page)) + slot / 2 * 2 * n + slot % 2;
-  auto* scales = reinterpret_cast<uint16_t*>(keys + n * kPageTokens);
+  auto* scales = reinterpret_cast<uint16_t*>(page_scales(cache, page));
   alignas(64) int16_t codes[kMaxHeadDim];
   if (cache.bytes) {
     for (int d = 0; d < heads.dim; d++) key[d] = (key[d] - cache.shift[d]) / cache.sizes[d];

@@ -52,18 +52,15 @@ def test_drafts_hold_no_second_copy_of_the_weights(smol_off):
 def test_nothing_that_a_draft_wrote_survives(smol, smol_off):
     llm = smol(draft="a4", spec_tokens=3, kv_cache_tokens=256)
     backend = llm._engine.backend
-    program, run, drafted = backend.program, backend.run, []
-    # For each slab, layer and head: 16 key pages, which end in the keys' and values' scales.
-    page_bytes = 16 * program.caches[0].head_dim * 2
-    heads = backend.model.cache().reshape(-1, 90, 16 * (2 * page_bytes + 64))
+    run, drafted = backend.run, []
+    # The pool ends in its scales: [layer and head, page, keys or values, token].
+    scales = backend.model.cache().view(np.uint16)[-90 * 16 * 2 * 16 :].reshape(90, 16, 2, 16)
 
     def poisoning(segments, bits, first_plane=False):
         while bits == 16 and drafted:
             page, slot = drafted.pop()
-            end = (page % 16 + 1) * (page_bytes + 64)
-            scales = heads[page // 16, :, end - 64 : end].view(np.uint16)[:, slot::16]
-            assert scales.all()
-            scales[:] = 0xFFFF  # NaN
+            assert scales[:, page, :, slot].all()
+            scales[:, page, :, slot] = 0xFFFF  # NaN
         if bits == 4:
             drafted.extend((s.pages[s.start // 16], s.start % 16) for s in segments)
         return run(segments, bits)
