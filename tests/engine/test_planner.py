@@ -161,3 +161,32 @@ def test_a_draft_pass_checks_looked_up_tokens_in_the_same_pass():
     decode(engine, 450, prompt=range(200))
     assert engine.stats().accepted == engine.stats().drafted > 390
     assert engine.backend.passes[4, False] < 100
+
+
+class ByBudget(FakeBackend):
+    """Sparse drafts agree a little less than the planner assumes, and the more they read the more."""
+
+    def run(self, segments, bits, first_plane=False):
+        self.agreement = 0.88 if segments[0].tokens_read < 700 else 0.92
+        return super().run(segments, bits)
+
+
+def test_it_does_not_flip_between_passes_that_are_as_good(monkeypatch):
+    offers, learn, noise = [], Planner.learn, random.Random(0)
+    monkeypatch.setattr(Planner, "learn", lambda p, r: offers.append(r.offer) or learn(p, r))
+    machine = ByBudget(lambda bits, rows: (1 + 0.1 * rows) * noise.lognormvariate(0, 0.12), 2e-4)
+    decode(fake_engine(machine, draft="auto"), 600, context=6000)
+    assert offers[-1].budget
+    assert sum(before != after for before, after in itertools.pairwise(offers)) <= 4
+
+
+def test_with_two_planes_it_drafts_with_the_first():
+    def machine():
+        backend = FakeBackend(lambda bits, rows: 1 + 0.02 * rows, agreement=0.93)
+        backend.second_plane_bytes = backend.weight_bytes // 2
+        return backend
+
+    ratio, engine = speedup(machine)
+    choices = engine.drafter.planner.choices
+    assert choices["w4+a8"] > 0.9 * choices.total()
+    assert ratio > 1.3

@@ -56,12 +56,18 @@ class Agreement:
     def __init__(self, prior: float, beats: Self | None = None) -> None:
         """`beats` is for the same pass reading less, whose success makes this one worth a try."""
         self._prior, self._beats = prior, beats
+        self._beaten_by: Self | None = None
+        if beats is not None:
+            beats._beaten_by = self
         self._odds = Odds()
         self._shares = {False: list(SHARES), True: list(SHARES)}
         self._by_margin: dict[bool, list[float]] = {}
 
     def usual(self, sampled: bool) -> float:
         prior = self._prior
+        if (wider := self._beaten_by) is not None:
+            # On text that the wider pass finds hard, this one must not look good for being untried.
+            prior *= min(wider._odds.chance(sampled, wider._prior) / wider._prior, 1)
         if self._beats is not None:
             prior = max(prior, 1 - WIDER_DOUBT * (1 - self._beats.usual(sampled)))
         return self._odds.chance(sampled, prior)
@@ -106,7 +112,7 @@ class Agreement:
 
     def _chances(self, sampled: bool) -> list[float]:
         """For each class of margin."""
-        if sampled not in self._by_margin or self._beats is not None:
+        if sampled not in self._by_margin or self._beats or self._beaten_by:
             usual = self.usual(sampled)
             priors = (max(CLOSE_CALL * usual, 1 - (1 - usual) * doubt) for doubt in DOUBT)
             self._by_margin[sampled] = [

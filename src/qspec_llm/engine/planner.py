@@ -20,6 +20,8 @@ MAX_PASSES = 12
 """Draft passes in a round. At 95% agreement, half of the runs have ended by then."""
 PASS_HURDLE = 1.08
 """A draft pass must win clearly, since its cost is known only roughly."""
+LOYALTY = 1.05
+"""Another pass must promise this much more than the one in use. Less is within the noise."""
 ROW_HURDLE = 0.04
 """Tokens that an extra row must be expected to add even where it measures as free."""
 CLEAR_WIN = 1.2
@@ -193,11 +195,11 @@ class Planner:
             self._plan = first and Plan(first, 1.0, 1.0, 1.0)
             return
         plans = [self._foresee(drafts, candidate) for candidate in candidates]
-        best = max(plans, key=lambda plan: plan.speedup)
-        chosen = best if best.speedup > PASS_HURDLE or not self._auto else None
-        changed = self.reason is None or (chosen and chosen.offer) != (
-            self._plan and self._plan.offer
-        )
+        in_use = self._plan.offer if self._plan else None
+        best = max(plans, key=lambda plan: plan.speedup * (LOYALTY if plan.offer == in_use else 1))
+        hurdle = PASS_HURDLE / (LOYALTY if best.offer == in_use else 1)
+        chosen = best if best.speedup > hurdle or not self._auto else None
+        changed = self.reason is None or (chosen and chosen.offer) != in_use
         self._plan = chosen
         self.reason = (
             f"at batch {len(drafts)}, the best draft pass is {best.offer.name}: it costs "

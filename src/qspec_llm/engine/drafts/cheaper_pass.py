@@ -23,6 +23,9 @@ MOST_SHARE = 2 / 3
 ASSUMED_COST = 0.5
 """Of the verifier's pass, until a width has run: what 4-bit arithmetic gives at best."""
 FIRST_PLANE_AGREEMENT = 0.93
+USUAL_BITS = 8
+"""Of the drafts of `auto` that read less. Every width reads the same bytes, and beside the mistakes
+of reading less A8's are nothing. More variants would only split the evidence."""
 
 
 class CheaperPass(DraftSource):
@@ -33,8 +36,7 @@ class CheaperPass(DraftSource):
         self._widest = PRECISIONS[options.precision]
         self._first_plane = spec.allows("w4") and backend.second_plane_bytes > 0
         if spec.auto and self._first_plane:
-            # Beside the first plane's mistakes A8's are nothing, and no width reads fewer bytes.
-            widths = [8]
+            widths = [USUAL_BITS]
         elif spec.auto:
             widths = [bits for bits in WIDTHS if bits <= self._widest]
         else:
@@ -101,8 +103,9 @@ class CheaperPass(DraftSource):
             cost = 1 - self._backend.second_plane_bytes / self._backend.weight_bytes
         kind = PassKind(VERIFIER, bits, cost, self._first_plane)
         offers = [Offer(name, kind, Agreement(agreement))]
+        usual = not self._spec.auto or bits == min(USUAL_BITS, self._widest)
         smaller = None
-        for budget, prior in BUDGETS.items() if self._spec.allows("sparse") else ():
+        for budget, prior in BUDGETS.items() if usual and self._spec.allows("sparse") else ():
             smaller = Agreement(agreement * prior, beats=smaller)
             offers.append(Offer(f"{name}+sparse({budget})", kind, smaller, budget))
         return offers
