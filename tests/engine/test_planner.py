@@ -164,7 +164,7 @@ def test_a_draft_pass_checks_looked_up_tokens_in_the_same_pass():
 
 
 class ByBudget(FakeBackend):
-    """Sparse drafts agree a little less than the planner assumes, and the more they read the more."""
+    """Sparse drafts agree a little less than assumed, and the more they read the more."""
 
     def run(self, segments, bits, first_plane=False):
         self.agreement = 0.88 if segments[0].tokens_read < 700 else 0.92

@@ -2,11 +2,13 @@ import platform
 
 import pytest
 from backends.native import cuda
-from backends.native.driver import DrivenModel
+from backends.native.driver import VNNI_AS_AVX512, DrivenModel
 
 from qspec_llm.backends import cpu
 
 BUILDS = [(kind, isa) for kind in ("installed", "sanitized") for isa in cpu.instruction_sets()]
+if VNNI_AS_AVX512:
+    BUILDS.append(("sanitized", "avxvnni"))
 if platform.machine() == "x86_64":
     BUILDS.append(("arm", "neon"))
 # The interpreter takes minutes over these tests, so it must be asked for: TRITON_INTERPRET=1.

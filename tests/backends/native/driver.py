@@ -8,10 +8,13 @@ from pathlib import Path
 import numpy as np
 from support import program
 
+from qspec_llm.backends.cpu import instruction_sets
 from qspec_llm.core import machine
 from qspec_llm.core.ops import Buffer
 
 ROOT = Path(__file__).parents[3]
+VNNI_AS_AVX512 = {"avx512", "avxvnni"} & set(instruction_sets()) == {"avx512"}
+"""Whether the AVX-VNNI kernels can run here only in AVX-512's encoding of their instructions."""
 SANITIZE = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS"
 
 
@@ -20,6 +23,7 @@ def command(kind):
     """What runs the "sanitized" or the "arm" build."""
     # The installed and the Arm build use what only Linux has, so this one takes the other side.
     runner, settings = [], [f"-DCMAKE_CXX_FLAGS={SANITIZE}", "-DQSPEC_POSIX_ONLY=ON"]
+    settings.append(f"-DQSPEC_VNNI_AS_AVX512={'ON' if VNNI_AS_AVX512 else 'OFF'}")
     if kind == "arm":
         runner = [program("qemu-aarch64"), "-cpu", "neoverse-n1"]
         settings = [
