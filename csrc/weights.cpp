@@ -39,12 +39,34 @@ void check(const StoredRun& run, size_t outputs) {
           "a run's arrays do not match its shape");
 }
 
+// Every processor has vectors of this size, so this file needs no version for each.
+using Words = uint32_t __attribute__((vector_size(16)));
+using Longs = uint64_t __attribute__((vector_size(16)));
+
+template <class Vector>
+Vector load(const char* from) {
+  Vector vector;
+  std::memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
 // Nibbles 0..7 become 0 4 1 5 2 6 3 7, so that one mask yields four neighbouring inputs.
-uint32_t interleave_nibbles(uint32_t word) {
-  uint32_t moved = (word ^ word >> 8) & 0x0000ff00;
+Words interleave_nibbles(Words word) {
+  Words moved = (word ^ word >> 8) & 0x0000ff00;
   word ^= moved | moved << 8;
   moved = (word ^ word >> 4) & 0x00f000f0;
   return word ^ (moved | moved << 4);
+}
+
+// Writes the columns of four rows, `stride` bytes apart.
+void store_transposed(const Words (&rows)[4], char* to, size_t stride) {
+  const auto& [a, b, c, d] = rows;
+  const Longs ab[] = {Longs(Words{a[0], b[0], a[1], b[1]}), Longs(Words{a[2], b[2], a[3], b[3]})};
+  const Longs cd[] = {Longs(Words{c[0], d[0], c[1], d[1]}), Longs(Words{c[2], d[2], c[3], d[3]})};
+  for (int i = 0; i < 4; i++) {
+    const Longs column{ab[i / 2][i % 2], cd[i / 2][i % 2]};
+    std::memcpy(to + i * stride, &column, sizeof column);
+  }
 }
 
 // The rows of one array that a tile holds. Those of its padding are null, and stay zero.
@@ -70,12 +92,30 @@ struct TileRows {
     return transpose<Item>(first, count, to, [](Item item) { return item; });
   }
 
-  // These two take eight columns at a time, stored as nibbles or as bytes.
+  // The same for codes, which are most of a file: four rows and four words at a time.
+  // make(row, i) gives the row's words from the i-th on.
+  template <class Make>
+  char* words(size_t first, int count, char* to, Make make) const {
+    const size_t stride = width * sizeof(uint32_t);
+    for (int i = 0; i < count; i += 4)
+      for (int lane = 0; lane < width; lane += 4) {
+        Words made[4] = {};
+        for (int j = 0; j < 4; j++)
+          if (rows[lane + j]) made[j] = make(rows[lane + j], first + i);
+        store_transposed(made, to + i * stride + lane * sizeof(uint32_t), stride);
+      }
+    return to + count * stride;
+  }
+  // Four columns make a word.
+  char* bytes(size_t first, int count, char* to) const {
+    return words(first, count, to, [](const char* row, size_t i) { return load<Words>(row + 4 * i); });
+  }
+
+  // In these two eight columns make a word. They are stored as nibbles or as bytes.
   char* nibbles(size_t first, int count, char* to) const {
-    char* end = copy<uint32_t>(first, count, to);
-    for (auto* word = reinterpret_cast<uint32_t*>(to); word < reinterpret_cast<uint32_t*>(end); word++)
-      *word = interleave_nibbles(*word);
-    return end;
+    return words(first, count, to, [](const char* row, size_t i) {
+      return interleave_nibbles(load<Words>(row + 4 * i));
+    });
   }
   char* nibbles_of_bytes(int shift, size_t first, int count, char* to) const {
     return transpose<uint64_t>(first, count, to, [shift](uint64_t bytes) {
@@ -206,7 +246,7 @@ void Weights::pack(const StoredRun& run, int tile, char* to, char* second_to) co
     if (run.code == Code::kInt5) to = codes.high_bits<1>(group, to);
     if (run.code == Code::kInt6) to = codes.high_bits<2>(group, to);
     const size_t first = size_t(group) * eights;
-    if (run.code == Code::kInt8) to = codes.copy<uint32_t>(2 * first, 2 * eights, to);
+    if (run.code == Code::kInt8) to = codes.bytes(2 * first, 2 * eights, to);
     else if (!stored_as_bytes(run.code)) to = codes.nibbles(first, eights, to);
     else to = codes.nibbles_of_bytes(run.code == Code::kHalves ? 4 : 0, first, eights, to);
   }

@@ -29,6 +29,7 @@ NONE = -1
 CODES = ("int4", "int5", "int6", "int8", "levels", "planes", "halves", *FLOAT_TYPES)
 """As `Code` in csrc/jobs.h."""
 NO_ROTATION = Rope(())
+REUSED_BYTES = 8 << 20
 
 
 class Loader:
@@ -45,6 +46,9 @@ class Loader:
 
     def load(self) -> dict[str, int]:
         """Returns its tables, for a draft head to borrow."""
+        # Once glibc has freed a block, it reuses smaller ones in place of returning each to the
+        # system. Every matrix would otherwise be read into new pages, at a fault for each.
+        np.empty(REUSED_BYTES, np.uint8)
         self._define_caches()
         for state in self._program.states:
             self._model.define_state(*state)

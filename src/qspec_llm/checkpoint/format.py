@@ -1,5 +1,6 @@
 """The names and checksums that the reader and the writer of a checkpoint share."""
 
+import functools
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -15,9 +16,15 @@ TOKENIZER = "tokenizer.json"
 
 
 def tensor_checksum(array: NDArray[Any]) -> str:
-    digest = xxhash.xxh3_64(f"{array.dtype.name}{list(array.shape)}".encode())
+    digest = xxhash.xxh3_64(f"{_name_of(array.dtype)}{list(array.shape)}".encode())
     digest.update(np.ascontiguousarray(array).view(np.uint8).data)
     return digest.hexdigest()
+
+
+@functools.cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    """NumPy takes longer to work it out than a small tensor takes to hash."""
+    return dtype.name
 
 
 def text_checksum(text: str) -> str:

@@ -68,7 +68,8 @@ class CheckpointWeights:
     def __init__(self, folder: Path, description: dict[str, Any], advice: str | None) -> None:
         self._folder, self._advice = folder, advice
         self._description = description
-        self._tensors = TensorFiles(file_in(folder, shard) for shard in description["shards"])
+        shards = [file_in(folder, shard) for shard in description["shards"]]
+        self._tensors = TensorFiles(shards, may_map=True)
 
     def matrix(self, name: str, shape: tuple[int, int]) -> Matrix:
         with checking(self._folder, self._advice):

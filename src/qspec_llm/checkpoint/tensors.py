@@ -1,7 +1,9 @@
 """Reads safetensors files one tensor at a time."""
 
+import functools
 import json
 import math
+import mmap
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +18,11 @@ from qspec_llm.core.matrix import bfloat16
 
 FLOATS = ("F16", "BF16", "F32")
 KINDS = (*FLOATS, "U8", "U32", "I8", "I16", "I32", "I64")
+MAPPED_BYTES = 32 << 20
+"""A smaller tensor is read into reused memory, which is as fast. A larger one needs new pages."""
 
 
+@functools.cache
 def numpy_type(kind: str) -> np.dtype[Any]:
     return bfloat16() if kind == "BF16" else np.dtype(f"<{kind[0].lower()}{int(kind[1:]) // 8}")
 
@@ -31,10 +36,13 @@ class Entry:
 
 
 class TensorFiles:
-    """The library checks each header. Bytes are read, not mapped, so none stay resident."""
+    """The library checks each header. No bytes stay resident once their array is gone."""
 
-    def __init__(self, paths: Iterable[Path]) -> None:
-        self.paths = list(paths)
+    _may_map = False
+
+    def __init__(self, paths: Iterable[Path], *, may_map: bool = False) -> None:
+        """`may_map` is for files that are only ever replaced whole, never written in place."""
+        self.paths, self._may_map = list(paths), may_map
         self.entries: dict[str, Entry] = {}
         self.metadata: dict[str, str] = {}
         for path in self.paths:
@@ -74,7 +82,9 @@ class TensorFiles:
         if rows is not None:
             shape = (len(rows), *shape[1:])
             offset += rows.start * math.prod(shape[1:]) * dtype.itemsize
-        data = read_bytes(entry.path, offset, math.prod(shape) * dtype.itemsize)
+        size = math.prod(shape) * dtype.itemsize
+        fetch = _map_bytes if self._may_map and size >= MAPPED_BYTES else read_bytes
+        data = fetch(entry.path, offset, size)
         try:
             return data.view(dtype).reshape(shape)
         except ValueError:  # Too many dimensions, or a huge one beside a zero.
@@ -82,10 +92,25 @@ class TensorFiles:
 
 
 def read_bytes(path: Path, offset: int, size: int) -> NDArray[np.uint8]:
-    data = np.fromfile(path, np.uint8, size, offset=offset)
-    if len(data) < size:
-        raise ModelError(f"{path} was cut short while it was being read")
+    data = np.empty(size, np.uint8)
+    with path.open("rb") as file:
+        file.seek(offset)
+        if file.readinto(data.data) < size:
+            raise ModelError(f"{path} was cut short while it was being read")
     return data
+
+
+def _map_bytes(path: Path, offset: int, size: int) -> NDArray[np.uint8]:
+    """Writing to the array leaves the file as it is."""
+    before = offset % mmap.ALLOCATIONGRANULARITY
+    try:
+        with path.open("rb") as file:
+            pages = mmap.mmap(
+                file.fileno(), before + size, access=mmap.ACCESS_COPY, offset=offset - before
+            )
+    except (OSError, ValueError):  # Some file systems cannot map. Reading reports a short file.
+        return read_bytes(path, offset, size)
+    return np.frombuffer(pages, np.uint8, size, before)
 
 
 def _header(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
