@@ -2,13 +2,17 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
+import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 import psutil
+from tables import header, row
 
 from qspec_llm import SamplingParams
 from qspec_llm.api.engines import open_engine
@@ -22,17 +26,32 @@ from qspec_llm.quantize.pipeline import builtin_text
 CACHE_TOKENS = 4096
 
 
-def first_token_seconds(model, draft, draft_model=None):
+def first_token_seconds(model, draft, draft_model=None, *, chat=True, source=None):
+    """`source` is the src folder of another checkout, with its native module built."""
     command = [Path(sys.executable).with_name("qspec"), "generate", model, "--draft", draft]
-    command += ["--chat", "-p", "Why is the sky blue?", "--max-tokens", "2"]
+    command += ["--no-stdin", "-p", "Why is the sky blue?", "--max-tokens", "2"]
+    command += ["--chat"] if chat else []
     command += ["--draft-model", draft_model] if draft_model else []
+    env = os.environ | ({"PYTHONPATH": str(source)} if source else {})
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     start = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(command, env=env, **pipes) as process:
         if not process.stdout.read(1):
             raise SystemExit("qspec generate failed")
         seconds = time.perf_counter() - start
         process.stdout.read()
     return seconds
+
+
+def compare_starts(model, checkout, repeats):
+    header("Prompt", "This checkout", "The other", "Ratio", "Range")
+    for label, chat in (("Plain", False), ("`--chat`", True)):
+        start = partial(first_token_seconds, model, "auto", chat=chat)
+        # The first turn warms the caches.
+        _, *turns = [(start(), start(source=checkout / "src")) for _ in range(repeats + 1)]
+        ratios = [ours / theirs for ours, theirs in turns]
+        seconds = [f"{median(side):.2f} s" for side in zip(*turns, strict=True)]
+        row(label, *seconds, f"{median(ratios):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}")
 
 
 def resident_weights(model):
@@ -69,11 +88,26 @@ def main():
     parser.add_argument(
         "--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for the draft `model`"
     )
+    parser.add_argument(
+        "--against", type=Path, help="only race the first token with that of another checkout"
+    )
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--child", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
         print(globals()[options.child[0]](*options.child[1:]))
         return
+    with tempfile.TemporaryDirectory() as folder:
+        # pip compiles what it installs. Here every command gets bytecode, however it was installed.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        os.environ.setdefault("PYTHONPYCACHEPREFIX", folder)
+        if options.against:
+            compare_starts(options.model, options.against, options.repeats)
+        else:
+            compare_drafts(options)
+
+
+def compare_drafts(options):
     model, drafts = options.model, options.drafts.split(",")
     first_token_seconds(model, "off")  # Quantizes it if need be, and warms the file cache.
     file_bytes = sum(p.stat().st_size for p in cached_checkpoint(model).glob("*.safetensors"))
@@ -86,14 +120,12 @@ def main():
         f"Draft model: {backend.weight_bytes / 1e6:.1f} MB of weights, {cache / 1e6:.1f} of cache\n"
     )
     cases = [(draft, options.draft_model if "model" in draft else None) for draft in drafts]
-    starts = [[first_token_seconds(model, *case) for case in cases] for _ in range(5)]
+    starts = [[first_token_seconds(model, *case) for case in cases] for _ in range(options.repeats)]
     peaks = [in_new_process(peak_while_decoding, model, *case) for case in cases]
-    print(
-        "| Draft | Command to first token | Peak memory | Over the first |\n" + "| --- " * 4 + "|"
-    )
+    header("Draft", "Command to first token", "Peak memory", "Over the first")
     for draft, seconds, peak in zip(drafts, zip(*starts, strict=True), peaks, strict=True):
         extra = f"{peak / peaks[0] - 1:+.1%}"
-        print(f"| `{draft}` | {median(seconds):.2f} s | {peak / 1e6:.0f} MB | {extra} |")
+        row(f"`{draft}`", f"{median(seconds):.2f} s", f"{peak / 1e6:.0f} MB", extra)
 
 
 if __name__ == "__main__":

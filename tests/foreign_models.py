@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 from qspec_llm import LLM, SamplingParams
 from qspec_llm.backends import open_backend
 from qspec_llm.checkpoint.format import fingerprint
-from qspec_llm.cli import app
+from qspec_llm.cli import make_app
 from qspec_llm.models import build_program
 from qspec_llm.quantize.pipeline import builtin_text
 
@@ -65,7 +65,7 @@ def as_first_release(entry, **text):
 
 def info_report(*arguments):
     result = CliRunner().invoke(
-        app, ["info", "--json", *map(str, arguments)], catch_exceptions=False
+        make_app(), ["info", "--json", *map(str, arguments)], catch_exceptions=False
     )
     return json.loads(result.stdout)
 

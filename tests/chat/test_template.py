@@ -9,7 +9,7 @@ import pytest
 from chat.templates import user
 
 from qspec_llm import InputError, ModelError
-from qspec_llm.chat.template import ChatTemplate, read_template
+from qspec_llm.chat.template import ChatTemplate, read_template, start_sandbox
 
 ECHO = "{{ messages[0].content }}"
 FOR_LONG = "{% for _ in range(100000) %}"
@@ -42,6 +42,20 @@ def test_a_runaway_is_stopped_and_the_template_still_works(program, words):
     with pytest.raises(InputError, match=words):
         template.render([user("a")], {"run": True})
     assert template.render([user("b")], None) == "b"
+
+
+def test_a_sandbox_that_was_started_early_serves_one_template():
+    def children():
+        return set(psutil.Process().children())
+
+    before = children()
+    start_sandbox()
+    (early,) = children() - before
+    first = ChatTemplate(ECHO, {})
+    assert children() - before == {early}
+    second = ChatTemplate("b", {})
+    assert len(children() - before) == 2
+    assert [each.render([user("a")], None) for each in (first, second)] == ["a", "b"]
 
 
 def test_one_that_does_not_parse_is_the_models_fault():

@@ -9,7 +9,8 @@ import pytest
 import typer
 from commands import invoke
 
-from qspec_llm.cli import app
+from qspec_llm.api.loading import load_model
+from qspec_llm.cli import make_app
 from qspec_llm.core.options import EngineOptions
 
 MODEL_LIBRARIES = {
@@ -29,16 +30,43 @@ MODEL_LIBRARIES = {
     "transformers",
     "uvicorn",
 }
+NEEDED_TO_GENERATE = {"huggingface_hub", "numpy", "safetensors", "tokenizers"}
+"""Of the hub's library, only the constants."""
+NOT_NEEDED_TO_GENERATE = (MODEL_LIBRARIES - NEEDED_TO_GENERATE) | {
+    "filelock",
+    "httpx",
+    "rich",
+    "tqdm",
+    "qspec_llm.backends.reference",
+    "qspec_llm.checkpoint.foreign",
+    "qspec_llm.checkpoint.gguf_families",
+    "qspec_llm.cli.serve",
+    "qspec_llm.quantize",
+}
+
+
+def imported_by(*arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "qspec_llm", *arguments]
+    result = subprocess.run(command, input="", capture_output=True, text=True, check=True)
+    return {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
 
 
 @pytest.mark.parametrize("arguments", ["--help", "--version", "list", "serve -h"])
 def test_no_model_library_is_imported(arguments):
-    command = [sys.executable, "-X", "importtime", "-m", "qspec_llm", *arguments.split()]
-    result = subprocess.run(command, capture_output=True, text=True, check=True)
-    modules = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    modules = imported_by(*arguments.split())
     assert "typer" in modules
     assert not modules & MODEL_LIBRARIES
     assert not [name for name in modules if name.startswith("qspec_llm.backends")]
+
+
+@pytest.mark.parametrize("chat", [[], ["--chat"]])
+def test_a_cached_model_answers_with_few_libraries(tiny_model, chat):
+    load_model(str(tiny_model))
+    modules = imported_by(
+        "generate", tiny_model, "-p", "a", "--max-tokens=1", "--device=cpu", *chat
+    )
+    assert "tokenizers" in modules
+    assert not modules & NOT_NEEDED_TO_GENERATE
 
 
 def test_version_and_short_help():
@@ -48,5 +76,5 @@ def test_version_and_short_help():
 
 @pytest.mark.parametrize("name", ["generate", "chat", "serve", "run-batch", "bench", "eval"])
 def test_every_engine_option_is_a_flag(name):
-    command = typer.main.get_command(app).commands[name]
+    command = typer.main.get_command(make_app()).commands[name]
     assert {member.name for member in fields(EngineOptions)} <= {p.name for p in command.params}

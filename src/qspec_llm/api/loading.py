@@ -1,56 +1,41 @@
-"""Finds a model by path or hub id, and imports it or quantizes it on first use."""
+"""Finds a model by path or hub id, and imports it or quantizes it on first use.
+
+`formats` is imported where it is used, to keep it out of the start-up of a model that is ready.
+"""
 
 import hashlib
 import logging
 import re
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from qspec_llm.api import sources
-from qspec_llm.api.sources import MODEL_FILES, local_path
+from qspec_llm.api.sources import local_path
 from qspec_llm.checkpoint import hub
 from qspec_llm.checkpoint.adapter_config import is_adapter
 from qspec_llm.checkpoint.cache import CacheEntry
-from qspec_llm.checkpoint.files import read_json
-from qspec_llm.checkpoint.foreign import ForeignWeights
 from qspec_llm.checkpoint.format import VERSION
-from qspec_llm.checkpoint.gguf_blocks import EXACT
-from qspec_llm.checkpoint.gguf_file import is_gguf, open_gguf
-from qspec_llm.checkpoint.gguf_model import gguf_config, read_gguf
-from qspec_llm.checkpoint.gguf_tokenizer import gguf_text_assets
+from qspec_llm.checkpoint.gguf_file import is_gguf
 from qspec_llm.checkpoint.inventory import SECOND_PLANE
 from qspec_llm.checkpoint.inventory import cache_folder as cache_folder
-from qspec_llm.checkpoint.mlx_matrix import HELD_BITS
-from qspec_llm.checkpoint.packed import read_scheme
 from qspec_llm.checkpoint.random_weights import RandomWeights
 from qspec_llm.checkpoint.reader import (
     checking,
     has_sampling_defaults,
     is_checkpoint,
     read_checkpoint,
-    read_description,
 )
 from qspec_llm.checkpoint.second_plane import BothPlanes, find_fault
-from qspec_llm.checkpoint.tokenizer_files import read_text_assets
-from qspec_llm.checkpoint.transformers_folder import indexed_files, read_folder, read_folder_config
 from qspec_llm.core.assets import ModelAssets
 from qspec_llm.core.errors import ModelError
-from qspec_llm.core.matrix import Run
-from qspec_llm.models import build_program, ignored_settings
+from qspec_llm.models import build_program
 
 log = logging.getLogger(__name__)
-KEPT_TYPES = (*(f"INT{bits}" for bits in HELD_BITS), *EXACT)
-"""Imported matrices of any other type are rounded to 8 bits."""
-WIDENED_TYPES = {"INT2": 4, "INT3": 4, "INT6": 8, "Q2_K": 6, "Q3_K": 6}
-"""These keep their values, in codes of more bits than their file has."""
 
 
 def load_model(model: str, revision: str | None = None, lora: str | None = None) -> ModelAssets:
@@ -59,7 +44,9 @@ def load_model(model: str, revision: str | None = None, lora: str | None = None)
     if not _is_current(entry, model, revision, lora):
         source = open_model(model, revision, lora)
         if source.quantization is not None:
-            _report_conversions(source.name, source.quantization.get("tensor_types", {}))
+            from qspec_llm.api import formats
+
+            formats.report_conversions(source.name, source.quantization.get("tensor_types", {}))
             return source
         _quantize_once(source, entry, revision, lora)
     stored = read_checkpoint(entry.folder, model, entry.advice)
@@ -71,36 +58,38 @@ def load_model(model: str, revision: str | None = None, lora: str | None = None)
         )
     if has_sampling_defaults(entry.folder):
         return stored
-    return _read_again(stored, local_path(model) or hub.at_hand(model, revision))
+    from qspec_llm.api import formats
+
+    return formats.read_again(stored, local_path(model) or hub.at_hand(model, revision))
 
 
 def open_model(model: str, revision: str | None = None, lora: str | None = None) -> ModelAssets:
     """The model as it is stored, quantized or not, with every header checked against its config."""
+    from qspec_llm.api import formats
+
     base, base_revision, path, adapter = sources.find(model, revision, lora)
     if adapter is not None:
-        _check_takes_adapter(base, path)
+        formats.check_takes_adapter(base, path)
     if is_gguf(path):
-        return _checked(read_gguf(open_gguf(path), model, _round))
+        return formats.open_gguf_model(path, model)
     if not path.is_dir():
         raise ModelError(f"{base} is a file; name the folder that holds the model")
-    # An unsupported architecture or format is refused before its weights are fetched.
-    config = _config_at(path)
-    build_program(config)
-    read_scheme(config)
+    wanted = hub.SMALL_FILES + formats.weight_files(path)
     if adapter is not None:
         sources.fetch_adapter(lora or model, None if lora else revision)
-    wanted = hub.SMALL_FILES + (indexed_files(path) or hub.WEIGHT_FILES)
     folder = local_path(base) or hub.download(base, base_revision, wanted)
     if is_checkpoint(folder):
         stored = read_checkpoint(folder, model)
         find = partial(_find_second_plane, base, folder)
         return replace(stored, both_planes=partial(BothPlanes, stored.weights, folder, find))
-    return _checked(read_folder(folder, model, _round, adapter))
+    return formats.open_folder(folder, model, adapter)
 
 
 def read_config(model: str, revision: str | None = None) -> dict[str, object]:
     """The config of a model, or a bare config.json."""
-    return _config_at(locate(model, revision))
+    from qspec_llm.api import formats
+
+    return formats.config_at(locate(model, revision))
 
 
 def locate(model: str, revision: str | None = None) -> Path:
@@ -142,20 +131,6 @@ def _identity(model: str, revision: str | None) -> list[object]:
     return [_full_name(model), [(p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in files]]
 
 
-def _check_takes_adapter(base: str, path: Path) -> None:
-    if is_gguf(path):
-        raise ModelError(f"{base} is a GGUF file, and an adapter is merged only into safetensors")
-    if path.is_dir() and (is_checkpoint(path) or _is_quantized(read_folder_config(path))):
-        raise ModelError(
-            f"{base} is already quantized, and an adapter is merged before quantizing; "
-            "give the original model as the model, and the adapter as lora"
-        )
-
-
-def _is_quantized(config: Mapping[str, Any]) -> bool:
-    return bool(config.get("quantization_config") or config.get("quantization"))
-
-
 def _passes_over_adapter(entry: CacheEntry, model: str, revision: str | None) -> bool:
     """QSpec 0.1.0 quantized the weights beside an adapter without it."""
     with checking(entry.folder, entry.advice):
@@ -173,82 +148,14 @@ def _is_current(entry: CacheEntry, model: str, revision: str | None, lora: str |
         return True
     if lora is not None or is_adapter(Path(model).expanduser()):
         return False  # An adapter may change only matrices, which cannot be compared.
+    from qspec_llm.api import formats
+
     # Only the vectors are stored exactly as the model has them.
     source, stored = open_model(model), read_checkpoint(entry.folder, model, entry.advice)
-    return _same_shapes(source.config, stored.config) and all(
+    return formats.same_shapes(source.config, stored.config) and all(
         np.array_equal(source.weights.vector(name, length), stored.weights.vector(name, length))
         for name, length in build_program(stored.config).vectors().items()
     )
-
-
-def _read_again(stored: ModelAssets, path: Path | None) -> ModelAssets:
-    """An entry of QSpec 0.1.0 has no sampling defaults, and may have misread some settings.
-
-    Its weights are good, so the rest comes from the model's own files where they are at hand.
-    """
-    if path is None:
-        return stored
-    if is_gguf(path):
-        file = open_gguf(path)
-        config, text = gguf_config(file), gguf_text_assets(file)
-    elif all((path / name).exists() for name in MODEL_FILES):
-        # Whether the head is tied was settled by looking at the tensors.
-        tied = stored.config.get("tie_word_embeddings")
-        config = read_folder_config(path) | {"tie_word_embeddings": tied}
-        text = read_text_assets(path, config)
-    else:
-        return stored
-    if not _same_shapes(config, stored.config):
-        return stored  # The hub's files have moved on to another model.
-    return replace(stored, config=config, text=text)
-
-
-def _same_shapes(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
-    one, other = build_program(first), build_program(second)
-    return one.matrices() == other.matrices() and one.vectors() == other.vectors()
-
-
-def _config_at(path: Path) -> dict[str, Any]:
-    if is_gguf(path):
-        return gguf_config(open_gguf(path))
-    if not path.is_dir():
-        if path.suffix != ".json":
-            raise ModelError(f"{path} is not a GGUF file; name the folder that holds the model")
-        return read_json(path)
-    return (
-        dict(read_description(path)["config"]) if is_checkpoint(path) else read_folder_config(path)
-    )
-
-
-def _checked(source: ModelAssets) -> ModelAssets:
-    """A back end sizes its memory from the config, so the files must bear it out first."""
-    assert isinstance(source.weights, ForeignWeights)
-    types = Counter(source.weights.check(build_program(source.config)).values())
-    if ignored := ignored_settings(source.config):
-        log.warning("%s: ignoring %s, as transformers does", source.name, ", ".join(ignored))
-    if source.quantization is None:
-        return source
-    record = {**source.quantization, "tensor_types": dict(types.most_common())}
-    return replace(source, quantization=record)
-
-
-def _report_conversions(name: str, types: dict[str, int]) -> None:
-    def report(verb: str, result: str, kinds: list[str]) -> None:
-        if kinds:
-            share = f"{sum(types[kind] for kind in kinds)} of {sum(types.values())}"
-            listed = ", ".join(f"{types[kind]} {kind}" for kind in kinds)
-            log.warning("%s: %s %s matrices to %s (%s)", name, verb, share, result, listed)
-
-    report("converting", "8 bits", [kind for kind in types if kind not in KEPT_TYPES])
-    for bits in sorted(set(WIDENED_TYPES.values())):
-        widened = [kind for kind in types if WIDENED_TYPES.get(kind) == bits]
-        report("widening", f"{bits} bits, with their values unchanged", widened)
-
-
-def _round(weights: NDArray[Any], bits: int, group: int) -> Run:
-    from qspec_llm.quantize.rounding import round_to_nearest  # Most models start without it.
-
-    return round_to_nearest(weights, bits, group)
 
 
 def _quantize_once(

@@ -6,7 +6,6 @@ from typing import Protocol, runtime_checkable
 from qspec_llm.backends.cpu import CpuBackend
 from qspec_llm.backends.cuda import open_cuda
 from qspec_llm.backends.cuda.driver import CudaError, NoCardError, find_card
-from qspec_llm.backends.reference import ReferenceBackend
 from qspec_llm.core.errors import InputError
 from qspec_llm.core.matrix import Floats, Weights
 from qspec_llm.core.options import EngineOptions
@@ -68,7 +67,7 @@ def open_backend(
 ) -> Backend:
     """`options` gives a GPU its share of memory and the largest pass to expect."""
     if device == "reference":
-        return ReferenceBackend(program, weights)
+        return _open_reference(program, weights)
     if device != "cpu":
         try:
             if device == "auto":
@@ -88,7 +87,7 @@ def open_head(main: Backend, weights: Weights) -> Backend | None:
     if program is None:
         return None
     if not isinstance(main, CpuBackend):
-        return ReferenceBackend(program, weights)
+        return _open_reference(program, weights)
     head = CpuBackend(program, weights, main.threads, main.isa, lender=main)
     head.model.share_threads(main.model)
     return head
@@ -104,3 +103,9 @@ def open_beside(
         return second
     device = "cuda" if isinstance(first, DeviceBackend) else "reference"
     return open_backend(device, program, weights, options.threads, options)
+
+
+def _open_reference(program: Program, weights: Weights) -> Backend:
+    from qspec_llm.backends.reference import ReferenceBackend  # Most models start without it.
+
+    return ReferenceBackend(program, weights)

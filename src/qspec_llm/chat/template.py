@@ -28,6 +28,14 @@ PATIENCE_SECONDS = 0.5
 """How long a thread waits for the sandbox before it takes it to be stuck, and starts another."""
 
 
+_started_early: list["_Sandbox"] = []
+
+
+def start_sandbox() -> None:
+    """For the next template. A command calls this first, so that it starts on an idle core."""
+    _started_early.append(_Sandbox())
+
+
 def read_template(path: Path) -> str:
     try:
         return read_text_file(path)
@@ -55,7 +63,7 @@ class ChatTemplate:
             "documents": None,
         }
         self._idle = queue.SimpleQueue[_Sandbox]()
-        self._idle.put(_Sandbox())
+        self._idle.put(_started_early.pop() if _started_early else _Sandbox())
         self._run(None)
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any] | None) -> str:

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from qspec_llm.checkpoint.gguf_file import PART, STRING, same_model
-from qspec_llm.checkpoint.gguf_model import ARCHITECTURES
 from qspec_llm.core.errors import ModelError
 
 log = logging.getLogger(__name__)
@@ -52,6 +51,8 @@ def download_gguf(model: str, revision: str | None) -> Path:
 
 def _check_architecture(repository: str, revision: str | None, name: str) -> None:
     """Refuses a GGUF file by its first bytes. What they leave open is checked once it is here."""
+    from qspec_llm.checkpoint.gguf_families import ARCHITECTURES  # A cached model needs none.
+
     snapshot = _snapshot(repository, revision)
     if snapshot is not None and (snapshot / name).exists():
         return

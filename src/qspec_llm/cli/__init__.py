@@ -4,42 +4,37 @@ The modules that declare commands import what does the work only when a command 
 `--help`, `--version` and `list` load no model library.
 """
 
+import gc
 import logging
 import os
+import pkgutil
 import signal
 import sys
-from typing import Annotated
+from collections.abc import Iterable
+from typing import Annotated, Any
 
 import typer
 
 import qspec_llm
-from qspec_llm.cli.bench import bench
-from qspec_llm.cli.chat import chat
-from qspec_llm.cli.evaluate import evaluate
-from qspec_llm.cli.generate import generate
-from qspec_llm.cli.models import info, list_models, pull, remove
-from qspec_llm.cli.quantize import quantize
-from qspec_llm.cli.run_batch import run_batch
-from qspec_llm.cli.serve import serve
 from qspec_llm.core.errors import QSpecError
 
 INTERRUPTED = 130
-
-app = typer.Typer(
-    help="Run 4-bit language models that draft and verify with one set of weights.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for command in (generate, chat, serve, run_batch, pull):
-    app.command()(command)
-app.command("list")(list_models)
-app.command("rm")(remove)
-for command in (info, quantize, bench):
-    app.command()(command)
-app.command("eval")(evaluate)
+YOUNG_OBJECTS = 20_000
+"""New objects between collections. At Python's 700, it searches the libraries over and over."""
+COMMANDS = {
+    "generate": "generate:generate",
+    "chat": "chat:chat",
+    "serve": "serve:serve",
+    "run-batch": "run_batch:run_batch",
+    "pull": "models:pull",
+    "list": "models:list_models",
+    "rm": "models:remove",
+    "info": "models:info",
+    "quantize": "quantize:quantize",
+    "bench": "bench:bench",
+    "eval": "evaluate:evaluate",
+}
+"""With the module and the function of each."""
 
 
 def _show_version(asked: bool) -> None:
@@ -48,7 +43,6 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Print the version and exit.")
@@ -57,7 +51,29 @@ def _options(
     pass
 
 
+def make_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
+    made = typer.Typer(
+        help="Run 4-bit language models that draft and verify with one set of weights.",
+        callback=_options,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name in names:
+        made.command(name)(pkgutil.resolve_name(f"{__name__}.{COMMANDS[name]}"))
+    return made
+
+
+def app(arguments: list[str] | None = None, **settings: Any) -> Any:
+    """Typer builds the flags of all its commands, so it is given only the one that runs."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    return make_app(COMMANDS.keys() & arguments[:1] or COMMANDS)(arguments, **settings)
+
+
 def main() -> None:
+    gc.set_threshold(YOUNG_OBJECTS)
     logging.basicConfig(format="%(message)s")
     # As Ctrl-C does, this unwinds the stack, which removes half-written files.
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -54,9 +54,6 @@ class FormFlags:
     json_schema: Path | None = option(None, "The answer is JSON that fits the schema in this file.")  # noqa: RUF009
 
     def form(self) -> StructuredOutputsParams | None:
-        from qspec_llm.prompts.schema_files import read_schema
-        from qspec_llm.text.grammar import answer_rule
-
         if sum(value is not None for value in vars(self).values()) > 1:
             raise InputError("give only one of --choice, --regex and --json-schema")
         if self.choice is not None:
@@ -69,6 +66,9 @@ class FormFlags:
             return None
         if str(self.json_schema).startswith("{"):
             raise InputError("--json-schema takes the name of a file that holds the schema")
+        from qspec_llm.prompts.schema_files import read_schema
+        from qspec_llm.text.grammar import answer_rule
+
         form = read_schema(self.json_schema)
         try:
             answer_rule(form)  # Now, since the model may take minutes to get ready.

@@ -82,6 +82,11 @@ def generate(
         raise InputError("the prompt is empty; give --prompt or --input, or pipe in some text")
     asked = asking.prompt(pattern.fill_plain(text) if pattern else text)
 
+    if not isinstance(asked, str):
+        from qspec_llm.chat.template import start_sandbox
+
+        start_sandbox()
+
     from qspec_llm.api.llm import LLM
     from qspec_llm.cli.answer import stream_answer
 

@@ -1,13 +1,14 @@
 """Holds an answer to a grammar, through llguidance's token masks."""
 
+from __future__ import annotations
+
 import functools
 import json
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,8 +18,10 @@ from qspec_llm.core.rows import Constraint
 from qspec_llm.text.json_grammar import JsonWriter
 from qspec_llm.text.lark import ANY_TEXT, MAX_UNORDERED, Rules, brief, literal, regex
 from qspec_llm.text.schema import Schema
-from qspec_llm.text.token_views import tagged_view, text_view
 from qspec_llm.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:  # Most answers have no grammar, and start without it.
+    import llguidance
 
 __all__ = ["ANY_TEXT", "GrammarState", "Grammars", "answer_rule", "json_rule", "literal"]
 
@@ -31,13 +34,13 @@ MAX_GRAMMAR_LENGTH = 4 * MAX_FIELD_LENGTH
 CACHED_GRAMMARS = 32
 REMEMBERED_WARNINGS = 256
 # llguidance's defaults give out at some hundreds of properties or a few thousand choices.
-PARSER_LIMITS = llguidance.LLParserLimits(
-    max_items_in_row=3 * MAX_UNORDERED,
-    step_max_items=63 * MAX_UNORDERED,
-    initial_lexer_fuel=8 * MAX_FIELD_LENGTH,
-    step_lexer_fuel=MAX_FIELD_LENGTH,
-    verbose_errors=False,
-)
+PARSER_LIMITS: dict[str, Any] = {
+    "max_items_in_row": 3 * MAX_UNORDERED,
+    "step_max_items": 63 * MAX_UNORDERED,
+    "initial_lexer_fuel": 8 * MAX_FIELD_LENGTH,
+    "step_lexer_fuel": MAX_FIELD_LENGTH,
+    "verbose_errors": False,
+}
 
 
 def json_rule(
@@ -91,10 +94,14 @@ class Grammars:
     @functools.cached_property
     def tokens(self) -> llguidance.LLTokenizer:
         """llguidance's view of the vocabulary, which takes a good part of a second to build."""
+        from qspec_llm.text.token_views import text_view
+
         return text_view(self._tokenizer, self._tagged)
 
     @functools.cached_property
     def _tagged(self) -> llguidance.LLTokenizer:
+        from qspec_llm.text.token_views import tagged_view
+
         return tagged_view(self._tokenizer, self._vocab)
 
     def constraint(self, form: StructuredOutputsParams) -> Callable[[], Constraint]:
@@ -121,13 +128,16 @@ class Grammars:
         lazy = "[lazy]" if marker == literal(tag) else ""
         return f"{name}{lazy}: {ANY_TEXT} {marker}"
 
-    def _compile(self, lark: str) -> "_Position":
+    def _compile(self, lark: str) -> _Position:
+        import llguidance
+
+        limits = llguidance.LLParserLimits(**PARSER_LIMITS)
         grammar = llguidance.LLMatcher.grammar_from_lark(lark)
-        matcher = llguidance.LLMatcher(self.tokens, grammar, log_level=0, limits=PARSER_LIMITS)
+        matcher = llguidance.LLMatcher(self.tokens, grammar, log_level=0, limits=limits)
         if "unknown special token" in matcher.get_error():
             # Lark names a token as <think>, which works only where that token is no text.
             tokens = self._tagged.with_slices(llguidance.LLTokenizer.general_slices())
-            matcher = llguidance.LLMatcher(tokens, grammar, log_level=0, limits=PARSER_LIMITS)
+            matcher = llguidance.LLMatcher(tokens, grammar, log_level=0, limits=limits)
         start = _Position.of(matcher, -(-self._vocab // 32))
         if start.error:
             raise InputError(f"the structured output cannot be enforced: {start.error}")
@@ -142,14 +152,14 @@ class _Position(NamedTuple):
     error: str
 
     @classmethod
-    def of(cls, matcher: llguidance.LLMatcher, words: int) -> "_Position":
+    def of(cls, matcher: llguidance.LLMatcher, words: int) -> _Position:
         mask = np.frombuffer(matcher.compute_bitmask(), np.int32, words)
         error = brief(matcher.get_error())
         if error.startswith("NoExtension"):
             error = "no text fits it"
         return cls(matcher, np.zeros_like(mask) if error else mask, error)
 
-    def after(self, token: int) -> "_Position":
+    def after(self, token: int) -> _Position:
         matcher = self.matcher.deep_copy()
         matcher.consume_token(token)
         return self.of(matcher, len(self.mask))

@@ -5,8 +5,6 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import llguidance
-
 from qspec_llm.core.errors import InputError
 
 ANY_TEXT = r"/(?s:.*)/"
@@ -28,11 +26,15 @@ def literal(text: str) -> str:
 
 def regex(pattern: str, ascii_classes: str = "d") -> str:
     """Lark for a whole match."""
+    import llguidance  # Most answers have no grammar, and start without it.
+
     return f"/{llguidance.regex_to_lark(pattern, ascii_classes)}/" if pattern else '""'
 
 
 def complaint(lark: str) -> str:
     """Why llguidance refuses a grammar, or nothing."""
+    import llguidance
+
     failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(
         llguidance.LLMatcher.grammar_from_lark(lark)
     )

@@ -6,8 +6,6 @@ That also gives look-ahead, which llguidance's regular expressions lack.
 import re
 from enum import Enum, auto
 
-import llguidance
-
 from qspec_llm.text.lark import ANY_TEXT, brief, regex
 
 MAX_BRANCHES = 64
@@ -29,6 +27,8 @@ class _Place(Enum):
 class Pattern:
     def __init__(self, source: str) -> None:
         """Raises ValueError for what has no terminal, such as a back-reference."""
+        import llguidance  # Most answers have no grammar, and start without it.
+
         flags = FLAGS.match(source)
         self._flags = flags[0] if flags else ""
         self._branches = 0

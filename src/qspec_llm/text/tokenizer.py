@@ -64,17 +64,34 @@ class Tokenizer:
 
     def tokens(self) -> dict[int, str]:
         """Every token by its id, as the vocabulary spells it."""
+        return {i: token for i, token in enumerate(self._spellings()) if token is not None}
+
+    def _spellings(self) -> list[str | None]:
         # By id, since two ids may have one spelling.
-        ids = range(max(self._inner.get_vocab().values(), default=-1) + 1)
-        return {i: token for i in ids if (token := self._inner.id_to_token(i)) is not None}
+        inner, spell = self._inner, self._inner.model.id_to_token
+        found = list(map(spell, range(inner.get_vocab_size(with_added_tokens=False))))
+        if None in found:  # The ids have gaps. Finding the last one takes longer.
+            last = max(inner.get_vocab(with_added_tokens=False).values())
+            found += map(spell, range(len(found), last + 1))
+        for index in inner.get_added_tokens_decoder():
+            found += [None] * (index + 1 - len(found))
+            found[index] = inner.id_to_token(index)
+        return found
 
     @cached_property
     def used_ids(self) -> UsedIds:
+        spellings = self._spellings()
         # GGUF fills each spare row of the embedding with a token such as [PAD151665].
-        used = {index for index, token in self.tokens().items() if token != f"[PAD{index}]"}
-        used |= {token for token in self.eos_token_ids if 0 <= token < MAX_VOCAB}
-        limit = max(used, default=0) + 1
-        return UsedIds(limit, frozenset(range(limit)) - used)
+        unused = {
+            index
+            for index, token in enumerate(spellings)
+            if token is None or ("[PAD" in token and token == f"[PAD{index}]")
+        }
+        ends = {token for token in self.eos_token_ids if 0 <= token < MAX_VOCAB}
+        last = next((i for i in reversed(range(len(spellings))) if i not in unused), 0)
+        limit = max([last, *ends]) + 1
+        unused.update(range(len(spellings), limit))
+        return UsedIds(limit, frozenset(index for index in unused - ends if index < limit))
 
     def check_biases(self, biases: Mapping[int, float], vocab: int) -> None:
         """Refuses those that can have no effect. The engine refuses ids outside `vocab`."""
