@@ -12,6 +12,34 @@ QWEN3_5 = {
     "rope_theta": 1e7,
 }
 SHAPES = {
+    "SmolLM3": {
+        "model_type": "smollm3",
+        "vocab_size": 128256,
+        "hidden_size": 2048,
+        "intermediate_size": 11008,
+        "num_hidden_layers": 36,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "rope_theta": 5e6,
+    },
+    "Granite": {  # granite-3.1-1b-a400m
+        "model_type": "granitemoe",
+        "vocab_size": 49155,
+        "tie_word_embeddings": True,
+        "max_position_embeddings": 131072,
+        "hidden_size": 1024,
+        "intermediate_size": 512,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 8,
+        "rope_theta": 1.5e6,
+        "embedding_multiplier": 12.0,
+        "attention_multiplier": 0.015625,
+        "residual_multiplier": 0.22,
+        "logits_scaling": 6.0,
+    },
     "Qwen3.5-0.8B": QWEN3_5
     | {
         "hidden_size": 1024,
@@ -42,6 +70,10 @@ SHAPES = {
         "final_logit_softcapping": 30.0,
     },
 }
+
+
+def hub_id(size):
+    return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
 
 
 def random_assets(name):
