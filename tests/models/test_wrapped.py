@@ -11,11 +11,8 @@ from safetensors.torch import save_file
 from support import relative_error
 
 from qspec_llm.api.loading import load_model, open_model
-from qspec_llm.backends.cuda.driver import CudaError
-from qspec_llm.backends.cuda.support import require_support
 from qspec_llm.checkpoint import hub
 from qspec_llm.core import matrix
-from qspec_llm.models import build_program
 
 WRAPPERS = {
     "qwen3_5_moe": ("qwen3_5_moe", "model.language_model.", "model.visual.merger.weight"),
@@ -64,19 +61,3 @@ def test_the_text_model_runs_without_the_other_shard(tmp_path, family, monkeypat
     quantized = load_model(str(tmp_path))
     assert relative_error(logits_of(quantized), logits_of(quantized, "reference")) < 2e-3
     assert relative_error(logits_of(quantized), expected_logits(model)) < 0.5
-
-
-@pytest.mark.parametrize(
-    ("family", "named"),
-    [
-        ("smollm3", "no rotation"),
-        ("granitemoe", "the op Experts"),
-        ("qwen3_5", "the op DeltaNet"),
-        ("gemma3", "the op Norm"),
-    ],
-)
-def test_cuda_names_what_it_lacks(family, named):
-    kind, config = FAMILIES[family]
-    with pytest.raises(CudaError, match=named):
-        require_support(build_program(tiny.SHAPE | config | {"model_type": kind}))
-    require_support(build_program(tiny.SHAPE | {"model_type": "mistral"}))

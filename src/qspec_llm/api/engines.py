@@ -26,7 +26,7 @@ def open_engine(
 
 
 def for_embedding(options: EngineOptions) -> EngineOptions:
-    """The CUDA back end gives no hidden rows."""
+    """An embedding model is small and often serves beside another, which keeps the card."""
     return replace(options, device="cpu") if options.device == "auto" else options
 
 

@@ -1,16 +1,19 @@
 """Back ends run a Program. They know no architecture and no request."""
 
 import logging
-from typing import Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Protocol, cast, runtime_checkable
 
 from qspec_llm.backends.cpu import CpuBackend
-from qspec_llm.backends.cuda import open_cuda
+from qspec_llm.backends.cuda import open_cuda, open_cuda_beside
 from qspec_llm.backends.cuda.driver import CudaError, NoCardError, find_card
 from qspec_llm.core.errors import InputError
 from qspec_llm.core.matrix import Floats, Weights
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.program import Program
 from qspec_llm.core.rows import PageTable, PassResult, QueuedPass, Segment
+
+if TYPE_CHECKING:
+    from qspec_llm.backends.cuda.backend import CudaBackend
 
 log = logging.getLogger(__name__)
 
@@ -86,6 +89,8 @@ def open_head(main: Backend, weights: Weights) -> Backend | None:
     program = main.program.head
     if program is None:
         return None
+    if isinstance(main, DeviceBackend):
+        return _open_drafter(main, program, weights, is_head=True)
     if not isinstance(main, CpuBackend):
         return _open_reference(program, weights)
     head = CpuBackend(program, weights, main.threads, main.isa, lender=main)
@@ -101,11 +106,26 @@ def open_beside(
         second = CpuBackend(program, weights, first.threads)
         second.model.share_threads(first.model)
         return second
-    device = "cuda" if isinstance(first, DeviceBackend) else "reference"
-    return open_backend(device, program, weights, options.threads, options)
+    if isinstance(first, DeviceBackend):
+        return _open_drafter(first, program, weights, is_head=False)
+    return _open_reference(program, weights)
 
 
 def _open_reference(program: Program, weights: Weights) -> Backend:
     from qspec_llm.backends.reference import ReferenceBackend  # Most models start without it.
 
     return ReferenceBackend(program, weights)
+
+
+def _open_drafter(
+    main: DeviceBackend, program: Program, weights: Weights, is_head: bool
+) -> Backend:
+    first = cast("CudaBackend", main)
+    what, options = "draft head" if is_head else "draft model", first.options
+    try:
+        return open_cuda_beside(first, program, weights, borrows=is_head)
+    except CudaError as error:
+        if options.device == "cuda":
+            raise InputError(f"device cuda cannot be used for the {what}: {error}") from None
+        log.warning("Running the %s on the CPU: %s", what, str(error))
+    return CpuBackend(program, weights, options.threads)

@@ -16,6 +16,7 @@ LENGTH = 270
 SHAPES = {
     "grouped": {"heads": 4, "kv_heads": 2, "dim": 8, "pairs": 3},
     "windowed": {"heads": 2, "kv_heads": 1, "dim": 48, "window": 70, "norms": True},
+    "in bytes": {"heads": 4, "kv_heads": 2, "dim": 24, "norms": True, "bits": 8},
 }
 
 

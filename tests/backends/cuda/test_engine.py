@@ -1,13 +1,16 @@
 import numpy as np
 import pytest
+from backends.cuda import test_families as families
 from backends.native import cuda
 from backends.native.programs import reference
 from backends.native.small import VOCAB, model
 from fake import FakeDevice, continuation, fake_engine, finish
-from support import SMOL, answers, greedy, relative_error
+from support import answers, greedy, relative_error
 
-from qspec_llm import LLM, SamplingParams
+from qspec_llm import SamplingParams
+from qspec_llm.backends import open_beside, open_head
 from qspec_llm.backends.cuda.backend import CudaBackend
+from qspec_llm.checkpoint.random_weights import RandomWeights
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.rows import Segment
 from qspec_llm.engine.loop import Engine
@@ -51,7 +54,7 @@ def test_drafts_change_no_bit_and_share_one_copy_of_weights_and_cache(plain):
 
     def memory(bits):
         stages = [stage for stage in backend._graphs if stage.bits == bits]
-        given = [launch.arguments for s in stages for launch in backend.stages.launches(s)]
+        given = [launch.arguments for s in stages for launch in backend.launches(s)]
         return {
             each[name].data_ptr() for each in given for name in each.keys() & {"weights", "cache"}
         }
@@ -80,18 +83,43 @@ def test_sparse_drafts_and_the_prefix_cache_change_no_bit():
     assert result.num_cached_tokens == 384
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not cuda.card(), reason="the interpreter takes minutes for each token")
-@pytest.mark.parametrize("draft", ["a4", "a8+sparse", "a4+lookup", "auto"])
-def test_drafts_change_no_bit_of_a_real_model(draft, scripted_clock):
-    prompts = ["The history of Paris. " * 100, "def fibonacci(n):", "1, 2, 3,"]
-    params = [greedy(48, logprobs=2), SamplingParams(max_tokens=48, seed=1, top_p=0.9), greedy(48)]
-    off, on = (
-        LLM(SMOL, device="cuda", draft=name, kv_cache_tokens=4096) for name in ("off", draft)
+@pytest.mark.emulated
+def test_first_plane_drafts_over_an_8_bit_cache_change_no_bit():
+    options = EngineOptions(
+        precision="w8a16", kv_cache_dtype="int8", kv_cache_tokens=64, draft="off"
     )
-    alone = [off.generate(*request)[0] for request in zip(prompts, params, strict=True)]
-    assert answers(on.generate(prompts, params)) == answers(alone)
-    assert on.stats().drafted
+    program = model(num_hidden_layers=1)[0].with_cache_bits(8)
+    off = Engine(
+        CudaBackend(cuda.device(), program, RandomWeights(VOCAB, planes=2), options), options
+    )
+    drafting = off.twin(draft="w4", spec_tokens=2)
+    assert generate(drafting) == generate(off)
+    assert drafting.stats().accepted
+    drafts = [stage for stage in off.backend._graphs if stage.first_plane]
+    given = [launch.arguments for stage in drafts for launch in off.backend.launches(stage)]
+    assert drafts and all(arguments.get("second") is None for arguments in given)
+
+
+@pytest.mark.emulated
+def test_a_draft_model_shares_the_device_and_changes_no_bit(plain):
+    options = EngineOptions(kv_cache_tokens=512, draft="model", draft_model="small", spec_tokens=2)
+    main = CudaBackend(cuda.device(), *model(), options)
+    small = open_beside(main, *model(num_hidden_layers=1), options)
+    drafting = Engine(main, options, None, small)
+    assert small.device is main.device
+    assert generate(drafting) == plain
+    assert drafting.stats().accepted
+
+
+@pytest.mark.emulated
+def test_a_recurrent_model_drafts_with_its_head_and_changes_no_bit():
+    program, weights = families.model("dense recurrent")
+    options = EngineOptions(kv_cache_tokens=64, max_num_seqs=2, draft="mtp", spec_tokens=2)
+    main = CudaBackend(cuda.device(), program, weights, options)
+    drafting = Engine(main, options, head=open_head(main, weights))
+    request = [[5, 6, 7]], PARAMS
+    assert generate(drafting, *request) == generate(drafting.twin(draft="off"), *request)
+    assert drafting.stats().drafted and drafting.head.device is main.device
 
 
 @pytest.mark.parametrize("draft", ["a4", "a8+sparse", "auto"])

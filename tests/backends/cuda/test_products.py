@@ -14,6 +14,7 @@ pytestmark = pytest.mark.emulated
 
 # With a card, all of ../native runs on it. These are quick enough for the interpreter too.
 test_formats = shared.test_every_format_matches_the_reference_at_every_width
+test_first_plane = shared.test_a_draft_reads_the_first_plane_as_if_there_were_no_other
 test_epilogues = shared.test_gating_and_the_residual
 test_embeddings = shared.test_an_embedding_is_read_back_from_its_packed_form
 test_overflow = shared.test_the_largest_codes_do_not_overflow
@@ -41,18 +42,19 @@ def test_every_tile_and_both_ways_through_the_slices_give_a_row_the_same_bits():
         assert np.array_equal(rows(backend, count, 16), whole[:count])
 
 
-def test_the_int4_instruction_gives_the_bits_of_the_8_bit_one(monkeypatch):
+@pytest.mark.parametrize(("index", "counts"), [(0, (3, 65)), (3, (3,))], ids=["plain", "offsets"])
+def test_the_int4_instruction_gives_the_bits_of_the_8_bit_one(monkeypatch, index, counts):
     narrow, wide = cuda.device(), cuda.device()
     narrow.int4, wide.int4 = True, False
     if cuda.card() is None:
         from backends.native.interpreter import mma_m16n8k64
 
         monkeypatch.setattr(product_int4, "mma", mma_m16n8k64)
-    backend, other = (cuda.open_cuda(*model(0), 16, on) for on in (narrow, wide))
-    expected = rows(other, 65, 4)
-    for count in (3, 65):
+    backend, other = (cuda.open_cuda(*model(index), 16, on) for on in (narrow, wide))
+    expected = rows(other, max(counts), 4)
+    for count in counts:
         assert np.array_equal(rows(backend, count, 4), expected[:count])
-    used = {launch.kernel for stage in backend._graphs for launch in backend.stages.launches(stage)}
+    used = {launch.kernel for stage in backend._graphs for launch in backend.launches(stage)}
     assert product_int4.product_int4 in used
 
 

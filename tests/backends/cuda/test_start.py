@@ -1,21 +1,31 @@
 """Choosing a device, with a driver and a card that the tests make up."""
 
+import contextlib
 import ctypes
+import gc
 import logging
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
+import torch
 from backends.native import cuda
 from backends.native.small import model
+from backends.native.test_whole_models import MODELS
+from support import all_logits
 
-from qspec_llm.backends import open_backend
+from qspec_llm.backends import open_backend, open_beside
+from qspec_llm.backends.cpu import CpuBackend
 from qspec_llm.backends.cuda import driver, self_check, start
 from qspec_llm.backends.cuda.backend import CudaBackend
 from qspec_llm.backends.cuda.driver import Card, CudaError
+from qspec_llm.backends.cuda.sample_layers import SampleLayers
 from qspec_llm.core.errors import InputError, ModelError
 from qspec_llm.core.options import EngineOptions
+from qspec_llm.core.program import Cache
 from qspec_llm.engine.loop import Engine
 
 
@@ -78,7 +88,7 @@ def assert_refused(caplog, *words, **options):
 def test_without_a_driver_neither_torch_nor_triton_is_imported():
     code = (
         "import sys; sys.path.insert(0, sys.argv[1]); from backends.native.small import model\n"
-        "import qspec_llm.cli; from qspec_llm.backends import open_backend\n"
+        "import qspec_llm.cli; from qspec_llm.backends import open_backend, open_beside\n"
         "from qspec_llm.backends.cuda import driver; driver.LIBRARY = 'libabsent.so'\n"
         "print(open_backend('auto', *model(), 1).name[:3], {'torch', 'triton'} & set(sys.modules))"
     )
@@ -117,6 +127,52 @@ def test_a_model_that_does_not_fit_is_refused_with_the_figures(install, caplog):
     assert_refused(caplog, *words, opened=model(intermediate_size=8192))
 
 
+def test_what_the_kernels_lack_is_named(install, caplog):
+    install()
+    program, weights = model(num_hidden_layers=1)
+    wide = replace(program, caches=(Cache(1, 1024),))
+    with pytest.raises(InputError, match="lacks what this model needs: heads wider than 512"):
+        open_backend("cuda", wide, weights, 1)
+    unknown = replace(program, ops=(*program.ops, range(1)))
+    with pytest.raises(InputError, match="lacks what this model needs: the op range"):
+        open_backend("cuda", unknown, weights, 1)
+
+
+def test_a_draft_model_that_does_not_fit_is_refused_or_takes_the_cpu(install, caplog):
+    device = install()
+    device.card = replace(device.card, memory=8 << 20)
+
+    def beside(name):
+        options = EngineOptions(device=name, max_num_batched_tokens=32)
+        main = CudaBackend(device, *model(intermediate_size=8192), options)
+        return open_beside(main, *model(intermediate_size=8192), options)
+
+    with pytest.raises(InputError, match=r"for the draft model: it needs .* the model leaves"):
+        beside("cuda")
+    assert beside("auto").name.startswith("cpu")
+    assert "Running the draft model on the CPU: it needs" in caplog.text
+
+
+def test_the_collector_is_off_while_a_graph_is_captured(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: SimpleNamespace(replay=None))
+    monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: contextlib.nullcontext())
+    collecting = []
+    start.Gpu(Card("Made-up", 90, 1, 1)).capture([lambda: collecting.append(gc.isenabled())])
+    assert [*collecting, gc.isenabled()] == [True, False, True]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_self_check_samples_every_kind_of_op_from_few_layers(name):
+    layers = {"num_hidden_layers": 8, "layer_types": MODELS[name].get("layer_types", []) * 2}
+    program, weights = model(**MODELS[name] | {k: v for k, v in layers.items() if v})
+    sample = SampleLayers(program, weights)
+    assert set(map(type, sample.program.ops)) == set(map(type, program.ops))
+    assert set(sample.program.caches) == set(program.caches)
+    assert sample.program.layers <= 3
+    assert np.isfinite(all_logits(CpuBackend(sample.program, sample, 1), [1, 2, 3])).all()
+
+
 def test_the_cache_takes_what_gpu_memory_utilization_leaves(install):
     device = install()
     device.card = replace(device.card, memory=256 << 20)
@@ -127,8 +183,8 @@ def test_the_cache_takes_what_gpu_memory_utilization_leaves(install):
 
     for share in (0.25, 0.5):
         backend = load(gpu_memory_utilization=share)
-        taken = backend.weight_bytes + backend.scratch.bytes + backend.cache.nbytes
-        assert share - 0.04 < taken / device.card.memory <= share
+        taken = backend.weight_bytes + backend.scratch.bytes + backend.pools.bytes
+        assert share - 0.05 < taken / device.card.memory <= share
     with pytest.raises(InputError, match=r"1048576 tokens needs 256.0 MiB, and the model leaves"):
         load(kv_cache_tokens=2**20)
     with pytest.raises(ModelError, match=r"needs 256 MiB, and the model leaves .* lower max_model"):

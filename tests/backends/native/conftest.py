@@ -27,7 +27,9 @@ def native(request, monkeypatch):
     """Opens CUDA, or one build of one instruction set, with a cache full of NaN."""
     kind, isa = request.param
     if kind == "cuda":
-        yield lambda program, weights, pages=8, threads=2: cuda.open_cuda(program, weights, pages)
+        yield lambda program, weights, pages=8, threads=2, states=1: cuda.open_cuda(
+            program, weights, pages, states=states
+        )
         return
     driven = []
 

@@ -40,12 +40,14 @@ def device():
     return CheckedInterpreter()
 
 
-def open_cuda(program, weights, pages=8, on=None, **options):
-    """With a cache full of NaN."""
+def open_cuda(program, weights, pages=8, on=None, states=1, lender=None, **options):
+    """With caches and states full of NaN."""
     on = on or device()
     from qspec_llm.backends.cuda.backend import CudaBackend
 
-    backend = CudaBackend(on, program, weights, EngineOptions(**options))
-    backend.allocate_cache(pages)
-    backend.cache.fill_(float("nan"))
+    backend = CudaBackend(on, program, weights, EngineOptions(**options), lender)
+    backend.allocate_cache(pages, states=states)
+    for tensors in (*backend.pools.caches, *backend.pools.states):
+        for tensor in (each for each in tensors if each is not None):
+            tensor.fill_(float("nan") if tensor.is_floating_point() else -1)
     return backend

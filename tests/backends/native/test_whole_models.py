@@ -68,16 +68,14 @@ def rows(start, end, sequence=0, tokens=TOKENS, **options):
 
 
 @pytest.fixture
-def cpu(native, request):
-    if "cuda" in request.node.name:
-        pytest.skip("the CUDA back end refuses these models")
+def opened(native):
     return lambda name, threads=2: native(*model(name), pages=10, threads=threads, states=4)
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_logits_and_hidden_rows_match_the_reference(cpu, name):
+def test_logits_and_hidden_rows_match_the_reference(opened, name):
     segments = [rows(0, 45, outputs=3), rows(0, 7, 1, outputs=0, hidden=True)]
-    backends = cpu(name), reference(*model(name), pages=10, states=4, cache_type=np.float32)
+    backends = opened(name), reference(*model(name), pages=10, states=4, cache_type=np.float32)
     assert relative_error(*(backend.logits(segments, 16) for backend in backends)) < 2e-3
     actual, wanted = (backend.run(segments, 16).hidden for backend in backends)
     assert relative_error(actual[0], wanted[0]) < 2e-3
@@ -85,17 +83,17 @@ def test_logits_and_hidden_rows_match_the_reference(cpu, name):
 
 @pytest.mark.parametrize("bits", [16, 4])
 @pytest.mark.parametrize("name", MODELS)
-def test_a_row_has_the_same_bits_in_any_chunk_and_company(cpu, name, bits):
-    whole = cpu(name, threads=1).logits([rows(0, 80)], bits)
-    backend, start = cpu(name, threads=3), 0
+def test_a_row_has_the_same_bits_in_any_chunk_and_company(opened, name, bits):
+    whole = opened(name, threads=1).logits([rows(0, 80)], bits)
+    backend, start = opened(name, threads=3), 0
     for end in (1, 3, 38, 39, 47, 80):
         other = rows(start, end, 1, TOKENS[::-1], outputs=1)
         assert np.array_equal(backend.logits([other, rows(start, end)], bits)[1:], whole[start:end])
         start = end
 
 
-def test_a_state_forgets_rejected_rows_and_is_saved_and_restored(cpu):
-    whole, backend = cpu("recurrent").logits([rows(0, 80)], 16), cpu("recurrent")
+def test_a_state_forgets_rejected_rows_and_is_saved_and_restored(opened):
+    whole, backend = opened("recurrent").logits([rows(0, 80)], 16), opened("recurrent")
     backend.logits([rows(0, 20, saves=[(16, 2)])], 16)
     for start, kept in ((20, 0), (21, 15), (37, 3), (41, 6)):
         tokens = TOKENS[: start + kept + 1] + [1] * 16
@@ -109,8 +107,10 @@ def test_a_state_forgets_rejected_rows_and_is_saved_and_restored(cpu):
         assert np.array_equal(backend.logits([restored], 16), whole[start:])
 
 
-def test_a_shortlist_gives_its_own_logits_and_no_others(cpu):
-    backend, segment = cpu("recurrent"), rows(0, 3)
+def test_a_shortlist_gives_its_own_logits_and_no_others(opened, request):
+    if "cuda" in request.node.name:
+        pytest.skip("the CUDA back end gives every logit")
+    backend, segment = opened("recurrent"), rows(0, 3)
     whole = backend.logits([segment], 8).copy()
     listed = backend.logits([replace(segment, shortlist=np.array([3, 0], np.int32))], 8)
     whole[:, SHORTLIST_BLOCK : 3 * SHORTLIST_BLOCK] = -np.inf

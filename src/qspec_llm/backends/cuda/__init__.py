@@ -43,3 +43,12 @@ def open_cuda(program: Program, weights: Weights, options: EngineOptions) -> "Cu
     from qspec_llm.backends.cuda.start import start
 
     return start(card, program, weights, options)
+
+
+def open_cuda_beside(
+    first: "CudaBackend", program: Program, weights: Weights, borrows: bool
+) -> "CudaBackend":
+    """A draft model, or a draft head that `borrows` tables, on the device of the first."""
+    from qspec_llm.backends.cuda.start import start_beside
+
+    return start_beside(first, program, weights, borrows)

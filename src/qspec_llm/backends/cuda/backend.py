@@ -1,91 +1,51 @@
 """Runs passes on a device: one upload, three graphs, and a read back that can be put off."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from qspec_llm.backends.cuda import parts, tiles
-from qspec_llm.backends.cuda.device import Device
+from qspec_llm.backends.cuda.device import Device, Launch
 from qspec_llm.backends.cuda.driver import size_text
+from qspec_llm.backends.cuda.heads import Heads
 from qspec_llm.backends.cuda.kept import BestPages, KeptScores
-from qspec_llm.backends.cuda.kernels import layout
+from qspec_llm.backends.cuda.launches.attention import select_launch
+from qspec_llm.backends.cuda.launches.frame import Frame, Stage
 from qspec_llm.backends.cuda.memory import Budget
+from qspec_llm.backends.cuda.pools import Pools
+from qspec_llm.backends.cuda.queued import CHOICE_WORDS, Copies, Queued
 from qspec_llm.backends.cuda.scratch import MOST_CHOSEN, Limits, Scratch
-from qspec_llm.backends.cuda.stages import Stage, Stages
-from qspec_llm.backends.cuda.support import Attention
+from qspec_llm.backends.cuda.stages import stage_launches
 from qspec_llm.backends.cuda.tables import HEADER_WORDS, Tables
+from qspec_llm.backends.cuda.walks import check_slots
 from qspec_llm.backends.cuda.weights import DeviceWeights
 from qspec_llm.core.errors import InputError
 from qspec_llm.core.matrix import Floats, Weights
 from qspec_llm.core.ops import Buffer
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.program import Program
-from qspec_llm.core.rows import PAGE_TOKENS, Choice, PageTable, PassResult, Segment
+from qspec_llm.core.rows import PAGE_TOKENS, PageTable, PassResult, Segment
 
-CHOICE_WORDS: int = layout.CHOICE_WORDS.value
 BANDWIDTH_PASSES = 5
-
-
-@dataclass
-class _Copies:
-    """What one part sends back to the host."""
-
-    tables: Tables
-    header: Tensor
-    scores: Tensor | None = None
-    logits: Tensor | None = None
-    choices: Tensor | None = None
-    tops: Tensor | None = None
-
-    def fill_scores(self) -> None:
-        for segment, offset in self.tables.scored:
-            if isinstance(segment.scores, np.ndarray) and self.scores is not None:
-                found = self.scores.numpy()[offset : offset + segment.scores.size]
-                segment.scores[:] = found.view(np.float32).reshape(segment.scores.shape)
-
-    def read_choices(self) -> list[Choice]:
-        if self.choices is None:
-            return []
-        words = self.choices.numpy().reshape(-1, CHOICE_WORDS)
-        tokens, numbers = words[:, 0].tolist(), words[:, 1:].view(np.float32).tolist()
-        choices = [Choice(t, lead, p, []) for t, (lead, p) in zip(tokens, numbers, strict=True)]
-        if self.tops is not None:
-            tops = self.tops.numpy().reshape(len(choices), -1, 2)
-            for choice, top, wanted in zip(choices, tops, self.tables.wanted, strict=True):
-                ids, values = top[: max(wanted, 0) * (choice.token >= 0)].T
-                choice.top.extend(zip(ids.tolist(), values.view(np.float32).tolist(), strict=True))
-        return choices
-
-
-@dataclass
-class _Queued:
-    stand_ins: range
-    device: Device
-    start: Any
-    end: Any = None
-    copies: list[_Copies] = field(default_factory=list)
-
-    def result(self) -> PassResult:
-        seconds, choices, attention = self.device.wait(self.start, self.end), [], 0.0
-        for copies in self.copies:
-            copies.fill_scores()
-            choices += copies.read_choices()
-            attention += int(copies.header.numpy()[layout.ATTENTION_NS.value]) % 2**32 / 1e9
-        return PassResult(choices, seconds, min(attention, seconds))
 
 
 class CudaBackend:
     def __init__(
-        self, device: Device, program: Program, weights: Weights, options: EngineOptions
+        self,
+        device: Device,
+        program: Program,
+        weights: Weights,
+        options: EngineOptions,
+        lender: "CudaBackend | None" = None,
     ) -> None:
+        """A draft head reads the embedding and the output head of its `lender`."""
         self.program, self.device, self.name = program, device, f"cuda ({device.card.name})"
-        self._budget = Budget(device, options.gpu_memory_utilization)
-        self._budget.check_weights(program)
-        self.weights = DeviceWeights(program, weights, device.place, self._budget)
+        self.options, self._budget = options, Budget(device, options.gpu_memory_utilization)
+        if lender is None:
+            self._budget.check_weights(program)
+        lent = lender.weights if lender else None
+        self.weights = DeviceWeights(program, weights, device.place, self._budget, lent)
         self.weight_bytes = self.weights.bytes
         self.second_plane_bytes = self.weights.second_plane_bytes
         longest = options.max_model_len or program.max_positions
@@ -95,13 +55,15 @@ class CudaBackend:
         self.scratch = Scratch(device, program, self.weights, self.limits)
         self.model_bytes = self.weight_bytes + self.scratch.bytes
         self._budget.check_model(self.model_bytes)
-        self.cache = torch.empty(0)
+        self.pools, self._shapes = Pools(program, 0, 0, device.place), Heads.all_of(program)
         self._graphs: dict[Stage, Callable[[], None]] = {}
         self._chosen = 0
 
-    @property
-    def stages(self) -> Stages:
-        return Stages(self.device, self.program, self.weights, self.scratch, self.cache)
+    def frame(self, stage: Stage) -> Frame:
+        return Frame(self.device, self.program, self.weights, self.scratch, self.pools, stage)
+
+    def launches(self, stage: Stage) -> list[Launch]:
+        return list(stage_launches(self.frame(stage)))
 
     def cache_room(self) -> tuple[int, str]:
         used = self.weight_bytes + self.scratch.bytes
@@ -110,18 +72,16 @@ class CudaBackend:
     def allocate_cache(self, pages: int, window_pages: int = 0, states: int = 1) -> None:
         """Caches with a window have the same pages as the others, and keep them all."""
         p, (room, why) = self.program, self.cache_room()
-        needed = pages * PAGE_TOKENS * p.kv_bytes_per_token
-        need = f"a KV cache of {pages * PAGE_TOKENS} tokens needs {size_text(needed)}"
+        needed = pages * PAGE_TOKENS * p.kv_bytes_per_token + states * p.state_bytes
+        beside = f", with {states} recurrent states," if p.states else ""
+        need = f"a KV cache of {pages * PAGE_TOKENS} tokens{beside} needs {size_text(needed)}"
         if needed > room:
-            raise InputError(
-                f"{need}, and {why}; lower kv_cache_tokens or raise gpu_memory_utilization"
-            )
-        self.cache = torch.empty(0)
+            lower = "kv_cache_tokens or max_num_seqs," if p.states else "kv_cache_tokens"
+            raise InputError(f"{need}, and {why}; lower {lower} or raise gpu_memory_utilization")
+        self.pools = Pools(p, 0, 0, self.device.place)
         self._forget_graphs()
-        _, kv_heads, head_dim, _ = Attention.of(p)
-        shape = (len(p.caches), pages, 2 * kv_heads, PAGE_TOKENS, head_dim)
         try:
-            self.cache = torch.empty(shape, dtype=torch.float16, device=self.device.place)
+            self.pools = Pools(p, pages, states, self.device.place)
         except torch.OutOfMemoryError:  # Another process has taken memory since the weights loaded.
             free = size_text(self.device.free_memory())
             raise InputError(f"{need}, and only {free} of GPU memory is still free") from None
@@ -133,7 +93,7 @@ class CudaBackend:
         assert isinstance(scores, KeptScores)
         return BestPages(scores, count)
 
-    def submit(self, segments: list[Segment], bits: int, first_plane: bool = False) -> _Queued:
+    def submit(self, segments: list[Segment], bits: int, first_plane: bool = False) -> Queued:
         return self._queue(segments, bits, first_plane, draw=True)
 
     def run(self, segments: list[Segment], bits: int, first_plane: bool = False) -> PassResult:
@@ -157,17 +117,22 @@ class CudaBackend:
             times.append(self.device.wait(start, self.device.mark()))
         return buffer.nbytes / min(times)
 
-    def _queue(self, segments: list[Segment], bits: int, first_plane: bool, draw: bool) -> _Queued:
+    def _queue(self, segments: list[Segment], bits: int, first_plane: bool, draw: bool) -> Queued:
         if bits not in (4, 8, 16):
             raise ValueError("activations have 4, 8 or 16 bits")
-        if not segments or not self.cache.numel():
+        if not segments or not self.pools.pages:
             raise ValueError("a pass needs a program, a cache and rows")
         for segment in segments:
             parts.check(segment, self.program, self._chosen)
+        if self.program.states:
+            check_slots(segments, self.pools.slots)
+        # A pass that is refused must leave the states as they were.
+        held, pages, width = dict(self.pools.held), self.pools.pages, self.scratch.given_width
         tables, first, chosen = [], self._chosen, self._chosen
         for pieces in parts.cut(segments, self.limits):
-            tables.append(Tables(pieces, self.program, self.cache.shape[1], chosen))
+            tables.append(Tables(pieces, self.program, self._shapes, pages, held, chosen))
             chosen += tables[-1].outputs * draw
+        givens = [parts.given_rows(part.pieces, width) if width else None for part in tables]
         if chosen > MOST_CHOSEN:
             raise ValueError("too many choices are waiting to be read back")
         if (size := max(part.size for part in tables)) > len(self.scratch.tables):
@@ -179,21 +144,30 @@ class CudaBackend:
         ]
 
         stand_ins = range(parts.STAND_IN + first, parts.STAND_IN + chosen)
-        queued = _Queued(stand_ins, self.device, self.device.mark())
-        for part, replays in zip(tables, graphs, strict=True):
-            words = torch.frombuffer(part.words, dtype=torch.int32)
-            self.device.upload(words, self.scratch.tables[: len(words)])
-            if part.selections:
-                self.device.run(list(map(self.stages.select, part.selections)))
+        queued = Queued(stand_ins, self.device, self.device.mark())
+        for part, given, replays in zip(tables, givens, graphs, strict=True):
+            self._send(part, given)
             for replay in replays:
                 replay()
             queued.copies.append(self._send_back(part, draw))
-        queued.end, self._chosen = self.device.mark(), chosen
+        queued.end, self._chosen, self.pools.held = self.device.mark(), chosen, held
         return queued
 
-    def _send_back(self, part: Tables, draw: bool) -> _Copies:
+    def _send(self, part: Tables, given: Floats | None) -> None:
+        scratch, words = self.scratch, torch.frombuffer(part.words, dtype=torch.int32)
+        self.device.upload(words, scratch.tables[: len(words)])
+        if given is not None:
+            self.device.upload(torch.from_numpy(given.ravel()), scratch.given[: given.size])
+        if part.scored:
+            scratch.tables[part.scores].zero_()  # Layers that share a cache add to its scores.
+        self.device.run([select_launch(self.program, scratch, each) for each in part.selections])
+
+    def _send_back(self, part: Tables, draw: bool) -> Copies:
         scratch, download = self.scratch, self.device.download
-        copies = _Copies(part, download(scratch.tables[:HEADER_WORDS]))
+        copies = Copies(part, download(scratch.tables[:HEADER_WORDS]))
+        if part.hidden:
+            width = self.program.widths[Buffer.HIDDEN]
+            copies.hidden = download(scratch.reported[: part.rows * width])
         if any(isinstance(segment.scores, np.ndarray) for segment, _ in part.scored):
             copies.scores = download(scratch.tables[part.scores])
         if kept := [(s.scores, at) for s, at in part.scored if isinstance(s.scores, KeptScores)]:
@@ -212,7 +186,7 @@ class CudaBackend:
     def _graph(self, stage: Stage) -> Callable[[], None]:
         if stage not in self._graphs:
             self.scratch.tables[:HEADER_WORDS].zero_()  # A trial run then touches only scratch.
-            self._graphs[stage] = self.device.capture(self.stages.launches(stage))
+            self._graphs[stage] = self.device.capture(self.launches(stage))
         return self._graphs[stage]
 
     def _forget_graphs(self) -> None:
@@ -221,10 +195,12 @@ class CudaBackend:
 
 
 def _stages_of(part: Tables, bits: int, first_plane: bool, draw: bool) -> list[Stage]:
-    stages = [Stage("body", tiles.bucket(part.rows), bits, first_plane, scores=bool(part.scored))]
+    stages = [
+        Stage("body", tiles.bucket(part.rows), bits, first_plane, part.hidden, bool(part.scored))
+    ]
     if part.outputs:
         outputs = tiles.bucket(part.outputs)
-        stages.append(Stage("head", outputs, bits, first_plane))
+        stages.append(Stage("head", outputs, bits, first_plane, part.hidden))
         if draw:
             stages.append(
                 Stage("draws", outputs, rules=part.has_rules, logprobs=part.top_count >= 0)

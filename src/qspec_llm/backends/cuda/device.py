@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from qspec_llm.backends.cuda.driver import Card, CudaError
+from qspec_llm.backends.cuda.old_interpreter import mend_interpreter
 from qspec_llm.core import machine
 
 
@@ -59,6 +60,18 @@ class Device(Protocol):
         """Waits for the second mark, and returns the seconds between the two."""
 
 
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Collecting an old graph or pinned tensor calls the driver, which would spoil a capture."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 class Gpu:
     def __init__(self, card: Card) -> None:
         if not torch.cuda.is_available():
@@ -93,7 +106,7 @@ class Gpu:
     def capture(self, launches: list[Launch]) -> Callable[[], None]:
         self.run(launches)  # Kernels are compiled and loaded by their first launch.
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        with _no_collection(), torch.cuda.graph(graph, capture_error_mode="thread_local"):
             self.run(launches)
         return graph.replay
 
@@ -113,6 +126,7 @@ class Interpreter:
     def __init__(self, card: Card | None = None) -> None:
         self.card = card or Card("Triton's interpreter", 90, 1, min(machine.free_memory(), 4 << 30))
         self.place, self.int4 = torch.device("cpu"), False
+        mend_interpreter()
 
     def free_memory(self) -> int:
         return self.card.memory

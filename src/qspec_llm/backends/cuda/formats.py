@@ -38,8 +38,8 @@ def widen(run: Run) -> Widened:
         return Widened(HALVES, high ^ NIBBLE_SIGNS, low, scales, offsets)
     if run.bits > 4 or run.levels:
         return Widened(BYTES, run.signed_codes(), None, scales, offsets)
-    if run.offset_steps is not None:  # Its codes count from zero, and ours from -8.
-        assert scales is not None and offsets is not None
-        offsets = offsets + 8 * scales
+    if run.counts_from_zero:  # Ours count from -8.
+        scales, offsets = run.group_scales(), run.group_offsets()
+        offsets = 8 * scales if offsets is None else 8 * scales + offsets
     form = NIBBLES if run.second is None else REFINED
     return Widened(form, run.codes ^ NIBBLE_SIGNS, run.second, scales, offsets)

@@ -8,7 +8,7 @@ import numpy as np
 from qspec_llm.backends.cuda.kept import BestPages
 from qspec_llm.backends.cuda.kernels import layout
 from qspec_llm.backends.cuda.scratch import SPAN, Limits
-from qspec_llm.core.errors import InputError
+from qspec_llm.core.matrix import Floats
 from qspec_llm.core.params import MAX_LOGPROBS
 from qspec_llm.core.program import Program
 from qspec_llm.core.rows import PAGE_TOKENS, SCORED_ROWS, Segment, pages_for
@@ -59,59 +59,64 @@ def check(segment: Segment, program: Program, stand_ins: int) -> None:
     """No kernel may see an index that is out of range. Pages are checked as they are listed."""
     rows, sampling, vocab = len(segment.tokens), segment.sampling, program.vocab
     end = segment.start + rows
-    _require(rows > 0 and 0 <= segment.start <= 1 << 28, "a segment needs tokens and a start")
-    _require(
+    require(rows > 0 and 0 <= segment.start <= 1 << 28, "a segment needs tokens and a start")
+    require(
         len(segment.targets) <= segment.outputs <= rows,
         "a segment's outputs must cover its targets and fit its rows",
     )
     _check_tokens(segment.tokens, vocab, stand_ins)
     if segment.history:
-        _require(len(segment.history) == end, "a history must end with the segment")
+        require(len(segment.history) == end, "a history must end with the segment")
         _check_tokens(segment.history, vocab, stand_ins)
     if segment.targets or sampling.banned or sampling.logit_bias:
         biased = [token for token, _ in sampling.logit_bias]
         _check_tokens([*segment.targets, *sampling.banned, *biased], vocab, 0)
-    _require(max(segment.logprobs, segment.prompt_logprobs) <= MAX_LOGPROBS, "too many logprobs")
+    require(max(segment.logprobs, segment.prompt_logprobs) <= MAX_LOGPROBS, "too many logprobs")
     if segment.masks is not None:
-        _require(
+        require(
             segment.masks.size == (segment.outputs - len(segment.targets)) * -(-vocab // 32),
             "masks must have one row of bits for each token to choose",
         )
-    _require(sampling.id_limit > 0, "the limit on ids must leave a token to choose")
-    _require(pages_for(end) <= len(segment.pages), "a segment has too few pages")
-    _require(
+    require(sampling.id_limit > 0, "the limit on ids must leave a token to choose")
+    require(pages_for(end) <= len(segment.pages), "a segment has too few pages")
+    require(
         0 <= segment.tail <= segment.start // PAGE_TOKENS,
         "a sparse view must include the segment's own pages",
     )
     heads = program.page_lists
-    if segment.hidden:
-        raise InputError(
-            "the CUDA back end gives no hidden rows, which embeddings need; use the CPU"
-        )
     blocks = segment.blocks
-    _require(
+    require(
         blocks is None or blocks.shape[:-1] == heads, "blocks must be [layers, KV heads, count]"
     )
     if isinstance(blocks, np.ndarray):
-        _require(
+        require(
             bool((np.diff(blocks, prepend=-1, append=segment.tail) > 0).all()),
             "blocks must ascend and lie before the tail",
         )
     elif isinstance(blocks, BestPages):
         kept = blocks.scores
-        _require(
+        require(
             kept.place is not None and 0 < blocks.count <= segment.tail <= kept.shape[-1],
             "the best pages must be among those that a pass has scored, and before the tail",
         )
     if segment.scores is not None:
-        _require(
+        require(
             segment.tail == 0 and segment.scores.shape == (*heads, pages_for(end)),
             "scores must be [layers, KV heads, pages], of a view of every page",
         )
 
 
+def given_rows(pieces: list[Piece], width: int) -> Floats:
+    rows = []
+    for segment, first, end in pieces:
+        given = np.asarray(segment.given, np.float32)
+        require(given.shape == (len(segment.tokens), width), "each token needs a given row")
+        rows.append(given[first:end])
+    return np.concatenate(rows)
+
+
 def _check_tokens(tokens: Sequence[int], vocab: int, stand_ins: int) -> None:
-    _require(
+    require(
         min(tokens) >= 0
         and (
             max(tokens) < vocab
@@ -121,6 +126,6 @@ def _check_tokens(tokens: Sequence[int], vocab: int, stand_ins: int) -> None:
     )
 
 
-def _require(condition: bool, message: str) -> None:
+def require(condition: bool, message: str) -> None:
     if not condition:
         raise ValueError(message)

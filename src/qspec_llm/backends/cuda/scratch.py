@@ -1,21 +1,26 @@
 """The device memory that passes work in. Graphs hold its addresses, so it is allocated once."""
 
+from itertools import chain
 from typing import NamedTuple
 
 import torch
 
 from qspec_llm.backends.cuda import tiles
 from qspec_llm.backends.cuda.device import Device
+from qspec_llm.backends.cuda.formats import NIBBLES
+from qspec_llm.backends.cuda.heads import Heads
 from qspec_llm.backends.cuda.kernels import layout
 from qspec_llm.backends.cuda.packing import STEP
-from qspec_llm.backends.cuda.support import Attention
 from qspec_llm.backends.cuda.weights import DeviceWeights
-from qspec_llm.core.ops import Buffer
+from qspec_llm.core.ops import Buffer, Experts, Given
 from qspec_llm.core.params import MAX_LOGPROBS
 from qspec_llm.core.program import Program
 from qspec_llm.core.rows import PAGE_TOKENS
 
 SPAN: int = layout.SPAN.value
+EXPERT_ROWS: int = layout.EXPERT_ROWS.value
+RECORD_FLOATS = 2 + SPAN // PAGE_TOKENS
+"""What attention leaves for each unit and head, beside its values."""
 SHARE = 1 / 64
 """Of a card's memory, the most that logits may take, and the same for attention's partial sums."""
 MOST_ROWS = 2048
@@ -38,12 +43,20 @@ class Limits(NamedTuple):
             fitting = tiles.power_of_two(int(most) + 1) // 2
             return max(tiles.LEAST_PITCH, min(tiles.bucket(count), fitting))
 
+        widest = max(w for buffer, w in enumerate(program.widths) if buffer != Buffer.LOGITS)
+        widest *= max((op.active for op in program.ops if isinstance(op, Experts)), default=1)
         room = min(SHARE * memory / 4, MOST_ELEMENTS)
-        rows = within(rows, min(MOST_ROWS, MOST_ELEMENTS / 2 / max(program.widths[:-1])))
-        heads, _, head_dim, _ = Attention.of(program)
-        spans, unit = -(-longest // SPAN), heads * (head_dim + 18)
+        rows = within(rows, min(MOST_ROWS, MOST_ELEMENTS / 2 / widest))
+        unit = max(heads.count * (heads.dim + RECORD_FLOATS) for heads in Heads.all_of(program))
+        spans = -(-longest // SPAN)
         units = max(min(rows * spans, int(room / unit)), 16 * spans)
         return cls(rows, within(rows, room / 3 / program.vocab), units)
+
+
+def seats_for(op: Experts, rows: int) -> int:
+    """However the rows choose, each expert leaves at most one tile partly empty."""
+    routes = rows * op.active
+    return EXPERT_ROWS * min(routes, routes // EXPERT_ROWS + len(op.experts))
 
 
 class Scratch:
@@ -51,41 +64,20 @@ class Scratch:
         self, device: Device, program: Program, weights: DeviceWeights, limits: Limits
     ) -> None:
         self.bytes, self._place = 0, device.place
-        heads, _, head_dim, rope = Attention.of(program)
-        rows, outputs, records = limits.rows, limits.outputs, limits.units * heads
-        widths = dict(enumerate(program.widths))
+        rows, outputs, widths = limits.rows, limits.outputs, dict(enumerate(program.widths))
         self.buffers: dict[int, torch.Tensor] = {
             b: self._new(rows * w) for b, w in widths.items() if b != Buffer.LOGITS
         }
         self.picked = {b: self._new(outputs * w) for b, w in widths.items()}
         """The same buffers for the rows that need logits."""
+        given = (widths[op.target] for op in program.ops if isinstance(op, Given))
+        self.given_width = max(given, default=0)
+        self.given = self._new(rows * self.given_width)
+        self.reported = self._new(rows * widths[Buffer.HIDDEN])
 
-        products = [product for listed in weights.products.values() for product in listed]
-        prepared = blocks = carried = partial = tile_count = 1
-        for product in products:
-            most = outputs if product.op.target == Buffer.LOGITS else rows
-            padded, runs = product.matrix.padded, product.matrix.runs
-            carried = max(carried, most * padded * (len(runs) > 1))
-            tile_count = max(tile_count, most * padded // (8 * 64))
-            for run in runs:
-                prepared = max(prepared, most * run.steps * STEP * (4 if run.floats else 2))
-                blocks = max(blocks, most * run.steps * STEP // run.block)
-                count = tiles.slices(run.steps, padded, run.floats)[0]
-                partial = max(partial, count * tiles.SPLIT_ROWS * padded * (count > 1))
-                partial = max(partial, most * padded * (device.int4 and not run.floats))
-        self.codes = self._new(-(-prepared // 8) * 8, torch.int8)
-        self.scales, self.totals, self.factors = map(self._new, (blocks, blocks, rows))
-        self.carry, self.slice_sums = self._new(carried), self._new(partial)
-        self.arrivals = self._new(tile_count, torch.int32)
-
-        self.frequencies = torch.tensor(rope.frequencies, dtype=torch.float32).to(self._place)
-        self.turns = self._new(rows * 2 * len(rope.frequencies))
-        self.queries = self._new(rows * heads * head_dim, torch.float16)
-        self.partials = self._new(records * head_dim)
-        self.peaks, self.masses = self._new(records), self._new(records)
-        self.page_logs = self._new(records * SPAN // PAGE_TOKENS)
-        self.row_logs = self._new(rows * heads)
-
+        heights = self._for_experts(program, rows)
+        self._for_products(weights, heights | {Buffer.LOGITS: outputs}, rows, device.int4)
+        self._for_attention(program, limits)
         self.adjusted = self._new(outputs * program.vocab)
         self.marks = self._new(outputs * program.vocab, torch.int32)
         self.choices = self._new(outputs * layout.CHOICE_WORDS.value, torch.int32)
@@ -97,6 +89,54 @@ class Scratch:
         """Graphs that were captured before must not be replayed."""
         self.bytes -= self.tables.nbytes
         self.tables = self._new(2 * words, torch.int32)
+
+    def _for_experts(self, program: Program, rows: int) -> dict[int, int]:
+        """Returns the most seats in each buffer that experts write."""
+        mixtures = [op for op in program.ops if isinstance(op, Experts)]
+        seats = max((seats_for(op, rows) for op in mixtures), default=0)
+        written = {step.target for op in mixtures for step in op.experts[0]}
+        self.seated = {buffer: self._new(seats * program.widths[buffer]) for buffer in written}
+        routes = rows * max((op.active for op in mixtures), default=0)
+        experts = max((len(op.experts) for op in mixtures), default=0)
+        self.routes, self.seats, self.demand, self.origins, self.owners = (
+            self._new(count, torch.int32)
+            for count in (routes, routes, experts, seats, 2 * seats // EXPERT_ROWS)
+        )
+        self.shares = self._new(routes)
+        return dict.fromkeys(written, seats)
+
+    def _for_products(
+        self, weights: DeviceWeights, heights: dict[int, int], rows: int, int4: bool
+    ) -> None:
+        """`heights` has the most rows of those targets that do not have `rows`."""
+        prepared = blocks = carried = partial = tile_count = 1
+        for product in chain.from_iterable(weights.products.values()):
+            most = heights.get(product.op.target, rows)
+            padded, runs = product.matrix.padded, product.matrix.runs
+            carried = max(carried, most * padded * (len(runs) > 1))
+            tile_count = max(tile_count, most * padded // (8 * 64))
+            for run in runs:
+                prepared = max(prepared, most * run.steps * STEP * (4 if run.floats else 2))
+                blocks = max(blocks, most * run.steps * STEP // run.block)
+                count = tiles.slices(run.steps, padded, run.floats)[0]
+                partial = max(partial, count * tiles.SPLIT_ROWS * padded * (count > 1))
+                if int4 and run.first_plane().form == NIBBLES and not product.of_experts:
+                    partial = max(partial, most * padded)
+        self.codes = self._new(-(-prepared // 8) * 8, torch.int8)
+        self.scales, self.totals = self._new(blocks), self._new(blocks)
+        self.factors = self._new(max(rows, *heights.values()))
+        self.carry, self.slice_sums = self._new(carried), self._new(partial)
+        self.arrivals = self._new(tile_count, torch.int32)
+
+    def _for_attention(self, program: Program, limits: Limits) -> None:
+        shapes, rows = Heads.all_of(program), limits.rows
+        heads, width = max(s.count for s in shapes), max(s.count * s.stored for s in shapes)
+        self.turns = {rope: self._new(rows * 2 * len(rope.frequencies)) for rope in program.ropes}
+        self.queries = self._new(rows * width, torch.float16)
+        self.partials = self._new(limits.units * width)
+        self.peaks, self.masses = self._new(limits.units * heads), self._new(limits.units * heads)
+        self.page_logs = self._new(limits.units * heads * SPAN // PAGE_TOKENS)
+        self.row_logs = self._new(rows * heads)
 
     def _new(self, count: int, kind: torch.dtype = torch.float32) -> torch.Tensor:
         tensor = torch.zeros(count, dtype=kind, device=self._place)

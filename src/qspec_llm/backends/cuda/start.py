@@ -1,12 +1,14 @@
 """Brings the back end up, and turns whatever goes wrong on the way into one clear error."""
 
 import logging
+from collections.abc import Callable
 
 from qspec_llm.backends.cuda.backend import CudaBackend
 from qspec_llm.backends.cuda.device import Device, Gpu, Interpreter
-from qspec_llm.backends.cuda.driver import Card, CudaError
+from qspec_llm.backends.cuda.driver import Card, CudaError, size_text
 from qspec_llm.backends.cuda.memory import Budget
 from qspec_llm.backends.cuda.self_check import self_check
+from qspec_llm.backends.cuda.support import require_support
 from qspec_llm.core.errors import QSpecError
 from qspec_llm.core.matrix import Weights
 from qspec_llm.core.options import EngineOptions
@@ -21,13 +23,38 @@ def start(
     """With no card, the kernels run in Triton's interpreter, unchecked."""
     if card is None:
         return CudaBackend(Interpreter(), program, weights, options)
-    device: Device | None = None
-    try:
-        device = Gpu(card)
+
+    def load(device: Device) -> CudaBackend:
         Budget(device, options.gpu_memory_utilization).check_weights(program)
         log.info("Checking the CUDA kernels on %s; the first run compiles them", card.name)
         _check(device, program, weights, options)
         return CudaBackend(device, program, weights, options)
+
+    return _guarded(card, None, load)
+
+
+def start_beside(
+    first: CudaBackend, program: Program, weights: Weights, borrows: bool
+) -> CudaBackend:
+    """A drafter on the same device. It has no self-check: a wrong draft costs only time."""
+    require_support(program)
+
+    def load(device: Device) -> CudaBackend:
+        second = CudaBackend(device, program, weights, first.options, first if borrows else None)
+        room, why = first.cache_room()
+        if second.model_bytes >= room:
+            raise CudaError(f"it needs {size_text(second.model_bytes)} of GPU memory, and {why}")
+        return second
+
+    return _guarded(first.device.card, first.device, load)
+
+
+def _guarded(
+    card: Card, device: Device | None, load: Callable[[Device], CudaBackend]
+) -> CudaBackend:
+    try:
+        device = device or Gpu(card)
+        return load(device)
     except CudaError as error:
         reason = str(error)
     except QSpecError:

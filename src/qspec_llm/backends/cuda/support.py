@@ -1,59 +1,36 @@
-"""Which programs the CUDA kernels can run: plain decoders, whose layers all have one shape."""
+"""Which programs the CUDA kernels can run."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
 
 from qspec_llm.backends.cuda.driver import CudaError
 from qspec_llm.core import ops
 from qspec_llm.core.program import Program
 
-KNOWN_OPS = (ops.Embed, ops.Linear, ops.StoreKV, ops.Attend, ops.PickRows, ops.Report)
-MAX_HEAD_DIM = 256
-
-
-class Attention(NamedTuple):
-    """What every layer has in common."""
-
-    heads: int
-    kv_heads: int
-    head_dim: int
-    rope: ops.Rope
-
-    @classmethod
-    def of(cls, program: Program) -> "Attention":
-        for op in program.ops:
-            if isinstance(op, ops.StoreKV) and op.rope:
-                cache = program.caches[op.cache]
-                return cls(op.heads, cache.kv_heads, cache.head_dim, op.rope)
-        return cls(1, 1, 16, ops.Rope((1.0,)))  # With no attention, these size unused memory.
+KNOWN_OPS = (
+    *(ops.Embed, ops.Given, ops.Linear, ops.Experts, ops.StoreKV, ops.Attend, ops.DeltaNet),
+    *(ops.Norm, ops.Gate, ops.Scale, ops.SoftCap, ops.Gather, ops.PickRows, ops.Report),
+)
+MAX_HEAD_DIM = 512
+MAX_NORM_WIDTH = 1 << 15
+"""A program holds a whole head, or a whole group of a norm, in its registers."""
 
 
 def require_support(program: Program) -> None:
-    common = Attention.of(program)
-    lacks = {_lack(op, program, common) for op in program.ops} - {""}
-    if program.norm_offset:
-        lacks.add("norms by 1 + w")
-    if lacks:
-        raise CudaError(
-            f"the CUDA back end lacks what this model needs: {', '.join(sorted(lacks))}"
-        )
+    """Formats that it lacks are found later, as the weights are read."""
+    if lacks := sorted(set(_lacks(program))):
+        raise CudaError(f"the CUDA back end lacks what this model needs: {', '.join(lacks)}")
 
 
-def _lack(op: ops.Op, program: Program, common: Attention) -> str:
-    match op:
-        case ops.Embed(tokens=range()):
-            return "an Embed in parts"
-        case ops.Linear() if op.scale != 1:
-            return "a Linear with a scale"
-        case ops.Linear() if op.activation != ops.Activation.SILU:
-            return f"a Linear with {op.activation.name}"
-        case ops.StoreKV(rope=None):
-            return "a StoreKV with no rotation"
-        case ops.StoreKV() if op.value_norm or op.queries_only:
-            return "a StoreKV that norms values or shares a cache"
-        case ops.StoreKV() if (op.heads, *program.caches[op.cache][:2], op.rope) != common:
-            return "layers that differ in their heads or rotation"
-        case ops.Attend() if op.first or op.divisor != program.caches[op.cache].head_dim ** 0.5:
-            return "an Attend with a scale of its own"
-        case ops.Attend() if common.head_dim > MAX_HEAD_DIM:
-            return f"heads wider than {MAX_HEAD_DIM}"
-    return "" if isinstance(op, KNOWN_OPS) else f"the op {type(op).__name__}"
+def _lacks(program: Program) -> Iterator[str]:
+    if any(cache.head_dim > MAX_HEAD_DIM for cache in program.caches):
+        yield f"heads wider than {MAX_HEAD_DIM}"
+    for before, op in zip((None, *program.ops), program.ops, strict=False):
+        match op:
+            case ops.Attend() if not isinstance(before, ops.StoreKV):
+                yield "an Attend that does not follow its StoreKV"
+            case ops.Gather() if any(span.buffer == op.target for span in op.spans):
+                yield "a Gather into one of its own sources"
+            case ops.Norm() if (op.group or program.widths[op.source]) > MAX_NORM_WIDTH:
+                yield f"a Norm of more than {MAX_NORM_WIDTH} columns"
+            case _ if not isinstance(op, KNOWN_OPS):
+                yield f"the op {type(op).__name__}"

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qspec_llm.backends.cuda import tiles
+from qspec_llm.backends.cuda.heads import Heads
 from qspec_llm.backends.cuda.kept import BestPages
 from qspec_llm.backends.cuda.kernels import layout
 from qspec_llm.backends.cuda.parts import Piece
-from qspec_llm.backends.cuda.support import Attention
+from qspec_llm.backends.cuda.walks import plan_walk
 from qspec_llm.core.program import Program
 from qspec_llm.core.rows import PAGE_TOKENS, SCORED_ROWS, Segment, pages_for
 
@@ -32,13 +32,21 @@ class Selection(NamedTuple):
 
 
 class Tables:
-    def __init__(self, pieces: list[Piece], program: Program, pages: int, chosen: int) -> None:
-        """`pages` is the size of the cache, and `chosen` the place for the first choice."""
-        self._program, self._pieces = program, pieces
+    def __init__(
+        self,
+        pieces: list[Piece],
+        program: Program,
+        shapes: Iterable[Heads],
+        pages: int,
+        held: dict[int, range],
+        chosen: int,
+    ) -> None:
+        """`pages` and `held` are as in `Pools`, and `chosen` is the place for the first choice."""
+        self._program, self.pieces = program, pieces
         self.words = array("i", bytes(4 * HEADER_WORDS))
         self.wanted: list[int] = []
         """For each output row, how many alternatives to report, or -1."""
-        self.has_rules = False
+        self.has_rules, self.hidden = False, any(piece.segment.hidden for piece in pieces)
         self.scored: list[tuple[Segment, int]] = []
         """Segments whose page scores this part gives, and where they start within `scores`."""
         self.selections: list[Selection] = []
@@ -50,9 +58,10 @@ class Tables:
         if np.frombuffer(self.words, np.uint32)[pages_at:].max() >= pages:
             raise ValueError("a page is outside the cache")
         draws_at = self._add(self._draws(chosen))
-        heads, kv_heads, _, _ = Attention.of(program)
-        group = heads // kv_heads
-        counts = [-(-(p.end - p.first) * group // tiles.ATTENTION_PAIRS) * p.spans for p in pieces]
+        walks_at = self._add(self._walks(held)) if program.states else 0
+        counts = [
+            max(heads.tiles_for(p.end - p.first) for heads in shapes) * p.spans for p in pieces
+        ]
         items_at = self._add(bytes(4 * ITEM_WORDS * sum(counts)))
         self.size = self._add_views(items)
         """Words needed on the device: these, then the pages and scores that kernels write."""
@@ -65,7 +74,7 @@ class Tables:
         listed[:] = np.repeat(np.array(items, np.int32), counts, axis=0)
         index = np.arange(len(listed)) - np.repeat(np.cumsum(counts) - counts, counts)
         tile, listed[:, layout.ITEM_SPAN.value] = divmod(index, listed[:, layout.ITEM_SPANS.value])
-        listed[:, layout.ITEM_PAIR.value] = tile * tiles.ATTENTION_PAIRS
+        listed[:, layout.ITEM_TILE.value] = tile
         self.rows, self.outputs = sum(p.end - p.first for p in pieces), len(self.wanted)
         self.top_count = max(self.wanted, default=-1)
         for field, value in (
@@ -74,6 +83,8 @@ class Tables:
             (layout.ITEMS, len(listed)),
             (layout.ITEMS_AT, items_at),
             (layout.DRAWS_AT, draws_at),
+            (layout.WALKS, len(pieces)),
+            (layout.WALKS_AT, walks_at),
             (layout.TOP_COUNT, self.top_count),
         ):
             self.words[field] = value
@@ -86,7 +97,7 @@ class Tables:
     def _add_rows(self) -> list[list[int]]:
         """Returns, for each piece, what all its items have in common."""
         items, row, unit = [], 0, 0
-        for piece in self._pieces:
+        for piece in self.pieces:
             segment, first, end = piece
             rows, spans, listed = end - first, piece.spans, segment.listed
             skipped, start = segment.tail - listed, segment.start + first
@@ -100,9 +111,18 @@ class Tables:
             row += rows
         return items
 
+    def _walks(self, held: dict[int, range]) -> list[int]:
+        words, row = list[int](), 0
+        for piece in self.pieces:
+            origin, slot, stops = plan_walk(piece, held)
+            stops_at = self._add(word for stop in stops for word in stop)
+            words += (row, piece.segment.start + piece.first, origin, slot, stops_at, len(stops))
+            row += piece.end - piece.first
+        return words
+
     def _draws(self, chosen: int) -> bytes:
         draws, base, vocab = [], 0, self._program.vocab
-        for piece in self._pieces:
+        for piece in self.pieces:
             segment, sampling = piece.segment, piece.segment.sampling
             rules_at = self._add_rules(segment) if piece.outputs else 0
             masks = segment.masks
@@ -158,7 +178,7 @@ class Tables:
     def _add_views(self, items: list[list[int]]) -> int:
         """Adds the listed pages, or the orders to select them. Returns the words now in use."""
         by_source: dict[int, list[tuple[Segment, list[int]]]] = {}
-        for (segment, _, _), item in zip(self._pieces, items, strict=True):
+        for (segment, _, _), item in zip(self.pieces, items, strict=True):
             if isinstance(segment.blocks, BestPages):
                 by_source.setdefault(id(segment.blocks.scores.place), []).append((segment, item))
             elif isinstance(segment.blocks, np.ndarray):
@@ -178,7 +198,7 @@ class Tables:
 
     def _add_scores(self, items: list[list[int]]) -> None:
         first_at = self.size
-        for (segment, first, end), item in zip(self._pieces, items, strict=True):
+        for (segment, first, end), item in zip(self.pieces, items, strict=True):
             if end == len(segment.tokens) and segment.scores is not None:
                 item[layout.ITEM_SCORED] = max(end - first - SCORED_ROWS, 0)
                 item[layout.ITEM_SCORES_AT] = self.size

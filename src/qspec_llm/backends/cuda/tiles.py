@@ -10,10 +10,15 @@ PREPARE_ROWS, PREPARE_COLUMNS = 8, 256
 COPY_ROWS, COPY_COLUMNS = 16, 256
 HEAD_ROWS = 16
 """The (row, head) pairs in a tile of the kernels around attention."""
-ATTENTION_PAIRS = 64
 ATTENTION_WAVES = 8
 """Attention's programs for each processor."""
 SAMPLER_CHUNK, SAMPLER_WARPS = 4096, 16
+FLAT_CHUNK, NORM_CHUNK = 1024, 4096
+"""The values in a tile of the kernels that work along rows. Both give each thread its own."""
+ROUTE_ROWS, SEAT_ROUTES = 8, 16
+LEAST_EXPERTS = 32
+"""A tile of scores is at least this wide, so that no two threads hold the same atomic."""
+WALK_PROGRAMS, WALK_VALUES, RING_COLUMNS = 64, 32, 128
 LEAST_PITCH = 32
 """Buffers hold at least this many rows, so that the smallest tiles need no masks to load."""
 SPLIT_ROWS = 64
@@ -27,6 +32,13 @@ class ProductTile(NamedTuple):
     stages: int
 
 
+class AttentionTile(NamedTuple):
+    pairs: int
+    """Of a row and a head."""
+    keys: int
+    stages: int
+
+
 def power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
@@ -37,9 +49,9 @@ def bucket(rows: int) -> int:
     return -(-rows // unit) * unit
 
 
-def slices(steps: int, padded: int, floats: bool) -> tuple[int, int]:
+def slices(steps: int, padded: int, whole: bool) -> tuple[int, int]:
     """How many slices a run is summed in, and the steps in each: enough to fill a card."""
-    count = 1 if floats else max(1, min(8, steps // 4, 512 * 64 // padded))
+    count = 1 if whole else max(1, min(8, steps // 4, 512 * 64 // padded))
     length = -(-steps // count)
     return -(-steps // length), length
 
@@ -54,6 +66,8 @@ def product_tile(rows: int, floats: bool, int4: bool) -> ProductTile:
     return ProductTile(64, 64, 4, 4) if rows <= 128 else ProductTile(64, 128, 8, 4)
 
 
-def attention_keys(padded_dim: int) -> tuple[int, int]:
-    """The keys in a step and the loop's stages, within Ada's 99 KiB of shared memory."""
-    return (64, 3) if padded_dim <= 128 else (32, 2)
+def attention_tile(padded_dim: int) -> AttentionTile:
+    """Within Ada's 99 KiB of shared memory."""
+    if padded_dim <= 128:
+        return AttentionTile(64, 64, 3)
+    return AttentionTile(64, 32, 2) if padded_dim <= 256 else AttentionTile(16, 16, 2)

@@ -15,7 +15,6 @@ from qspec_llm.backends.cuda.kernels.layout import (
     ITEM_BLOCKS,
     ITEM_BLOCKS_AT,
     ITEM_PAGES_AT,
-    ITEM_PAIR,
     ITEM_ROW,
     ITEM_ROWS,
     ITEM_SCORED,
@@ -23,6 +22,7 @@ from qspec_llm.backends.cuda.kernels.layout import (
     ITEM_SPAN,
     ITEM_SPANS,
     ITEM_START,
+    ITEM_TILE,
     ITEM_UNIT,
     ITEM_WORDS,
     ITEMS,
@@ -39,20 +39,23 @@ FLOOR = tl.constexpr(-1e30)
 """Below every score, yet finite, so that having seen no key never gives inf - inf."""
 
 
-@triton.jit(do_not_specialize=["layer", "window"])
+@triton.jit(do_not_specialize=["first_list", "window", "hidden"])
 def attend(
     tables: tl.tensor,
     queries: tl.tensor,
     cache: tl.tensor,
+    cache_scales: tl.tensor,
     partials: tl.tensor,
     peaks: tl.tensor,
     masses: tl.tensor,
     page_logs: tl.tensor,
-    layer: tl.tensor,
+    first_list: tl.tensor,
     window: tl.tensor,
+    hidden: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    STORED: tl.constexpr,
     PADDED: tl.constexpr,
     PAIRS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -62,6 +65,7 @@ def attend(
 
     For each unit and head it leaves the weighted values, the largest score, the sum of the weights
     and, if the row is scored, the logarithm of each page's weight. Logarithms are to base 2.
+    The first `hidden` positions are seen only by their own rows.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     kv_head, dim = tl.program_id(1), tl.arange(0, PADDED)[None, :]
@@ -69,16 +73,16 @@ def attend(
     for index in range(tl.program_id(0), tl.load(tables + ITEMS), tl.num_programs(0)):
         item = tables + tl.load(tables + ITEMS_AT) + index * ITEM_WORDS
         rows, start = tl.load(item + ITEM_ROWS), tl.load(item + ITEM_START)
-        first, span = tl.load(item + ITEM_PAIR), tl.load(item + ITEM_SPAN)
+        first, span = tl.load(item + ITEM_TILE) * PAIRS, tl.load(item + ITEM_SPAN)
         listed, skipped = tl.load(item + ITEM_BLOCKS), tl.load(item + ITEM_SKIPPED)
         # Keys are counted along the view: the listed pages, then all from the tail on.
         origin = start - skipped * PAGE
         low = tl.maximum(origin + first // GROUP - window + 1, span * SPAN) // KEYS * KEYS
         last = tl.minimum((first + PAIRS - 1) // GROUP, rows - 1)
         high = tl.minimum(origin + last + 1, (span + 1) * SPAN)
-        if low < high:
+        if (low < high) & (first < rows * GROUP):  # Other layers may need more tiles.
             pages = tables + tl.load(item + ITEM_PAGES_AT)
-            blocks = tables + tl.load(item + ITEM_BLOCKS_AT) + (layer * KV_HEADS + kv_head) * listed
+            blocks = tables + tl.load(item + ITEM_BLOCKS_AT) + (first_list + kv_head) * listed
             # The span's pages are looked up once, so that keys can be fetched well ahead.
             entry = span * (SPAN // PAGE) + tl.arange(0, SPAN // PAGE)
             numbers = tl.load(blocks + entry, entry < listed, 0)
@@ -91,7 +95,9 @@ def attend(
             unit = tl.load(item + ITEM_UNIT) + row * tl.load(item + ITEM_SPANS) + span
             record = unit * HEADS + head
             query = (tl.load(item + ITEM_ROW) + row) * HEADS + head
-            q = tl.load(queries + query[:, None] * DIM + dim, live[:, None] & (dim < DIM), 0.0)
+            q = tl.load(
+                queries + query[:, None] * STORED + dim, live[:, None] & (dim < STORED), 0.0
+            )
 
             peak = tl.full((PAIRS,), FLOOR, tl.float32)
             mass = tl.zeros((PAIRS,), tl.float32)
@@ -104,11 +110,18 @@ def attend(
                     tl.gather(places, within, 0).to(tl.int64),
                 )
                 line = (stored * (2 * KV_HEADS) + kv_head) * PAGE + key % PAGE
-                at, mask = cache + line[:, None] * DIM + dim, written[:, None] & (dim < DIM)
-                k, v = tl.load(at, mask, 0.0), tl.load(at + KV_HEADS * PAGE * DIM, mask, 0.0)
-                age = (start + row)[:, None] - (page * PAGE + key % PAGE)[None, :]
-                visible = (age >= 0) & (age < window)
-                scores = tl.where(visible, tl.dot(q, tl.trans(k)), float("-inf"))
+                at, mask = cache + line[:, None] * STORED + dim, written[:, None] & (dim < STORED)
+                k, v = tl.load(at, mask, 0), tl.load(at + KV_HEADS * PAGE * STORED, mask, 0)
+                scores = tl.dot(q, tl.trans(k.to(tl.float16)))
+                if cache_scales is not None:
+                    scores *= _scales(cache_scales + line, written)[None, :]
+                    # Halved, since the largest code may stand for more than 16 bits hold.
+                    halved = _scales(cache_scales + line + KV_HEADS * PAGE, written) * 0.5
+                    v = (v.to(tl.float32) * halved[:, None]).to(tl.float16)
+                position = (page * PAGE + key % PAGE)[None, :]
+                age = (start + row)[:, None] - position
+                visible = (age == 0) | (age > 0) & (age < window) & (position >= hidden)
+                scores = tl.where(visible, scores, float("-inf"))
                 higher = tl.maximum(peak, tl.max(scores, 1))
                 weights, decay = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
                 peak, mass = higher, tl.fma(mass, decay, tl.sum(weights, 1))
@@ -121,6 +134,8 @@ def attend(
                         tl.log2(tl.maximum(sums, 1e-37)) + peak[:, None],
                         (live & (row >= scored))[:, None],
                     )
+            if cache_scales is not None:
+                out *= 2
             tl.store(peaks + record, peak, live)
             tl.store(masses + record, mass, live)
             tl.store(partials + record[:, None] * DIM + dim, out, live[:, None] & (dim < DIM))
@@ -164,6 +179,11 @@ def merge(
     mass = tl.where(live, mass, 1.0)
     tl.store(row_logs + pair, tl.log2(mass) + peak, live)
     tl.store(target + row * width + head * DIM + dim, out / mass, dim < DIM)
+
+
+@triton.jit
+def _scales(upper_halves: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return (tl.load(upper_halves, mask, 0).to(tl.int32) << 16).to(tl.float32, bitcast=True)
 
 
 @triton.jit

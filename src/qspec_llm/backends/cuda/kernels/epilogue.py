@@ -4,11 +4,12 @@
 import triton
 import triton.language as tl
 
+from qspec_llm.backends.cuda.kernels.columns import activate
 from qspec_llm.core.ops import Epilogue
 
-STORE, ADD, SWIGLU = (tl.constexpr(int(epilogue)) for epilogue in Epilogue)
+STORE, ADD, GATED = (tl.constexpr(int(epilogue)) for epilogue in Epilogue)
 GATE = tl.constexpr(len(Epilogue))
-"""silu(target) * output, for a gate and up that differ in format."""
+"""activation(target) * output, for a gate and up that differ in format."""
 
 
 @triton.jit
@@ -44,6 +45,7 @@ def finish(
     width: tl.tensor,
     factor: tl.tensor,
     EPILOGUE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
@@ -58,20 +60,19 @@ def finish(
     y *= factor
     if bias is not None:
         y += tl.load(bias + output)
-    if EPILOGUE == SWIGLU:
+    if EPILOGUE == GATED:
         gate, up = tl.split(tl.reshape(y, (ROWS, OUTPUTS // 2, 2)))
         pair = tl.program_id(1) * (OUTPUTS // 2) + tl.arange(0, OUTPUTS // 2)[None, :]
-        tl.store(target + row * width + pair, _silu(gate) * up, live & (pair < outputs // 2))
+        tl.store(
+            target + row * width + pair,
+            activate(gate, ACTIVATION) * up,
+            live & (pair < outputs // 2),
+        )
     else:
         at, inside = target + row * width + output, live & (output < outputs)
         if EPILOGUE == ADD:
             y += tl.load(at, inside, 0.0)
         elif EPILOGUE == GATE:
-            y *= _silu(tl.load(at, inside, 0.0))
+            y *= activate(tl.load(at, inside, 0.0), ACTIVATION)
         tl.debug_barrier()  # A value may be held by several warps; all read before one writes.
         tl.store(at, y, inside)
-
-
-@triton.jit
-def _silu(x: tl.tensor) -> tl.tensor:
-    return x / (1 + tl.exp(tl.minimum(-x, 80.0)))

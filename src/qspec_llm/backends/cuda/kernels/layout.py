@@ -18,10 +18,14 @@ STEP = tl.constexpr(64)
 """Columns that a product takes at a time."""
 STAND_IN = tl.constexpr(1 << 30)
 """Token id STAND_IN + i is the i-th token chosen by passes that have not been read back."""
+EXPERT_ROWS = tl.constexpr(32)
+"""Rows are seated by expert in tiles of this many. Each tile has two words: its expert, or -1,
+and how many seats are taken."""
 
-ROWS, OUTPUTS, ITEMS, ITEMS_AT, DRAWS_AT, TOP_COUNT, ATTENTION_NS, HEADER_WORDS = map(
-    tl.constexpr, (*range(7), 16)
+ROWS, OUTPUTS, ITEMS, ITEMS_AT, DRAWS_AT, TOP_COUNT, ATTENTION_NS, WALKS, WALKS_AT = map(
+    tl.constexpr, range(9)
 )
+HEADER_WORDS = tl.constexpr(16)
 
 # One record for each row follows the header. VIEW is the position less the skipped pages' tokens.
 ROW_TOKEN, ROW_POSITION, ROW_VIEW, ROW_SLOT, ROW_UNIT, ROW_WORDS = map(tl.constexpr, range(6))
@@ -39,10 +43,17 @@ ROW_TOKEN, ROW_POSITION, ROW_VIEW, ROW_SLOT, ROW_UNIT, ROW_WORDS = map(tl.conste
     ITEM_SCORED,  # The first row that counts towards page scores.
     ITEM_BLOCKS_AT,
     ITEM_SCORES_AT,
-    ITEM_PAIR,
+    ITEM_TILE,
     ITEM_SPAN,
     ITEM_WORDS,
 ) = map(tl.constexpr, range(14))
+
+# A walk takes a recurrent state from its slot, where it stands at ORIGIN, through a segment.
+WALK_ROW, WALK_START, WALK_ORIGIN, WALK_SLOT, WALK_STOPS_AT, WALK_STOPS, WALK_WORDS = map(
+    tl.constexpr, range(7)
+)
+# At a stop the state is left in a slot, with the inputs up to END. The last stop has slot -1.
+STOP_POSITION, STOP_SLOT, STOP_END, STOP_WORDS = map(tl.constexpr, range(4))
 
 # A draw turns one output row into a token.
 (

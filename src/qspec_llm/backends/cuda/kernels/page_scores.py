@@ -5,7 +5,6 @@ import triton
 import triton.language as tl
 
 from qspec_llm.backends.cuda.kernels.layout import (
-    ITEM_PAIR,
     ITEM_ROW,
     ITEM_ROWS,
     ITEM_SCORED,
@@ -13,6 +12,7 @@ from qspec_llm.backends.cuda.kernels.layout import (
     ITEM_SPAN,
     ITEM_SPANS,
     ITEM_START,
+    ITEM_TILE,
     ITEM_UNIT,
     ITEM_WORDS,
     ITEMS,
@@ -24,24 +24,24 @@ from qspec_llm.backends.cuda.kernels.layout import (
 LARGEST = tl.constexpr(2**31 - 1)
 
 
-@triton.jit(do_not_specialize=["layer", "window"])
+@triton.jit(do_not_specialize=["first_list", "window"])
 def score_pages(
     tables: tl.tensor,
     page_logs: tl.tensor,
     row_logs: tl.tensor,
-    layer: tl.tensor,
+    first_list: tl.tensor,
     window: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
-    """Sums each page's share over the scored rows and a KV head's queries, into the tables."""
+    """Adds each page's share, over the scored rows and a KV head's queries, to the tables."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     kv_head = tl.program_id(1)
     for index in range(tl.program_id(0), tl.load(tables + ITEMS), tl.num_programs(0)):
         item = tables + tl.load(tables + ITEMS_AT) + index * ITEM_WORDS
         rows, scored = tl.load(item + ITEM_ROWS), tl.load(item + ITEM_SCORED)
-        if (tl.load(item + ITEM_PAIR) == 0) & (scored < rows):
+        if (tl.load(item + ITEM_TILE) == 0) & (scored < rows):
             start, span = tl.load(item + ITEM_START), tl.load(item + ITEM_SPAN)
             pair, place = tl.arange(0, PAIRS)[:, None], tl.arange(0, SPAN // PAGE)[None, :]
             row, head = scored + pair // GROUP, kv_head * GROUP + pair % GROUP
@@ -53,10 +53,12 @@ def score_pages(
             logs -= tl.load(
                 row_logs + (tl.load(item + ITEM_ROW) + row) * HEADS + head, row < rows, 0.0
             )
-            shares = tl.sum(tl.exp2(logs), 0)[None, :].to(tl.int32, bitcast=True)
+            shares = tl.sum(tl.exp2(logs), 0)[None, :]
             pages = (start + rows + PAGE - 1) // PAGE
-            scores = tables + tl.load(item + ITEM_SCORES_AT) + (layer * KV_HEADS + kv_head) * pages
-            tl.store(scores + page, shares, page < pages)
+            scores = tables + tl.load(item + ITEM_SCORES_AT) + (first_list + kv_head) * pages
+            shares += tl.load(scores + page, page < pages, 0).to(tl.float32, bitcast=True)
+            tl.debug_barrier()  # A value may be held by several warps; all read before one writes.
+            tl.store(scores + page, shares.to(tl.int32, bitcast=True), page < pages)
 
 
 @triton.jit(do_not_specialize=["orders_at"])

@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from qspec_llm.backends.cuda.kernels.layout import STEP
+from qspec_llm.backends.cuda.kernels.layout import EXPERT_ROWS, STEP
 
 ROUNDER = tl.constexpr(3.0 * 2**22)
 """Added to a small float, it leaves the nearest integer in the low bits."""
@@ -20,6 +20,8 @@ def prepare(
     scales: tl.tensor,
     totals: tl.tensor,
     factors: tl.tensor,
+    owners: tl.tensor,
+    origins: tl.tensor,
     rows: tl.tensor,
     pitch: tl.tensor,
     width: tl.tensor,
@@ -37,15 +39,27 @@ def prepare(
 
     Codes run from -LIMIT to LIMIT - 1; with a LIMIT of 0 the values stay floats. `scales` and
     `totals` are [blocks, pitch]. One more column of programs finds the norm's `factors`.
+    With `owners` the rows are seats, and `origins` may give the source's row for each.
     """
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     start, live = tl.program_id(1) * CHUNK, row < rows
+    read = row
+    if owners is not None:
+        tile = owners + 2 * (tl.program_id(0) * ROWS // EXPERT_ROWS)
+        expert, live = tl.load(tile), row % EXPERT_ROWS < tl.load(tile + 1)
+        if expert < 0:
+            return
+        gain += expert * width
+        if order is not None:
+            order += expert * width
+        if origins is not None:
+            read = tl.load(origins + row, live, 0)
     if start < columns:
         column = start + tl.arange(0, CHUNK)[None, :]
         inside = column < columns
         picked = first + column if order is None else tl.load(order + first + column, inside, 0)
-        x = tl.load(source + row * width + picked, live & inside, 0.0)
-        x = _hadamard(x * tl.load(gain + first + column, inside, 0.0), LEVELS, ROWS, CHUNK)
+        x = tl.load(source + read * width + picked, live & inside, 0.0)
+        x = hadamard(x * tl.load(gain + first + column, inside, 0.0), LEVELS, ROWS, CHUNK)
         step, place = column // STEP, column % STEP
         stored = step * STEP < columns
         if LIMIT == 0:
@@ -71,14 +85,14 @@ def prepare(
         squares = tl.zeros((ROWS, 4 * CHUNK), tl.float32)
         for offset in tl.range(0, width, 4 * CHUNK, num_stages=2):
             across = offset + tl.arange(0, 4 * CHUNK)[None, :]
-            values = tl.load(source + row * width + across, live & (across < width), 0.0)
+            values = tl.load(source + read * width + across, live & (across < width), 0.0)
             squares = tl.fma(values, values, squares)
         mean = tl.sum(squares, 1)[:, None] / width.to(tl.float32)
         tl.store(factors + row, 1 / tl.sqrt_rn(mean + eps))
 
 
 @triton.jit
-def _hadamard(
+def hadamard(
     x: tl.tensor, LEVELS: tl.constexpr, ROWS: tl.constexpr, CHUNK: tl.constexpr
 ) -> tl.tensor:
     """The same sums as `matrix.butterflies`, so that the codes equal every other back end's."""
@@ -90,13 +104,18 @@ def _hadamard(
 
 
 @triton.jit
+def nearest(x: tl.tensor) -> tl.tensor:
+    return (x + ROUNDER).to(tl.int32, bitcast=True) - ROUNDER_BITS
+
+
+@triton.jit
 def _quantize(blocks: tl.tensor, LIMIT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     high, low = tl.max(blocks, 2), tl.min(blocks, 2)
     peak = tl.where(high > -low, high, low)
     least, usable = tl.full(peak.shape, -LIMIT, tl.float32), tl.abs(peak) > 1e-30
     inverse = tl.where(usable, tl.div_rn(least, tl.where(usable, peak, 1.0)), 0.0)
     scaled = tl.maximum(tl.minimum(blocks * inverse[:, :, None], LIMIT - 1.0), -1.0 * LIMIT)
-    whole = (scaled + ROUNDER).to(tl.int32, bitcast=True) - ROUNDER_BITS
+    whole = nearest(scaled)
     # A GPU's maximum passes over NaN. Adding 0 * x carries it on to the logits, as on a CPU.
     return whole, tl.div_rn(peak, least) + tl.sum(blocks * 0.0, 2)
 

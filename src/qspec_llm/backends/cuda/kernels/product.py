@@ -32,6 +32,8 @@ def product(
     factors: tl.tensor,
     bias: tl.tensor,
     target: tl.tensor,
+    owners: tl.tensor,
+    table_size: tl.tensor,
     rows: tl.tensor,
     pitch: tl.tensor,
     outputs: tl.tensor,
@@ -47,6 +49,7 @@ def product(
     SPLIT: tl.constexpr,
     SLICED: tl.constexpr,
     EPILOGUE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     STAGES: tl.constexpr,
@@ -54,7 +57,20 @@ def product(
     """The grid is row tiles, output tiles and, with SPLIT, slices.
 
     Weights are the left operand, so that even 16 rows fill Hopper's 64-row instruction.
+    With `owners`, each row tile has an expert of its own, and the experts' tensors are stacked.
     """
+    earlier = 0
+    if owners is not None:
+        expert = tl.load(owners + 2 * tl.program_id(0))
+        if expert < 0:
+            return
+        earlier = expert * steps
+        if weight_scales is not None:
+            weight_scales += expert * table_size
+        if weight_offsets is not None:
+            weight_offsets += expert * table_size
+        if bias is not None:
+            bias += expert * padded
     TAKEN: tl.constexpr = HALF if BLOCK < HALF else BLOCK
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
@@ -64,7 +80,7 @@ def product(
     sums = tl.zeros((OUTPUTS, ROWS), tl.float32)
     boundary = begin + slice_steps
     for step in tl.range(begin, end, num_stages=STAGES):
-        slab = tl.cast(step, tl.int64) * padded
+        slab = tl.cast(earlier + step, tl.int64) * padded
         x = codes + (step * ROW_BYTES * pitch + row[None, :]) * STEP
         if FORM == FLOATS:
             column = tl.arange(0, STEP)
@@ -108,12 +124,12 @@ def product(
             y = join_slices(at, live, rows * padded)
             finish(
                 y, carry, factors, bias, target, rows, outputs, padded, width, factor,
-                EPILOGUE, ROWS, OUTPUTS,
+                EPILOGUE, ACTIVATION, ROWS, OUTPUTS,
             )  # fmt: skip
     else:
         finish(
             tl.trans(total + sums), carry, factors, bias, target, rows, outputs, padded, width,
-            factor, EPILOGUE, ROWS, OUTPUTS,
+            factor, EPILOGUE, ACTIVATION, ROWS, OUTPUTS,
         )  # fmt: skip
 
 

@@ -37,8 +37,10 @@ def mma(top: tl.tensor, bottom: tl.tensor, x: tl.tensor) -> tl.tuple:
 def product_int4(
     weights: tl.tensor,
     weight_scales: tl.tensor,
+    weight_offsets: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
+    totals: tl.tensor,
     partials: tl.tensor,
     arrivals: tl.tensor,
     carry: tl.tensor,
@@ -56,6 +58,7 @@ def product_int4(
     GROUP: tl.constexpr,
     SPLIT: tl.constexpr,
     EPILOGUE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     STAGES: tl.constexpr,
@@ -73,19 +76,27 @@ def product_int4(
         for step in tl.range(start, tl.minimum(start + slice_steps, end), num_stages=STAGES):
             at = weights + (step * padded + output) * 4 + t
             top, bottom = tl.load(at), tl.load(at + 8 * 4)
-            upper = group_values(weight_scales, step // (GROUP // STEP), output, padded)
-            lower = group_values(weight_scales, step // (GROUP // STEP), output + 8, padded)
+            group = step // (GROUP // STEP)
+            upper = group_values(weight_scales, group, output, padded)
+            lower = group_values(weight_scales, group, output + 8, padded)
+            if weight_offsets is not None:
+                upper_offset = group_values(weight_offsets, group, output, padded)
+                lower_offset = group_values(weight_offsets, group, output + 8, padded)
             after = ()
             for tile in tl.static_range(ROWS // 8):
                 row = step * pitch + first + 8 * tile
                 a, b, c, d = mma(top, bottom, tl.load(codes + (row + g) * 4 + t))
                 even, odd = tl.load(scales + row + 2 * t), tl.load(scales + row + 2 * t + 1)
-                after += (
-                    tl.fma(a.to(tl.float32), upper * even, sums[4 * tile]),
-                    tl.fma(b.to(tl.float32), upper * odd, sums[4 * tile + 1]),
-                    tl.fma(c.to(tl.float32), lower * even, sums[4 * tile + 2]),
-                    tl.fma(d.to(tl.float32), lower * odd, sums[4 * tile + 3]),
-                )
+                a = tl.fma(a.to(tl.float32), upper * even, sums[4 * tile])
+                b = tl.fma(b.to(tl.float32), upper * odd, sums[4 * tile + 1])
+                c = tl.fma(c.to(tl.float32), lower * even, sums[4 * tile + 2])
+                d = tl.fma(d.to(tl.float32), lower * odd, sums[4 * tile + 3])
+                if weight_offsets is not None:
+                    even *= tl.load(totals + row + 2 * t)
+                    odd *= tl.load(totals + row + 2 * t + 1)
+                    a, b = tl.fma(upper_offset, even, a), tl.fma(upper_offset, odd, b)
+                    c, d = tl.fma(lower_offset, even, c), tl.fma(lower_offset, odd, d)
+                after += (a, b, c, d)
             sums = after
         total = _added(total, sums, ROWS // 2)
 
@@ -100,7 +111,7 @@ def product_int4(
         y = join_slices(partials + down * padded + across, down < rows, rows * padded)
         finish(
             y, carry, factors, bias, target, rows, outputs, padded, width, factor,
-            EPILOGUE, ROWS, OUTPUTS,
+            EPILOGUE, ACTIVATION, ROWS, OUTPUTS,
         )  # fmt: skip
 
 

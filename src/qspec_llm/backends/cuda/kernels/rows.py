@@ -19,7 +19,7 @@ from qspec_llm.backends.cuda.kernels.layout import (
 from qspec_llm.backends.cuda.kernels.packed import BYTES, FLOATS, group_values, in_units, unpack
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first_token", "tokens"])
 def embed(
     tables: tl.tensor,
     chosen: tl.tensor,
@@ -31,16 +31,20 @@ def embed(
     padded: tl.tensor,
     width: tl.tensor,
     columns: tl.tensor,
+    first_token: tl.tensor,
+    tokens: tl.tensor,
     FORM: tl.constexpr,
     GROUP: tl.constexpr,
     TILE: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """Reads one run of the packed matrix that a tied head also multiplies by."""
+    """Reads its own tokens' rows from one run of a matrix, which a tied head also multiplies by."""
     row = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
     column = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)[None, :]
     live = row < tl.load(tables + ROWS)
     token = load_tokens(tables + HEADER_WORDS + row * ROW_WORDS + ROW_TOKEN, chosen, live)
+    own = (token >= first_token) & (token < first_token + tokens)
+    token = tl.where(own, token - first_token, 0)
     read = tl.minimum(column, columns - 1)
     line, place = (read // STEP).to(tl.int64) * padded + token, read % STEP
     if FORM <= BYTES:
@@ -52,7 +56,7 @@ def embed(
         x *= in_units(group_values(weight_scales, read // GROUP, token, padded), FORM)
         if weight_offsets is not None:
             x += group_values(weight_offsets, read // GROUP, token, padded)
-    tl.store(target + row * width + column, x, column < columns)
+    tl.store(target + row * width + column, x, own & (column < columns))
 
 
 @triton.jit

@@ -4,6 +4,7 @@
 import triton
 import triton.language as tl
 
+from qspec_llm.backends import reference_positions
 from qspec_llm.backends.cuda.kernels.layout import (
     HEADER_WORDS,
     PAGE,
@@ -12,8 +13,11 @@ from qspec_llm.backends.cuda.kernels.layout import (
     ROW_WORDS,
     ROWS,
 )
+from qspec_llm.backends.cuda.kernels.prepare import hadamard, nearest
 
-HALF_MAX = tl.constexpr(65504.0)
+HALF_MAX = tl.constexpr(float(reference_positions.HALF_MAX))
+BYTE_LIMIT = tl.constexpr(float(reference_positions.BYTE_LIMIT))
+LEAST_SCALE = tl.constexpr(float(reference_positions.LEAST_SCALE))
 
 
 @triton.jit
@@ -25,7 +29,7 @@ def rotations(
     PADDED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Fills `turns`, [rows, 2, PAIRS], with the cosines and sines that all layers share."""
+    """Fills `turns`, [rows, 2, PAIRS], with the cosines and sines that layers share."""
     row = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
     pair = tl.arange(0, PADDED)[None, :]
     live = row < tl.load(tables + ROWS)
@@ -42,50 +46,85 @@ def store_kv(
     turns: tl.tensor,
     query_norm: tl.tensor,
     key_norm: tl.tensor,
+    shift: tl.tensor,
+    sizes: tl.tensor,
     queries: tl.tensor,
     cache: tl.tensor,
+    cache_scales: tl.tensor,
     width: tl.tensor,
     eps: tl.tensor,
     rotary_scale: tl.tensor,
     query_scale: tl.tensor,
+    VALUE_NORM: tl.constexpr,
+    ALL_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    STORED: tl.constexpr,
     PAIRS: tl.constexpr,
+    LEVELS: tl.constexpr,
     PADDED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """`cache` is a layer's [pages, 2 * KV_HEADS, PAGE, DIM], the keys before the values.
+    """`cache` is a layer's [pages, 2 * KV_HEADS, PAGE, STORED], the keys before the values.
 
-    Queries go to their own buffer as 16-bit floats, already scaled for the softmax.
+    Queries go to their own buffer as 16-bit floats, already scaled for the softmax. In an 8-bit
+    cache keys are balanced and rotated, and the queries are changed to match.
     """
     index = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
-    row, head = index // (HEADS + 2 * KV_HEADS), index % (HEADS + 2 * KV_HEADS)
-    dim = tl.arange(0, PADDED)[None, :]
+    row, head, dim = index // ALL_HEADS, index % ALL_HEADS, tl.arange(0, PADDED)[None, :]
     live = row < tl.load(tables + ROWS)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    is_key = ~is_query & ~is_value
     inside, turned = live & (dim < DIM), live & (dim < 2 * PAIRS) & ~is_value
     partner = tl.where(dim < PAIRS, dim + PAIRS, dim - PAIRS)
     x = tl.load(source + row * width + head * DIM + dim, inside, 0.0)
     other = tl.load(source + row * width + head * DIM + partner, turned, 0.0)
-    if query_norm is not None or key_norm is not None:
+    if query_norm is not None or key_norm is not None or VALUE_NORM:
         factor = 1 / tl.sqrt_rn(tl.sum(x * x, 1)[:, None] / DIM + eps)
         if query_norm is not None:
             x, other = _normed(x, other, factor, query_norm, is_query, dim, partner, DIM)
         if key_norm is not None:
-            is_key = ~is_query & ~is_value
             x, other = _normed(x, other, factor, key_norm, is_key, dim, partner, DIM)
-    turn = turns + 2 * row * PAIRS + dim % PAIRS
-    cos, sin = tl.load(turn, turned, 0.0), tl.load(turn + PAIRS, turned, 0.0)
-    x = tl.where(turned, (x * cos + tl.where(dim < PAIRS, -other, other) * sin) * rotary_scale, x)
-    x = tl.where(is_query, x * query_scale, x)
+        if VALUE_NORM:
+            x = tl.where(is_value, x * factor, x)
+    if turns is not None:
+        turn = turns + 2 * row * PAIRS + dim % PAIRS
+        cos, sin = tl.load(turn, turned, 0.0), tl.load(turn + PAIRS, turned, 0.0)
+        other = tl.where(dim < PAIRS, -other, other)
+        x = tl.where(turned, (x * cos + other * sin) * rotary_scale, x)
     # NaN stays out of the cache: in a tile of rows, a weight of zero would not hide it.
-    x = tl.where(is_query & (x != x), x, tl.maximum(tl.minimum(x, HALF_MAX), -HALF_MAX))
-    halves = x.to(tl.float16)
-    tl.store(queries + (row * HEADS + head) * DIM + dim, halves, inside & is_query)
+    x = tl.where(is_query, x, _saturated(x))
+    if sizes is not None:
+        at = tl.where(is_query, head // (HEADS // KV_HEADS), head - HEADS) * DIM + dim
+        size = tl.load(sizes + at, inside & ~is_value, 1.0)
+        even = tl.div_rn(x - tl.load(shift + at, inside & is_key, 0.0), size)
+        x = tl.where(
+            is_value, x, hadamard(tl.where(is_query, x * size, even), LEVELS, TILE, PADDED)
+        )
+
+    q, written = x * query_scale, live & (dim < STORED)
+    q = tl.where(q == q, _saturated(q), q).to(tl.float16)
+    tl.store(queries + (row * HEADS + head) * STORED + dim, q, written & is_query)
     slot = tl.load(tables + HEADER_WORDS + row * ROW_WORDS + ROW_SLOT, live, 0).to(tl.int64)
     line = (slot // PAGE * (2 * KV_HEADS) + head - HEADS) * PAGE + slot % PAGE
-    tl.store(cache + line * DIM + dim, halves, inside & ~is_query)
+    if sizes is not None:
+        peak = tl.max(tl.abs(x), 1)[:, None]
+        fitting = tl.maximum(
+            tl.div_rn(peak, tl.full((TILE, 1), BYTE_LIMIT, tl.float32)), LEAST_SCALE
+        )
+        upper = (fitting.to(tl.int32, bitcast=True) >> 16) + 1  # The next bfloat16.
+        tl.store(cache_scales + line, upper.to(tl.int16), live & ~is_query)
+        scale = tl.broadcast_to((upper << 16).to(tl.float32, bitcast=True), (TILE, PADDED))
+        entry = nearest(tl.div_rn(x, scale)).to(tl.int8)
+    else:
+        entry = x.to(tl.float16)
+    tl.store(cache + line * STORED + dim, entry, written & ~is_query)
+
+
+@triton.jit
+def _saturated(x: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.minimum(x, HALF_MAX), -HALF_MAX)
 
 
 @triton.jit

@@ -1,0 +1,1 @@
+"""Each op as launches of kernels, with one file for each kind of op."""

@@ -1,0 +1,55 @@
+"""A layer of experts. Each of its products is one launch, in which a tile has one expert."""
+
+from collections.abc import Iterator
+
+from qspec_llm.backends.cuda import tiles
+from qspec_llm.backends.cuda.device import Launch
+from qspec_llm.backends.cuda.kernels import layout
+from qspec_llm.backends.cuda.kernels.experts import mix, route, seat
+from qspec_llm.backends.cuda.launches.frame import Frame
+from qspec_llm.backends.cuda.launches.linear import linear_launches
+from qspec_llm.backends.cuda.scratch import EXPERT_ROWS, seats_for
+from qspec_llm.core.ops import Epilogue, Experts
+
+
+def expert_launches(frame: Frame, op: Experts) -> Iterator[Launch]:
+    scratch, rows, buffers = frame.scratch, frame.rows, frame.buffers
+    seats, width = seats_for(op, rows), frame.program.widths[op.target]
+    common = {
+        "tables": scratch.tables,
+        "counted": (layout.ROWS if frame.stage.kind == "body" else layout.OUTPUTS).value,
+        "demand": scratch.demand,
+        "seats": scratch.seats,
+        "ACTIVE": op.active,
+        "EXPERTS": len(op.experts),
+        "PADDED": tiles.power_of_two(max(len(op.experts), tiles.LEAST_EXPERTS)),
+    }
+    routing = {
+        "scores": buffers[op.scores],
+        "routes": scratch.routes,
+        "shares": scratch.shares,
+        "AMONG_CHOSEN": op.among_chosen,
+        "TILE": tiles.ROUTE_ROWS,
+    }
+    yield Launch(
+        route, (-(-rows // tiles.ROUTE_ROWS),), common | routing | frame.weights.constants[op]
+    )
+    seating = {
+        "routes": scratch.routes,
+        "origins": scratch.origins,
+        "owners": scratch.owners,
+        "tiles": seats // EXPERT_ROWS,
+        "TILE": tiles.SEAT_ROUTES,
+    }
+    yield Launch(seat, (-(-rows * op.active // tiles.SEAT_ROUTES),), common | seating)
+    for product in frame.weights.products[op]:
+        yield from linear_launches(frame, product, {**buffers, **scratch.seated}, seats)
+    mixing = {
+        "shares": scratch.shares,
+        "source": scratch.seated[op.experts[0][-1].target],
+        "target": buffers[op.target],
+        "width": width,
+        "ADDS": op.epilogue == Epilogue.ADD,
+        "CHUNK": tiles.FLAT_CHUNK,
+    }
+    yield Launch(mix, (-(-rows * width // tiles.FLAT_CHUNK),), common | mixing)

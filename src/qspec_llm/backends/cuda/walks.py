@@ -1,0 +1,52 @@
+"""Works out, on the host, where each recurrent state starts and where it is left."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+from qspec_llm.backends.cuda.parts import Piece, require
+from qspec_llm.core.rows import UNSETTLED_ROWS, Segment
+
+NO_SLOT = -1
+
+
+class Walk(NamedTuple):
+    """As `kernels/layout.py` describes."""
+
+    origin: int
+    slot: int
+    stops: list[tuple[int, int, int]]
+
+
+def check_slots(segments: list[Segment], slots: int) -> None:
+    read = [s.restore for s in segments if s.restore >= 0]
+    written = [slot for s in segments for slot in (s.state, *(slot for _, slot in s.saves))]
+    require(all(0 <= slot < slots for slot in read + written), "a state's slot does not exist")
+    require(len(set(written)) == len(written), "two states of a pass have the same slot")
+    for segment in segments:
+        saved = [at for at, _ in segment.saves]
+        positions = [segment.start, *saved, min(_settled(segment), segment.end)] if saved else []
+        require(
+            all(a <= b for a, b in pairwise(positions)),
+            "states are saved in order, at settled positions",
+        )
+
+
+def plan_walk(piece: Piece, held: dict[int, range]) -> Walk:
+    """Enters in `held` what the walk will leave."""
+    segment = piece.segment
+    start, end = segment.start + piece.first, segment.start + piece.end
+    slot = segment.restore if segment.restore >= 0 and not piece.first else segment.state
+    require(not start or start in held.get(slot, ()), "a state is not at its segment's start")
+    origin = held[slot].start if start else 0
+    settled = min(max(_settled(segment), origin), end)
+    require(end - settled <= UNSETTLED_ROWS, "a pass runs too far beyond a settled state")
+    # The piece before has made any save at this one's start.
+    due = range(start + 1 if piece.first else start, end + 1)
+    stops = [(at, saved, at) for at, saved in segment.saves if at in due]
+    stops = [*stops, (settled, segment.state, end)]
+    held.update({kept: range(at, until + 1) for at, kept, until in stops})
+    return Walk(origin, slot, [*stops, (end, NO_SLOT, end)])
+
+
+def _settled(segment: Segment) -> int:
+    return segment.end if segment.settled < 0 else segment.settled
