@@ -22,6 +22,7 @@ from to_gguf import write_gguf
 
 from qspec_llm import LLM
 from qspec_llm.api.loading import load_model, open_model
+from qspec_llm.core import machine
 from qspec_llm.core.options import PRECISIONS, EngineOptions
 from qspec_llm.evaluate.divergence import WINDOW, Predictor
 from qspec_llm.prompts.text_files import read_text_file
@@ -50,6 +51,7 @@ def their_divergences(options, files):
         text, logits = Path(folder) / "text", Path(folder) / "logits"
         text.write_text(read_text_file(options.quality, unzip=True), encoding="utf-8")
         command = [options.bin / "llama-perplexity", "-c", WINDOW, "--kl-divergence-base", logits]
+        command += ["-t", machine.usable_cores()]
         original = gguf_file(options, options.small, "f16")
         output_of(*command, "-m", original, "-f", text, "--chunks", options.windows)
         reports = [output_of(*command, "-m", file, "--kl-divergence") for file in files]
