@@ -63,6 +63,15 @@ def as_first_release(entry, **text):
     (entry / "origin.json").unlink()
 
 
+def forget_digest(folder, **record):
+    """As an earlier release wrote it."""
+    description = json.loads((folder / "qspec.json").read_text())
+    del description["quantization"]["source_digest"]
+    description["quantization"] |= record
+    description["fingerprint"] = fingerprint(description)
+    (folder / "qspec.json").write_text(json.dumps(description))
+
+
 def info_report(*arguments):
     result = CliRunner().invoke(
         make_app(), ["info", "--json", *map(str, arguments)], catch_exceptions=False

@@ -16,6 +16,7 @@ from foreign_models import (
     as_first_release,
     edit_tensors,
     expected_logits,
+    forget_digest,
     info_report,
     logits_of,
 )
@@ -28,7 +29,7 @@ from support import all_logits, answers, greedy, relative_error
 from qspec_llm import LLM, InputError, ModelError, QSpecError
 from qspec_llm.api.loading import cached_checkpoint, load_model, open_model, random_model
 from qspec_llm.checkpoint import writer
-from qspec_llm.checkpoint.format import fingerprint, tensor_checksum
+from qspec_llm.checkpoint.format import tensor_checksum
 from qspec_llm.checkpoint.second_plane import find_fault
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.planes import check_planes, weights_for
@@ -229,15 +230,6 @@ def test_two_runs_at_once_make_it_once(first, made, tiny_model):
     with ThreadPoolExecutor(2) as pool:
         wrote = list(pool.map(lambda _: second_plane.add_second_plane(source, first, ""), "ab"))
     assert (sorted(wrote), contents(first)) == ([False, True], contents(made))
-
-
-def forget_digest(folder, **record):
-    """As an earlier release wrote it."""
-    description = json.loads((folder / "qspec.json").read_text())
-    del description["quantization"]["source_digest"]
-    description["quantization"] |= record
-    description["fingerprint"] = fingerprint(description)
-    (folder / "qspec.json").write_text(json.dumps(description))
 
 
 def nudge(tensors):

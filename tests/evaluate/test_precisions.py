@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from commands import invoke, refusal
+from foreign_models import forget_digest
 
 from qspec_llm.api.loading import cached_checkpoint, load_model, open_model
 from qspec_llm.backends.cpu import chosen_instruction_set
@@ -74,7 +75,12 @@ def test_the_first_plane_drafts_in_the_qspec_column(evaluate):
     assert 0 < result["scores"]["qspec"]["acceptance"] < 1
 
 
-def test_samples_of_the_first_release_are_reused(evaluate, tiny_model, data, tmp_path):
+def test_samples_of_an_earlier_release_last_as_long_as_its_entry(
+    evaluate, tiny_model, data, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("QSPEC_CACHE", str(tmp_path / "cache"))
+    invoke("pull", tiny_model)
+    forget_digest(cached_checkpoint(str(tiny_model)))
     name, kernels = cached_checkpoint(str(tiny_model)).name, f"cpu ({chosen_instruction_set()}"
     settings = [name, kernels, "w4a16", "off", None, None, version("lm_eval")]
     (tmp_path / "out").mkdir()
@@ -85,3 +91,5 @@ def test_samples_of_the_first_release_are_reused(evaluate, tiny_model, data, tmp
     flags = ("--task", "piqa", "--precision", "w4a16", "--device", "cpu", "--json")
     (result,) = json.loads(evaluate(*flags).stdout)["results"]
     assert result["scores"]["w4a16"]["value"] == 0.25
+    invoke("rm", tiny_model)
+    assert "earlier run" not in evaluate(*flags).stderr

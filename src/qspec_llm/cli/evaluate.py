@@ -63,18 +63,7 @@ def evaluate(
 
     wanted = _listed("--task", task, [*TASKS, "all", KL])
     names = list(TASKS) if "all" in wanted else [name for name in wanted if name != KL]
-    first_plane = draft is not None and "w4" in DraftSpec.parse(draft).parts
-    usual = "w4a16,w8a16" if first_plane else "w4a16,w4a4"
-    precisions = _listed("--precision", precision or usual, [UNQUANTIZED, *PRECISIONS])
-    two_planes = [name for name in precisions if name.startswith("w8")]
-    verifier = "w4a16"
-    if two_planes and (first_plane or verifier not in precisions):
-        verifier = two_planes[0]
-    if draft is None and options.draft_model:
-        draft = "model"
-    elif draft is None:
-        draft = "w4" if verifier in two_planes else "a4"
-    options = replace(options, draft=draft, precision=verifier)
+    precisions, options = _columns(precision, draft, options)
     if limit is not None:
         checks.integer("--limit", limit, 1)
     if (risky := [name for name in names if TASKS[name].runs_code]) and not run_generated_code:
@@ -95,7 +84,7 @@ def evaluate(
         if precision is None and not quantized:
             precisions.insert(0, UNQUANTIZED)
     # What cannot be used is found now, and not after hours of other columns.
-    if two_planes:
+    if _two_planes(precisions):
         assets = load_model(model, options.revision, options.lora)
         check_planes(assets, build_program(assets.config), 2)
     if draft_model := load_draft_model(options):
@@ -115,12 +104,32 @@ def evaluate(
 
     print(f"Samples are kept in {folder}; the same command resumes.", file=sys.stderr)
     tasks = [HarnessTask(name, splits[name], limit) for name in names]
-    study, meter = Study(model, options, precisions, folder, verifier), _Meter()
+    study, meter = Study(model, options, precisions, folder), _Meter()
     results = study.run(tasks, meter.show)
     if text is not None:
         results.append(study.divergence(text, limit, meter.show))
-    report = {"model": model, "draft": draft, "results": list(map(asdict, results))}
+    report = {"model": model, "draft": options.draft, "results": list(map(asdict, results))}
     print(json.dumps(report, indent=2) if as_json else as_markdown(results))
+
+
+def _columns(
+    precision: str | None, draft: str | None, options: EngineOptions
+) -> tuple[list[str], EngineOptions]:
+    """The precisions to compare, and the options of the QSpec column."""
+    needs_planes = draft is not None and "w4" in DraftSpec.parse(draft).parts
+    usual = "w4a16,w8a16" if needs_planes else "w4a16,w4a4"
+    precisions = _listed("--precision", precision or usual, [UNQUANTIZED, *PRECISIONS])
+    verifier, own_draft = "w4a16", "a4"
+    if (wide := _two_planes(precisions)) and (needs_planes or verifier not in precisions):
+        verifier, own_draft = wide[0], "w4"
+    if draft is None:
+        draft = "model" if options.draft_model else own_draft
+    return precisions, replace(options, draft=draft, precision=verifier)
+
+
+def _two_planes(precisions: list[str]) -> list[str]:
+    quantized = (name for name in precisions if name != UNQUANTIZED)
+    return [name for name in quantized if EngineOptions(precision=name).planes == 2]
 
 
 def _listed(flag: str, text: str, choices: Collection[str]) -> list[str]:

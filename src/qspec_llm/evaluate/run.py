@@ -12,6 +12,7 @@ import xxhash
 
 from qspec_llm.api.loading import cache_entry, load_model, open_model
 from qspec_llm.backends import Backend
+from qspec_llm.checkpoint.reader import is_checkpoint, read_description
 from qspec_llm.core.errors import InputError
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.evaluate.adapter import QSpecLM
@@ -20,6 +21,7 @@ from qspec_llm.evaluate.divergence import WINDOW, Predictor, cut_windows, mean_d
 from qspec_llm.evaluate.harness_task import HarnessTask
 from qspec_llm.evaluate.report import BASELINE, DRAFTED, KL_METRIC, TaskResult, summarize
 from qspec_llm.evaluate.store import Sample, open_samples
+from qspec_llm.quantize.provenance import SOURCE_DIGEST
 
 SCORED_TOGETHER = 16
 """Samples: enough to fill the passes, and few enough that a stop loses little."""
@@ -31,11 +33,9 @@ Progress = Callable[[str, int, int], None]
 class Study:
     model: str
     options: EngineOptions
-    """With the drafts of the QSpec column. The others have none."""
+    """Those of the QSpec column, whose precision is the baseline. The others have no drafts."""
     precisions: list[str]
     folder: Path
-    verifier: str = BASELINE
-    """The precision that the QSpec column runs at, and that the others are compared with."""
 
     def run(self, tasks: list[HarnessTask], progress: Progress) -> list[TaskResult]:
         found = {name: self._column(name, name, "off", tasks, progress) for name in self.precisions}
@@ -45,7 +45,9 @@ class Study:
             drafted = self._column(DRAFTED, verifier, self.options.draft, generating, progress)
             found[DRAFTED] = found[verifier] | drafted
         columns = {task.name: {name: found[name][task.name] for name in found} for task in tasks}
-        return [r for task in tasks for r in _results(task, columns[task.name], self.verifier)]
+        return [
+            r for task in tasks for r in _results(task, columns[task.name], self.options.precision)
+        ]
 
     def divergence(self, text: str, limit: int | None, progress: Progress) -> TaskResult:
         """The unquantized model runs beside each precision: its logits are too many to keep."""
@@ -60,7 +62,7 @@ class Study:
         }
         if verifier := self._drafting():
             found[DRAFTED] = found[verifier]
-        return summarize(KL, KL_METRIC, fmean, found, self.verifier)
+        return summarize(KL, KL_METRIC, fmean, found, self.options.precision)
 
     def _divergences(
         self, precision: str, reference: Predictor, windows: list[list[int]], progress: Progress
@@ -83,8 +85,8 @@ class Study:
 
     def _drafting(self) -> str | None:
         """The precision of the QSpec column, if there is one."""
-        is_wanted = self.verifier in self.precisions and self.options.draft != "off"
-        return self.verifier if is_wanted else None
+        is_wanted = self.options.precision in self.precisions and self.options.draft != "off"
+        return self.options.precision if is_wanted else None
 
     def _options(self, precision: str, draft: str) -> EngineOptions:
         options = self.options
@@ -114,6 +116,12 @@ class Study:
             settings.append(cache_entry(options.draft_model).folder.name)
         if options.kv_cache_dtype != "auto":  # Earlier releases' keys have none.
             settings.append(options.kv_cache_dtype)
+        if precision != UNQUANTIZED and is_checkpoint(entry.folder):
+            # An entry that is made again may be rounded otherwise. Earlier releases' entries
+            # record no source, and their samples' keys have no fingerprint.
+            description = read_description(entry.folder)
+            if SOURCE_DIGEST in description["quantization"]:
+                settings.append(description["fingerprint"])
         return settings, entry.source_digest()
 
     def _column(
