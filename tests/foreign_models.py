@@ -63,11 +63,10 @@ def as_first_release(entry, **text):
     (entry / "origin.json").unlink()
 
 
-def forget_digest(folder, **record):
+def forget_digest(folder):
     """As an earlier release wrote it."""
     description = json.loads((folder / "qspec.json").read_text())
     del description["quantization"]["source_digest"]
-    description["quantization"] |= record
     description["fingerprint"] = fingerprint(description)
     (folder / "qspec.json").write_text(json.dumps(description))
 

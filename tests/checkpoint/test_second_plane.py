@@ -16,7 +16,6 @@ from foreign_models import (
     as_first_release,
     edit_tensors,
     expected_logits,
-    forget_digest,
     info_report,
     logits_of,
 )
@@ -31,6 +30,7 @@ from qspec_llm.api.loading import cached_checkpoint, load_model, open_model, ran
 from qspec_llm.checkpoint import writer
 from qspec_llm.checkpoint.format import tensor_checksum
 from qspec_llm.checkpoint.second_plane import find_fault
+from qspec_llm.core.matrix import Matrix
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.planes import check_planes, weights_for
 from qspec_llm.engine.loop import Engine
@@ -232,6 +232,22 @@ def test_two_runs_at_once_make_it_once(first, made, tiny_model):
     assert (sorted(wrote), contents(first)) == ([False, True], contents(made))
 
 
+def as_earlier_release(folder, model, **record):
+    """The nearest codes, and no digest of their source."""
+    source = open_model(str(model))
+    program = build_program(source.config)
+    shutil.rmtree(folder)
+    with writer.write_checkpoint(folder) as out:
+        for name, length in program.vectors().items():
+            out.add_vector(name, source.weights.vector(name, length))
+        for name, shape in program.matrices().items():
+            values = source.weights.matrix(name, shape).dequantize()
+            out.add_matrix(
+                name, Matrix((round_to_nearest(values, 4 if "layers" in name else 8, 64),))
+            )
+        out.finish(source.config, source.text, record)
+
+
 def nudge(tensors):
     """About as much as an adapter does."""
     tensors[f"{DOWN}.weight"] += 0.03 * tensors[f"{DOWN}.weight"].roll(1, 0)
@@ -250,7 +266,7 @@ def test_another_model_is_refused_as_the_source(
     first, tiny_model, tmp_path, record, change, finding
 ):
     if record is not None:
-        forget_digest(first, **record)
+        as_earlier_release(first, tiny_model, **record)
     edit_tensors(other := shutil.copytree(tiny_model, tmp_path / "other"), change)
     before = contents(first)
     message = refusal("quantize", other, "-o", first, "--planes", 2)
@@ -273,8 +289,9 @@ def test_flags_that_cannot_be_met_are_refused(first, tiny_model, tmp_path):
 
 def test_an_entry_of_the_first_release_gains_it(tiny_model, caplog):
     load_model(str(tiny_model))
-    as_first_release(entry := cached_checkpoint(str(tiny_model)))
-    forget_digest(entry)
+    as_earlier_release(entry := cached_checkpoint(str(tiny_model)), tiny_model)
+    (entry / "origin.json").touch()
+    as_first_release(entry)
     read_all(tiny_model)
     assert (find_fault(entry), caplog.text.count("Quantizing")) == (None, 1)
 
