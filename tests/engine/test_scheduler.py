@@ -2,23 +2,11 @@ import sys
 from collections import Counter
 
 import pytest
+from engine.traffic import REQUESTS, run_traffic
 from fake import continuation, fake_engine, finish
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import greedy
-
-REQUESTS = st.lists(
-    st.tuples(
-        st.integers(0, 2),  # Which of three texts the prompt opens.
-        st.integers(1, 70),
-        st.integers(1, 40),
-        st.sampled_from([1, 2, 3, 9]),
-        st.sampled_from([None, None, 1]),
-        st.sampled_from(["add", "step", "cancel"]),
-    ),
-    min_size=1,
-    max_size=12,
-)
 
 
 @pytest.mark.slow
@@ -43,24 +31,7 @@ def test_any_traffic_gets_the_right_answers_and_leaks_nothing(
         max_num_seqs=sequences,
         enable_prefix_caching=prefix_caching,
     )
-    added = []
-    for text, length, count, n, scores, then in requests:
-        params = greedy(count, n=n, prompt_logprobs=scores)
-        added.append((engine.add(range(100 * text, 100 * text + length), params), params))
-        if then != "add":
-            engine.step()
-            engine.step()
-        if then == "cancel":
-            engine.cancel(added[len(added) // 2][0])
-        assert engine.stats().running <= sequences
-    finish(engine)
-    for request, params in added:
-        wanted = continuation(request.prompt_token_ids, params.max_tokens)
-        for output in request.outputs:
-            cut = len(output.token_ids) if output.finish_reason == "abort" else None
-            assert output.token_ids == wanted[:cut]
-        if params.prompt_logprobs and request.outputs[0].token_ids:
-            assert len(request.prompt_logprobs) == len(request.prompt_token_ids)
+    run_traffic(engine, requests)
     assert engine.stats().kv_tokens_in_use == 0
     assert engine.backend.largest_pass <= rows
 

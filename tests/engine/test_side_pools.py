@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from engine.test_scheduler import REQUESTS
+from engine.traffic import REQUESTS, run_traffic
 from fake import VOCAB, FakeBackend, FakeSmall, continuation, fake_engine, finish
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -120,20 +120,7 @@ def test_any_traffic_reads_only_its_own_and_leaks_nothing(
         max_num_seqs=sequences,
         enable_prefix_caching=prefix_caching,
     )
-    added = []
-    for text, length, count, n, scores, then in requests:
-        params = greedy(2 * count, n=min(n, 3), prompt_logprobs=scores)
-        added.append((engine.add(range(200 * text, 200 * text + 2 * length), params), params))
-        for _ in range(0 if then == "add" else 3):
-            engine.step()
-        if then == "cancel":
-            engine.cancel(added[len(added) // 2][0])
-    finish(engine)
-    for request, params in added:
-        wanted = continuation(request.prompt_token_ids, params.max_tokens)
-        for output in request.outputs:
-            cut = len(output.token_ids) if output.finish_reason == "abort" else None
-            assert output.token_ids == wanted[:cut]
+    run_traffic(engine, requests, stretch=2, most_choices=3)
     assert [side.pool.in_use for side in engine.scheduler.sides] == [0]
 
 
