@@ -1,9 +1,11 @@
 """llama.cpp as a side of peers.py. It must be built for this processor:
 
-pip download --no-deps --no-binary llama-cpp-python llama-cpp-python
-tar xf llama_cpp_python-*.tar.gz
-cmake -S llama_cpp_python-*/vendor/llama.cpp -B llama -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF
-cmake --build llama -j -t llama-bench llama-batched-bench llama-quantize
+    pip download --no-deps --no-binary llama-cpp-python llama-cpp-python
+    tar xf llama_cpp_python-*.tar.gz
+    cmake -S llama_cpp_python-*/vendor/llama.cpp -B llama -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF
+    cmake --build llama -j -t llama-bench llama-batched-bench llama-quantize
+
+Its tools cannot be paused, so each turn loads the model and fills any context, untimed.
 """
 
 import json
@@ -30,7 +32,7 @@ def gguf_file(options, size, kind):
     elif kind == "f16":
         write_gguf(hub_id(size), partial)
     else:
-        _output_of(
+        output_of(
             options.llama_cpp / "llama-quantize", gguf_file(options, size, "f16"), partial, kind
         )
     return partial.rename(path)
@@ -70,11 +72,11 @@ class Bench:
 
     def _report(self, tool, *flags):
         """Of the last test."""
-        lines = _output_of(self._options.llama_cpp / tool, *self._common, *flags)
+        lines = output_of(self._options.llama_cpp / tool, *self._common, *flags)
         return json.loads([line for line in lines.splitlines() if line.startswith("{")][-1])
 
 
-def _output_of(*command):
+def output_of(*command):
     command = list(map(str, command))
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:

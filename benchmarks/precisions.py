@@ -2,7 +2,7 @@
 
     python benchmarks/precisions.py llama/bin ggufs --quality wikitext2/test.txt.gz --speed
 
-Either half may be left out. llama_cpp.py says how to build the peer, which here also needs
+Either half may be left out. peer_llama_cpp.py says how to build the peer, which here also needs
 llama-perplexity. Missing GGUF files are made in the second folder. Each engine's KL divergence is
 from its own run of the 16-bit model. Speeds are of plain decoding, with the engines taking turns.
 """
@@ -15,8 +15,9 @@ from statistics import median
 
 import gguf
 from imported import llama_cpp_speed, qspec_speed
-from llama_cpp import hub_id, output_of
+from peer_llama_cpp import output_of
 from perplexity import measure, read_windows
+from shapes import hub_id
 from tables import header, row
 from to_gguf import write_gguf
 
