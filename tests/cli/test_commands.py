@@ -41,7 +41,7 @@ def test_quantize_then_info(tiny_model, tmp_path):
     report = json.loads(qspec("info", tmp_path / "q", "--json").stdout)
     assert report["machine"]["kernels"] in report["machine"]["kernels_available"]
     assert (report["model"]["method"], report["model"]["group_size"]) == ("hadamard", 32)
-    assert report["model"]["kv_bytes_per_token"] == 2 * 2 * 2 * 2 * 32
+    assert report["model"]["kv_bytes_per_token"] == 2 * 2 * 2 * 2 * (32 + 1)
 
 
 def test_bench_takes_a_bare_config(tiny_model):

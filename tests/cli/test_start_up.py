@@ -35,6 +35,7 @@ NEEDED_TO_GENERATE = {"huggingface_hub", "numpy", "safetensors", "tokenizers"}
 NOT_NEEDED_TO_GENERATE = (MODEL_LIBRARIES - NEEDED_TO_GENERATE) | {
     "filelock",
     "httpx",
+    "pydantic",
     "rich",
     "tqdm",
     "qspec_llm.backends.reference",
