@@ -58,6 +58,7 @@ class CpuBackend:
             for name, table in lender.tables.items():
                 borrowed[name] = self.model.borrow_weights(lender.model, table)
         self.tables: dict[str, int] = Loader(self.model, program, weights, borrowed).load()
+        machine.return_freed_memory()  # The originals of the last matrices, which nothing reuses.
         self.weight_bytes = self.model.weight_bytes()
         self.second_plane_bytes = self.model.second_plane_bytes()
 

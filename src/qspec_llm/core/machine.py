@@ -4,6 +4,7 @@ This is the only Python that knows Linux from other systems. They have no affini
 control groups, so there the whole machine counts.
 """
 
+import ctypes
 import os
 import resource
 import sys
@@ -61,6 +62,12 @@ def address_space_limit(wanted: int) -> int:
     if not LINUX:
         return hard
     return wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what is freed for reuse. Other allocators have no such call."""
+    if LINUX and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
