@@ -1,15 +1,14 @@
 """Reads a file of prompts: plain text, JSON Lines, JSON, or a table with a header."""
 
-import gc
 import json
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from qspec_llm.core.collector import collector_paused
 from qspec_llm.core.errors import InputError
 from qspec_llm.prompts.field_names import by_key, either, field_key, found, with_body
 from qspec_llm.prompts.prompt_template import PromptTemplate
@@ -42,19 +41,8 @@ class PromptRecord:
     """With the last, its own keywords of SamplingParams and of Conversation."""
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Records make no cycles, but enough of them have every object in the process walked."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
-@_collector_paused()
+# Records make no cycles, but enough of them would have every object in the process walked.
+@collector_paused()
 def read_prompts(
     path: Path, field: str | None = None, template: PromptTemplate | None = None
 ) -> list[PromptRecord]:

@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -13,6 +13,7 @@ import torch
 from qspec_llm.backends.cuda.driver import Card, CudaError
 from qspec_llm.backends.cuda.old_interpreter import mend_interpreter
 from qspec_llm.core import machine
+from qspec_llm.core.collector import collector_paused
 
 
 @dataclass(frozen=True)
@@ -60,18 +61,6 @@ class Device(Protocol):
         """Waits for the second mark, and returns the seconds between the two."""
 
 
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """Collecting an old graph or pinned tensor calls the driver, which would spoil a capture."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
 class Gpu:
     def __init__(self, card: Card) -> None:
         if not torch.cuda.is_available():
@@ -106,7 +95,8 @@ class Gpu:
     def capture(self, launches: list[Launch]) -> Callable[[], None]:
         self.run(launches)  # Kernels are compiled and loaded by their first launch.
         graph = torch.cuda.CUDAGraph()
-        with _no_collection(), torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        # Collecting an old graph or pinned tensor calls the driver, which would spoil a capture.
+        with collector_paused(), torch.cuda.graph(graph, capture_error_mode="thread_local"):
             self.run(launches)
         return graph.replay
 
