@@ -27,7 +27,7 @@ from pathlib import Path
 from places import ARCHIVE, CARRY, HERE, MODEL, ROOT, SITE, WHEELS, WORK
 
 STAGES = ("compile", "tests", "real", "shape", "cpu")
-TEST_WORKERS = 8
+TEST_WORKERS = 12
 
 
 def commands(rehearse):
@@ -40,7 +40,7 @@ def commands(rehearse):
     if rehearse:
         compiled, tested = ["carried", "--sm=90", "--rows=1", "--most=1"], "cuda/test_sampler.py"
     else:
-        compiled, tested = ["carried", "8B", "--rows=1,16,32,64,256"], ""
+        compiled, tested = ["carried", "8B", "--rows=1,16,32,64,128,256"], ""
     return {
         "install": install,
         "compile": [HERE / "compile_kernels.py", *compiled],

@@ -103,6 +103,23 @@ def test_a_family_matches_the_reference_and_a_row_keeps_its_bits(name, cache_bit
         np.testing.assert_allclose(*scores, rtol=1e-3)
 
 
+class Biased(Varied):
+    """As in Qwen2.5, keys have a large bias in a channel that hardly turns."""
+
+    def vector(self, name, length):
+        values = super().vector(name, length)
+        values[-1] += 3000 * name.endswith("k_proj.bias")
+        return values
+
+
+@pytest.mark.parametrize("cache_bits", [16, 8])
+def test_a_large_bias_of_the_keys_costs_the_cache_no_precision(cache_bits):
+    changes = {"model_type": "qwen2", "num_hidden_layers": 1, "rope_theta": 1e9}
+    opened = build_program(CONFIG | changes).with_cache_bits(cache_bits), Biased(VOCAB)
+    backends = cuda.open_cuda(*opened), reference(*opened, cache_type=np.float32)
+    assert relative_error(*(backend.logits([rows(0, 6)], 16) for backend in backends)) < 1e-3
+
+
 def test_an_expert_may_take_several_tiles_and_its_share_be_of_all():
     program, weights = model("scaled")
     ops = (replace(op, among_chosen=False) if isinstance(op, Experts) else op for op in program.ops)

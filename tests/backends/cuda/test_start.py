@@ -185,9 +185,9 @@ def test_the_cache_takes_what_gpu_memory_utilization_leaves(install):
         backend = load(gpu_memory_utilization=share)
         taken = backend.weight_bytes + backend.scratch.bytes + backend.pools.bytes
         assert share - 0.05 < taken / device.card.memory <= share
-    with pytest.raises(InputError, match=r"1048576 tokens needs 256.0 MiB, and the model leaves"):
+    with pytest.raises(InputError, match=r"1048576 tokens needs 264.0 MiB, and the model leaves"):
         load(kv_cache_tokens=2**20)
-    with pytest.raises(ModelError, match=r"needs 256 MiB, and the model leaves .* lower max_model"):
+    with pytest.raises(ModelError, match=r"needs 264 MiB, and the model leaves .* lower max_model"):
         load(max_model_len=2**20)
 
 

@@ -73,12 +73,13 @@ def opened(native):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_logits_and_hidden_rows_match_the_reference(opened, name):
+def test_logits_and_hidden_rows_match_the_reference(opened, name, request):
+    limit = 1e-2 if "cuda" in request.node.name else 2e-3  # Its cache holds 16-bit floats.
     segments = [rows(0, 45, outputs=3), rows(0, 7, 1, outputs=0, hidden=True)]
     backends = opened(name), reference(*model(name), pages=10, states=4, cache_type=np.float32)
-    assert relative_error(*(backend.logits(segments, 16) for backend in backends)) < 2e-3
+    assert relative_error(*(backend.logits(segments, 16) for backend in backends)) < limit
     actual, wanted = (backend.run(segments, 16).hidden for backend in backends)
-    assert relative_error(actual[0], wanted[0]) < 2e-3
+    assert relative_error(actual[0], wanted[0]) < limit
 
 
 @pytest.mark.parametrize("bits", [16, 4])

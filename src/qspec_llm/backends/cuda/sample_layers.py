@@ -21,12 +21,11 @@ class SampleLayers:
     def __init__(self, program: Program, weights: Weights) -> None:
         self._whole, self._weights = program, weights
         *blocks, ending = _blocks(program)
-        firsts: dict[object, list[Op]] = {}
-        for block in blocks:
-            firsts.setdefault(tuple(map(self._kind, block)), block)
+        # The last of each kind, in the place of the first.
+        kinds = {tuple(map(self._kind, block)): block for block in blocks}
         self._caches: list[int] = []
         self._states: list[int] = []
-        body = [self._renumbered(op) for block in firsts.values() for op in block]
+        body = [self._renumbered(op) for block in kinds.values() for op in block]
         tables = [op.weights for op in body if isinstance(op, ops.Embed)]
         self._tables = set(tables)
         head: dict[str, Any] = {"weights": (tables[0],), "outputs": (VOCAB,), "biases": ()}

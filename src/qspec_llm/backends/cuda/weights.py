@@ -65,7 +65,7 @@ class DeviceWeights:
         """For each source of a `Gather`."""
         self.bytes = self.second_plane_bytes = 0
         self._program, self._weights, self._place, self._budget = program, weights, place, budget
-        self._balances: dict[int, dict[str, Tensor]] = {}
+        self._balances: dict[int, dict[str, Tensor | None]] = {}
         self._embeddings = {op.weights for op in program.ops if isinstance(op, ops.Embed)}
         shapes = replace(program, head=None).matrices()
         self._unread = sum(o * i for name, (o, i) in shapes.items() if name not in self.tables)
@@ -110,13 +110,17 @@ class DeviceWeights:
 
     def _store(self, op: ops.StoreKV) -> dict[str, Tensor | None]:
         cache = self._program.caches[op.cache]
-        if cache.bits == 8 and not op.queries_only:
-            shift, sizes = map(self._put, key_balance(op, self._program, self._weights))
-            self._balances[op.cache] = {"shift": shift, "sizes": sizes}
+        if not op.queries_only:
+            # Floats need no evening out, but a large bias would take their precision too.
+            shift, sizes = key_balance(op, self._program, self._weights)
+            self._balances[op.cache] = {
+                "shift": self._put(shift) if shift.any() else None,
+                "sizes": self._put(sizes) if cache.bits == 8 else None,
+            }
         return {
             "query_norm": self._norm(op.query_norm, cache.head_dim),
             "key_norm": self._norm(op.key_norm, cache.head_dim),
-            **self._balances.get(op.cache, {"shift": None, "sizes": None}),
+            **self._balances[op.cache],
         }
 
     def _delta_net(self, op: ops.DeltaNet) -> dict[str, Tensor]:

@@ -93,15 +93,15 @@ def store_kv(
         cos, sin = tl.load(turn, turned, 0.0), tl.load(turn + PAIRS, turned, 0.0)
         other = tl.where(dim < PAIRS, -other, other)
         x = tl.where(turned, (x * cos + other * sin) * rotary_scale, x)
+    balance = tl.where(is_query, head // (HEADS // KV_HEADS), head - HEADS) * DIM + dim
+    if shift is not None:
+        x -= tl.load(shift + balance, inside & is_key, 0.0)
     # NaN stays out of the cache: in a tile of rows, a weight of zero would not hide it.
     x = tl.where(is_query, x, _saturated(x))
     if sizes is not None:
-        at = tl.where(is_query, head // (HEADS // KV_HEADS), head - HEADS) * DIM + dim
-        size = tl.load(sizes + at, inside & ~is_value, 1.0)
-        even = tl.div_rn(x - tl.load(shift + at, inside & is_key, 0.0), size)
-        x = tl.where(
-            is_value, x, hadamard(tl.where(is_query, x * size, even), LEVELS, TILE, PADDED)
-        )
+        size = tl.load(sizes + balance, inside & ~is_value, 1.0)
+        even = tl.where(is_query, x * size, tl.div_rn(x, size))
+        x = tl.where(is_value, x, hadamard(even, LEVELS, TILE, PADDED))
 
     q, written = x * query_scale, live & (dim < STORED)
     q = tl.where(q == q, _saturated(q), q).to(tl.float16)
