@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import relative_error
 
+from qspec_llm.quantize import gptq
 from qspec_llm.quantize.device import Device
-from qspec_llm.quantize.gptq import round_with_compensation
+from qspec_llm.quantize.gptq import round_quickly, round_with_compensation
 from qspec_llm.quantize.methods import METHODS, arrange
 from qspec_llm.quantize.moments import Moments
 from qspec_llm.quantize.rounding import round_to_nearest
@@ -17,13 +18,25 @@ def normal(seed, *shape):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def compensated(weights, x, drift, method="hadamard", group=64, residual=False):
+def compensated(weights, x, drift, method="hadamard", group=64, residual=False, **layout):
     moments = Moments(Device(), x.shape[1])
     for rows, changes in zip(np.split(x, 2), np.split(drift, 2), strict=True):
         moments.add_squares(rows)
         moments.add_products(rows, changes)
-    arrangement = arrange(method, [weights], moments.squares / len(x), group)
+    arrangement = arrange(method, [weights], moments.squares / len(x), group, **layout)
     return round_with_compensation(weights, moments, arrangement, group, residual).dequantize()
+
+
+def quick(weights, x, method="hadamard", group=64, **layout):
+    moments = Moments(Device(), x.shape[1])
+    for rows in np.array_split(x, 2):
+        moments.add_samples(rows)
+    arrangement = arrange(method, [weights], moments.squares / len(x), group, **layout)
+    return round_quickly(weights, moments, arrangement, group).dequantize()
+
+
+def output_error(x, found, weights):
+    return relative_error(x @ found.T, x @ weights.T)
 
 
 @given(
@@ -43,25 +56,65 @@ def test_nearest_rounding_works_at_any_size(seed, bits, group, exponent):
     st.sampled_from(METHODS),
     st.sampled_from([(96, 32), (320, 64), (576, 96)]),
     st.integers(-20, 20),
+    st.booleans(),
 )
-def test_gptq_hides_errors_in_directions_that_inputs_lack(seed, method, sizes, exponent):
+def test_gptq_hides_errors_in_directions_that_inputs_lack(seed, method, sizes, exponent, offsets):
     width, group = sizes
     weights = normal(seed, 24, width) * np.float32(2.0**exponent)
-    x = normal(seed + 1, 1024, width // 8) @ normal(seed + 2, width // 8, width)
+    x = normal(seed + 1, 4096, width // 8) @ normal(seed + 2, width // 8, width)
     x[:, 5], weights[:, 7], weights[3] = 0, 0, 0
     nearest = round_to_nearest(weights, 4, group).dequantize()
-    found = compensated(weights, x, np.zeros_like(x), method, group)
-    exact = x @ weights.T
-    assert relative_error(x @ found.T, exact) < 0.6 * relative_error(x @ nearest.T, exact)
+    layout = {"offsets": offsets, "uneven": offsets}
+    for found in (
+        quick(weights, x, method, group, **layout),
+        compensated(weights, x, np.zeros_like(x), method, group, **layout),
+    ):
+        assert output_error(x, found, weights) < 0.6 * output_error(x, nearest, weights)
+        assert not found[3].any()
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("group", [32, 64, 96])
+def test_spans_of_inputs_each_hide_their_own_errors(monkeypatch, method, group):
+    monkeypatch.setattr(gptq, "SPAN", 250)
+    weights, x = normal(0, 24, 576), normal(1, 2048, 8) @ normal(2, 8, 576)
+    nearest = round_to_nearest(weights, 4, group).dequantize()
+    found = quick(weights, x, method, group, offsets=True, uneven=True)
+    assert output_error(x, found, weights) < 0.5 * output_error(x, nearest, weights)
+
+
+def test_correlations_that_are_mere_chance_do_little_harm():
+    # Trusted in full, so few rows would add half to the error on other inputs.
+    weights = normal(0, 128, 512)
+    nearest = round_to_nearest(weights, 4, 64).dequantize()
+    found = quick(weights, normal(1, 512, 512))
+    assert relative_error(found, weights) < 1.1 * relative_error(nearest, weights)
+
+
+def test_offsets_gain_as_much_as_groups_of_half_the_size():
+    weights, x = normal(0, 128, 256), normal(1, 4096, 256)
+    plain, halved = (relative_error(quick(weights, x, group=g), weights) for g in (64, 32))
+    found = relative_error(quick(weights, x, offsets=True), weights)
+    assert found < 0.93 * plain
+    assert found == pytest.approx(halved, rel=0.04)
+
+
+@pytest.mark.parametrize("group", [32, 64])
+def test_offsets_hold_the_weights_of_the_loudest_inputs(group):
+    weights, x, loud = normal(0, 64, 256), normal(1, 2048, 256), slice(5, 5 + 256 // group)
+    x[:, loud] *= 30
+    found = quick(weights, x, group=group, offsets=True, uneven=True)
+    assert relative_error(found[:, loud], weights[:, loud]) < 0.005
 
 
 @pytest.mark.parametrize("residual", [False, True])
 @pytest.mark.parametrize("method", METHODS)
 def test_gptq_undoes_what_earlier_layers_did_to_its_inputs(method, residual):
-    weights, original = normal(0, 1100, 320), normal(1, 4096, 320)
+    weights, original = normal(0, 600, 320), normal(1, 32768, 320)
     seen = original + original @ normal(2, 320, 320) / 60
     drift = (original - seen) @ weights.T if residual else original - seen
     found = compensated(weights, seen, drift, method, residual=residual)
+    seen, original = seen[:1024], original[:1024]
     assert relative_error(seen @ weights.T, original @ weights.T) > 0.28
     assert relative_error(seen @ found.T, original @ weights.T) < 0.13
 

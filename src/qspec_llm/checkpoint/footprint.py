@@ -5,14 +5,34 @@ from collections.abc import Callable, Mapping
 from qspec_llm.checkpoint.gguf_blocks import EXACT
 from qspec_llm.checkpoint.mlx_matrix import HELD_BITS
 from qspec_llm.checkpoint.packed import Scheme
-from qspec_llm.core.matrix import ONLY_GROUP, UNIT
+from qspec_llm.core.matrix import ONLY_GROUP, UNIT, block_for
 from qspec_llm.core.planes import table_names
 from qspec_llm.core.program import Program
+
+TABLE_GROUP = 256
+"""An 8-bit table's largest group. Smaller ones gain far less for their bytes than offsets."""
+
+
+def table_group(inputs: int) -> int:
+    block = block_for(inputs)
+    return max(group for group in range(block, TABLE_GROUP + 1, block) if not inputs % group)
+
+
+def offset_share(group: int) -> float:
+    """Of the 4-bit weights that a token reads, the most that the quantizer gives offsets.
+
+    With groups of 64 that is 3% more bytes. Those of 32 pay twice as much for each weight.
+    """
+    return 0.37 if group == UNIT else 0.53
 
 
 def default_bytes(program: Program) -> int:
     """As QSpec quantizes a model on first use."""
-    return _with_wide_ends(program, lambda inputs: _rounded(4, inputs))
+    group = min(block_for(inputs) for _, inputs in program.matrices().values())
+    bits = 4 + 16 * (1 + offset_share(group)) / group
+    return _with_wide_ends(
+        program, lambda inputs: bits, lambda inputs: 8 + 16 / table_group(inputs)
+    )
 
 
 def second_plane_bytes(program: Program) -> int:
@@ -26,7 +46,9 @@ def packed_bytes(program: Program, scheme: Scheme) -> int:
         return _mlx_bytes(program, scheme)
     extra = 16 if scheme.symmetric else 64
     return _with_wide_ends(
-        program, lambda inputs: scheme.bits[0] + extra / (scheme.group or inputs)
+        program,
+        lambda inputs: scheme.bits[0] + extra / (scheme.group or inputs),
+        lambda inputs: _rounded(8, inputs),
     )
 
 
@@ -53,14 +75,16 @@ def _rounded(bits: int, inputs: int) -> float:
     return bits + 16 / (32 if inputs % 64 else 64)
 
 
-def _with_wide_ends(program: Program, bits: Callable[[int], float]) -> int:
-    """The embedding and the head have 8 bits."""
+def _with_wide_ends(
+    program: Program, bits: Callable[[int], float], end_bits: Callable[[int], float]
+) -> int:
+    """The embedding and the head have `end_bits`."""
     ends, floats = table_names(program), program.delicate_matrices()
 
     def bits_of(name: str, inputs: int) -> float:
         if name in floats:
             return 16
-        return _rounded(8, inputs) if name in ends else bits(inputs)
+        return end_bits(inputs) if name in ends else bits(inputs)
 
     return _total(program, bits_of)
 

@@ -18,7 +18,7 @@ def quantize(
     output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")],
     method: Annotated[str, typer.Option(help="hadamard or atom.")] = "hadamard",
     gptq: Annotated[
-        bool, typer.Option("--gptq", help="Compensate rounding errors: closer, slower, resumable.")
+        bool, typer.Option("--gptq", help="Round against more text: closer, slower, resumable.")
     ] = False,
     group_size: Annotated[
         int | None, typer.Option(help="Weights that share a scale. By default 64.")

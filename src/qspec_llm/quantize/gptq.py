@@ -5,54 +5,126 @@ should minimise |XE - D|, which is |L'E - B| for B = inverse(L) X'D. L' is trian
 inputs are rounded from the last to the first. Everything here is [inputs, outputs].
 """
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 
 from qspec_llm.core.matrix import Floats, Matrix, Run, pack_nibbles, rotate
 from qspec_llm.quantize.device import Array, Device
+from qspec_llm.quantize.grids import round_group
 from qspec_llm.quantize.methods import Arrangement
 from qspec_llm.quantize.moments import Moments
 
-INPUT_SHARE = 0.15
-"""Compensation already protects large inputs, so the weights take on less of their size."""
+DOUBT = 2
+"""Times the chance correlation of two inputs, it is how much each one's own power is raised.
+
+A short text shows correlations that other text lacks, and to rely on them does more harm than good.
+"""
 DAMPING = 0.05
-"""Of the Hessian's mean diagonal. It keeps the fit from trusting directions that it barely saw."""
-CLIP_LIMITS = {4: np.linspace(6.9, 9.9, 12, dtype=np.float32), 8: np.array([127], np.float32)}
-"""Where a group's largest weight is placed on the grid. The group is rounded once for each."""
-CHUNK_OUTPUTS = 1024
+"""Of the Hessian's mean diagonal, for inputs that the text left silent."""
+QUICK_GRIDS, FULL_GRIDS = 4, 16
+"""How many are tried for each group, and twice as many where there are offsets to choose too."""
+SPAN = 1024
+"""The most inputs that make up for one another in the quick form, whose cost is then linear."""
+CHUNK_TRIALS = 1 << 13
+"""Outputs times grids. Few enough for a group's codes to stay in cache."""
 BLOCK = 256
 """Of the factorisation, which works in place because a wide Hessian takes a gigabyte."""
+
+
+def round_quickly(
+    weights: Floats, moments: Moments, arrangement: Arrangement, group: int
+) -> Matrix:
+    """From the moments' samples. It aims at this op's outputs alone, a span of inputs at a time."""
+    device, rounding = moments.device, _Rounding(weights.shape, arrangement, group, QUICK_GRIDS)
+    arranged, width = arrangement.apply(weights), weights.shape[1]
+    unit = np.lcm(group, arrangement.hadamard or 1)
+    for units in np.array_split(np.arange(0, width, unit), min(-(-width // SPAN), width // unit)):
+        first, end = int(units[0]), int(units[-1] + unit)
+        inputs = (
+            np.arange(first, end) if arrangement.order is None else arrangement.order[first:end]
+        )
+        own = replace(arrangement, order=None, balance=arrangement.balance[first:end])
+        bits = rounding.bits[first // group : end // group]
+        order, factor = _factorise(moments.among(inputs), own, bits, group, block=len(inputs))
+        for rows in rounding.chunks():
+            rounding.fill(device, rows, first + order, arranged[rows], factor)
+    return rounding.matrix()
 
 
 def round_with_compensation(
     weights: Floats, moments: Moments, arrangement: Arrangement, group: int, residual: bool
 ) -> Matrix:
     """Uses up `moments`. Its drifts are in the outputs if `residual`, else in the inputs."""
-    device = moments.device
-    bits = np.concatenate([[b] * (columns // group) for b, columns in arrangement.runs])
-    order, factor = _factorise(moments, arrangement, bits, group)
+    device, rounding = moments.device, _Rounding(weights.shape, arrangement, group, FULL_GRIDS)
+    order, factor = _factorise(moments, arrangement, rounding.bits, group, BLOCK)
     drifts = []
     while moments.drifts:
         arranged = _arranged(device, moments.drifts.pop(), arrangement)[device.put(order)]
         drifts.append(_solve(device, factor, arranged))
-
-    codes = np.empty(weights.shape, np.uint8)
-    scales = np.empty((len(weights), len(bits)), np.float16)
-    groups = order[::group] // group
-    for first in range(0, len(weights), CHUNK_OUTPUTS):
-        rows = slice(first, first + CHUNK_OUTPUTS)
+    for rows in rounding.chunks():
         halves = [d[:, rows] if residual else d @ device.put(weights[rows]).T for d in drifts]
-        chunk = device.put(arrangement.apply(weights[rows]).T[order])
         wanted = _trusted(device, halves[0], halves[1])
-        found, steps = _round(device, chunk, factor, wanted, bits[groups].tolist())
-        codes[rows, order], scales[rows, groups] = device.get(found).T, device.get(steps).T
+        rounding.fill(device, rows, order, arrangement.apply(weights[rows]), factor, wanted)
+    return rounding.matrix()
 
-    runs, first = [], 0
-    for width, columns in arrangement.runs:
-        part = codes[:, first : first + columns]
-        part_scales = scales[:, first // group : (first := first + columns) // group]
-        runs.append(Run(width, pack_nibbles(part) if width == 4 else part, part_scales))
-    return arrangement.matrix(runs)
+
+class _Rounding:
+    """A matrix whose codes are filled in piece by piece."""
+
+    def __init__(
+        self, shape: tuple[int, ...], arrangement: Arrangement, group: int, grids: int
+    ) -> None:
+        self._arrangement, self._group = arrangement, group
+        self._grids = 2 * grids if arrangement.offsets else grids
+        self.bits = np.concatenate([[b] * (columns // group) for b, columns in arrangement.runs])
+        """Of each group."""
+        self._codes = np.empty(shape[::-1], np.uint8)
+        """[inputs, outputs]"""
+        self._scales, self._offsets = np.empty((2, shape[0], len(self.bits)), np.float16)
+
+    def chunks(self) -> list[slice]:
+        outputs = len(self._scales)
+        count = -(-outputs * self._grids // CHUNK_TRIALS)
+        return [slice(i * outputs // count, (i + 1) * outputs // count) for i in range(count)]
+
+    def fill(
+        self,
+        device: Device,
+        outputs: slice,
+        order: NDArray[np.int64],
+        arranged: Floats,
+        factor: Array,
+        wanted: Array = None,
+    ) -> None:
+        """Rounds the inputs in `order`. `arranged` has the weights of `outputs`, a row for each."""
+        weights, size = device.put(arranged.take(order, axis=1).T), self._group
+        changes = device.zeros(*weights.shape)
+        for first in reversed(range(0, len(order), size)):
+            rows, later = slice(first, first + size), slice(first + size, None)
+            owed = -(factor[later, rows].T @ changes[later])
+            if wanted is not None:
+                owed += wanted[rows]
+            corner = device.xp.tril(factor[rows, rows])
+            ideal = weights[rows] + device.xp.linalg.inv(corner).T @ owed
+            bits = int(self.bits[group := order[first] // size])
+            offsets = self._arrangement.offsets and bits == 4
+            found = round_group(device, ideal, corner, bits, offsets, self._grids)
+            changes[rows] = found.codes * found.scales + found.offsets - weights[rows]
+            self._codes[order[rows], outputs] = device.get(found.codes) + 2 ** (bits - 1)
+            self._scales[outputs, group] = device.get(found.scales)
+            self._offsets[outputs, group] = device.get(found.offsets)
+
+    def matrix(self) -> Matrix:
+        runs, first = [], 0
+        for bits, columns in self._arrangement.runs:
+            groups = slice(first // self._group, (first + columns) // self._group)
+            codes = np.ascontiguousarray(self._codes[first : (first := first + columns)].T)
+            offsets = self._offsets[:, groups] if self._arrangement.offsets and bits == 4 else None
+            packed = pack_nibbles(codes) if bits == 4 else codes
+            runs.append(Run(bits, packed, self._scales[:, groups], offsets))
+        return self._arrangement.matrix(runs)
 
 
 def _arranged(device: Device, sums: Array, arrangement: Arrangement) -> Array:
@@ -68,11 +140,13 @@ def _arranged(device: Device, sums: Array, arrangement: Arrangement) -> Array:
 
 
 def _factorise(
-    moments: Moments, arrangement: Arrangement, bits: NDArray[np.int64], group: int
+    moments: Moments, arrangement: Arrangement, bits: NDArray[np.int64], group: int, block: int
 ) -> tuple[NDArray[np.int64], Array]:
     """The order of the inputs, and L in that order, with leftovers above its diagonal blocks."""
     device, xp = moments.device, moments.device.xp
     h, moments.hessian = moments.hessian, None
+    diagonal = device.put(np.arange(len(h)))
+    h[diagonal, diagonal] *= 1 + DOUBT * (len(h) / moments.rows) ** 0.5
     for _ in range(2):
         h = _arranged(device, h, arrangement).T
     # Large inputs are rounded first, while many others can still make up for them, and 8-bit
@@ -81,15 +155,16 @@ def _factorise(
     members = np.argsort(sizes, axis=1, kind="stable") + np.arange(0, len(h), group)[:, None]
     order = members[np.lexsort((sizes.mean(axis=1), -bits))].ravel()
     damping = max(DAMPING * float(sizes.mean()), 1e-30)
-    index, diagonal = device.put(order), device.put(np.arange(len(h)))
+    index = device.put(order)
     h = h[index[:, None], index]
     h[diagonal, diagonal] += damping
-    for first in range(0, len(h), BLOCK):
-        end = first + BLOCK
+    for first in range(0, len(h), block):
+        end = first + block
         h[first:, first:end] -= h[first:, :first] @ h[first:end, :first].T
         corner = xp.linalg.cholesky(h[first:end, first:end])
         h[first:end, first:end] = corner
-        h[end:, first:end] = h[end:, first:end] @ xp.linalg.inv(corner).T
+        if end < len(h):
+            h[end:, first:end] = h[end:, first:end] @ xp.linalg.inv(corner).T
     return order, h
 
 
@@ -112,48 +187,3 @@ def _trusted(device: Device, first: Array, second: Array) -> Array:
     total = first + second
     share = 4 * (first * second).sum(1) / ((total * total).sum(1) + 1e-30)
     return (total * device.xp.clip(share, 0, 1)[:, None]).reshape(shape)
-
-
-def _round(
-    device: Device, weights: Array, factor: Array, wanted: Array, bits: list[int]
-) -> tuple[Array, Array]:
-    """Unsigned codes, and a row of scales for each group."""
-    inputs, outputs = weights.shape
-    group = inputs // len(bits)
-    codes, changes = device.zeros(inputs, outputs), device.zeros(inputs, outputs)
-    scales = device.zeros(len(bits), outputs)
-    for index in reversed(range(len(bits))):
-        rows, later = slice(index * group, (index + 1) * group), slice((index + 1) * group, None)
-        corner = factor[rows, rows]
-        pivots = device.xp.diagonal(corner)
-        owed = (wanted[rows] - factor[later, rows].T @ changes[later]) / pivots[:, None]
-        signed, scales[index] = _round_group(device, weights[rows], owed, corner, bits[index])
-        changes[rows] = signed * scales[index] - weights[rows]
-        codes[rows] = signed + 2 ** (bits[index] - 1)
-    return codes, scales
-
-
-def _round_group(
-    device: Device, weights: Array, owed: Array, corner: Array, bits: int
-) -> tuple[Array, Array]:
-    """Tries every scale side by side, and keeps the best for each output."""
-    xp, (group, outputs), centre = device.xp, weights.shape, 2 ** (bits - 1)
-    pivots = xp.diagonal(corner)
-    feedback = (corner / pivots).T
-    high, low = xp.amax(weights + owed, 0), xp.amin(weights + owed, 0)
-    # The largest weight takes the negative end of the grid, which has one more code.
-    scales = xp.where(high > -low, -high, -low) / device.put(CLIP_LIMITS[bits])[:, None]
-    scales = xp.asarray(xp.asarray(scales, dtype=xp.float16), dtype=xp.float32)
-    inverses = 1 / xp.where(scales == 0, xp.inf, scales)
-
-    # With the weights' own share taken out here, the loop feeds back rounded values alone.
-    targets = owed + xp.triu(feedback) @ weights
-    values, costs = device.zeros(group, len(scales) * outputs), device.zeros(*scales.shape)
-    for j in reversed(range(group)):
-        target = targets[j] - (feedback[j, j + 1 :] @ values[j + 1 :]).reshape(scales.shape)
-        value = xp.clip(xp.round(target * inverses), -centre, centre - 1) * scales
-        values[j] = value.reshape(-1)
-        miss = (value - target) * pivots[j]
-        costs += miss * miss
-    best = xp.argmin(costs, 0) * outputs + device.put(np.arange(outputs))
-    return xp.round(values[:, best] * inverses.reshape(-1)[best]), scales.reshape(-1)[best]

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from qspec_llm.core.matrix import Floats, Matrix, Run, rotate
+from qspec_llm.core.matrix import Floats, Matrix, Run, block_for, rotate
 
 METHODS = ("hadamard", "atom")
-EVEN_SHARE = 0.25
+WEIGHT_SHARE = 0.25
 """The exponent that splits a channel's size evenly between its weights and its activations."""
+INPUT_SHARE = 0.15
+"""Less than even, since compensated rounding already protects large inputs."""
 OUTLIER_SHARE = 1 / 32
 """Atom keeps 128 of 4,096 channels at 8 bits."""
 
@@ -22,6 +24,8 @@ class Arrangement:
     hadamard: int
     runs: tuple[tuple[int, int], ...]
     """The bits and the number of columns of each run."""
+    offsets: bool = False
+    """Whether its 4-bit groups have them."""
 
     def apply(self, weights: Floats) -> Floats:
         ordered = weights if self.order is None else weights.take(self.order, axis=1)
@@ -33,26 +37,48 @@ class Arrangement:
 
 
 def arrange(
-    method: str, parts: list[Floats], input_power: Floats, group: int, share: float = EVEN_SHARE
+    method: str,
+    parts: list[Floats],
+    input_power: Floats,
+    group: int,
+    *,
+    offsets: bool = False,
+    uneven: bool = False,
 ) -> Arrangement:
     """For matrices that read one input, whose channels have the mean squares `input_power`.
 
-    The weights take on each channel's size to the power `2 * share`.
+    If they are `uneven`, it is worth a permutation to share them out among the Hadamard blocks.
     """
     width, inputs = len(input_power), _floored(input_power)
     powers = [_floored(np.einsum("ij,ij->j", part, part) / len(part)) for part in parts]
     # Each matrix has an equal say, whatever its own scale.
     columns = np.mean([power / power.mean() for power in powers], axis=0)
-    balance = inputs**share / columns**EVEN_SHARE
+    balance = inputs**INPUT_SHARE / columns**WEIGHT_SHARE
     # Weights of about unit size keep their scales well inside the range of 16-bit floats.
     size = np.exp2(np.round(np.log2(np.mean(powers)) / 2))
     balance = (balance / np.sqrt(np.mean(columns * balance**2)) / size).astype(np.float32)
-    block = 32 if width % 64 else 64
-    if method == "hadamard":
-        return Arrangement(None, balance, block, ((4, width),))
-    outliers = group * max(1, round(width * OUTLIER_SHARE / group))
-    order = np.argsort(inputs * columns, kind="stable").astype(np.int32)
-    return Arrangement(order, balance[order], 0, ((4, width - outliers), (8, outliers)))
+    order, block = np.argsort(inputs * columns, kind="stable").astype(np.int32), block_for(width)
+    if method == "atom":
+        outliers = group * max(1, round(width * OUTLIER_SHARE / group))
+        runs = ((4, width - outliers), (8, outliers))
+        return Arrangement(order, balance[order], 0, runs, offsets)
+    if not uneven:
+        return Arrangement(None, balance, block, ((4, width),), offsets)
+    order = _dealt(order, block, group)
+    return Arrangement(order, balance[order], block, ((4, width),), offsets)
+
+
+def _dealt(rising: NDArray[np.int32], block: int, group: int) -> NDArray[np.int32]:
+    """Deals the channels out to the blocks, and gives the largest the places that offsets hold.
+
+    The rotation turns a block's first channel into a constant, which an offset holds exactly.
+    With two groups in a block, the same goes for the first channel of its second half.
+    """
+    rounds = rising[::-1].reshape(block, -1)
+    exact = np.arange(block) % group == 0
+    dealt = np.empty_like(rounds)
+    dealt[exact], dealt[~exact] = np.split(rounds, [exact.sum()])
+    return dealt.T.ravel()
 
 
 def _floored(power: Floats) -> NDArray[np.float64]:

@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
 from qspec_llm.backends import open_backend
+from qspec_llm.checkpoint.footprint import table_group
 from qspec_llm.checkpoint.foreign import in_pieces, read_pieces
 from qspec_llm.checkpoint.format import VERSION, tensor_checksum, text_checksum
 from qspec_llm.checkpoint.reader import read_checkpoint
@@ -29,11 +30,12 @@ from qspec_llm.quantize import calibration, gptq
 from qspec_llm.quantize.calibration import Documents
 from qspec_llm.quantize.calibration import builtin_text as builtin_text
 from qspec_llm.quantize.device import Device, fastest_device
-from qspec_llm.quantize.methods import EVEN_SHARE, METHODS, Arrangement, arrange
+from qspec_llm.quantize.methods import METHODS, Arrangement, arrange
 from qspec_llm.quantize.moments import Moments
 from qspec_llm.quantize.provenance import SOURCE_DIGEST, source_digest
 from qspec_llm.quantize.resume import ResumeFolder, resume_folder
 from qspec_llm.quantize.rounding import round_to_nearest
+from qspec_llm.quantize.spending import Role, choose_offsets
 from qspec_llm.quantize.streams import Stage, Streams, batches, stages
 from qspec_llm.text.tokenizer import Tokenizer
 
@@ -41,6 +43,8 @@ log = logging.getLogger(__name__)
 
 PLAIN_TOKENS = 8192
 GPTQ_TOKENS = 32768
+RECIPE = 2
+"""Raised when the rounding changes, so that a resumed run never mixes two kinds."""
 
 Windows = list[list[int]]
 
@@ -71,7 +75,7 @@ def quantize(
 ) -> None:
     """By default GPTQ uses a GPU if PyTorch has one, and everything else runs on NumPy."""
     check_destination(destination)
-    device = device or (fastest_device() if options.gptq else Device())
+    device = (device or fastest_device()) if options.gptq else Device()
     columns = (*Progress.get_default_columns(), TimeElapsedColumn())
     progress = Progress(*columns, console=Console(stderr=True))
     job = _Job(source, options, device, progress)
@@ -92,7 +96,7 @@ def choose_group(program: Program, wanted: int | None, method: str = "hadamard")
         least = f", and at least {2 * UNIT}" if method == "atom" else ""
         raise ModelError(f"the model's widths ({listed}) must be multiples of {UNIT}{least}")
     if wanted is None:
-        return 64 if 64 in fitting else 32
+        return 2 * UNIT if 2 * UNIT in fitting else UNIT
     if wanted not in fitting:
         raise InputError(
             f"a group size of {wanted} does not suit the model's widths ({listed}); "
@@ -115,6 +119,7 @@ class _Job:
         ]
         """Those that are calibrated, in order."""
         self.group = choose_group(self.program, options.group_size, options.method)
+        self.with_offsets = choose_offsets(self.program, self.group)
         self.tokenizer = Tokenizer(source.text)
         self.limit = options.calibration_tokens or (GPTQ_TOKENS if options.gptq else PLAIN_TOKENS)
         text = options.calibration
@@ -130,18 +135,13 @@ class _Job:
             ):
                 weights = self._weights(streams.program, op)
                 moments = streams.measure(stage, op, weights)
-                arrangement = self._arrange(op, weights, moments, EVEN_SHARE)
-                weights = arrangement.apply(weights)
-                runs, first = [], 0
-                for bits, columns in arrangement.runs:
-                    part = weights[:, first : (first := first + columns)]
-                    runs.append(round_to_nearest(part, bits, self.group))
-                yield arrangement.matrix(runs)
+                arrangement = self._arrange(op, weights, moments)
+                yield gptq.round_quickly(weights, moments, arrangement, self.group)
 
         self._write(destination, matrices())
 
     def run_gptq(self, destination: Path) -> None:
-        facts = [VERSION, self.source.config, self.options.method, self.group, self.limit]
+        facts = [VERSION, RECIPE, self.source.config, self.options.method, self.group, self.limit]
         identity = text_checksum(json.dumps([*facts, self.windows], sort_keys=True, default=str))
         with resume_folder(destination, identity) as folder:
             if saved := folder.windows():
@@ -159,7 +159,7 @@ class _Job:
         if count <= 0:
             return []
         plain = QuantizeOptions()
-        _Job(self.source, plain, self.device, self.progress).run_plain(scratch, "First pass")
+        _Job(self.source, plain, Device(), self.progress).run_plain(scratch, "First pass")
         weights = read_checkpoint(scratch, self.source.name).weights
         backend = open_backend("cpu", self.program, weights, None)
         shutil.rmtree(scratch)
@@ -178,7 +178,7 @@ class _Job:
         for index, (streams, stage, op) in enumerate(steps, done):
             weights = self._weights(streams.program, op)
             moments = streams.measure(stage, op, weights)
-            arrangement = self._arrange(op, weights, moments, gptq.INPUT_SHARE)
+            arrangement = self._arrange(op, weights, moments)
             residual = op.epilogue == Epilogue.ADD
             matrix = gptq.round_with_compensation(
                 weights, moments, arrangement, self.group, residual
@@ -247,7 +247,7 @@ class _Job:
     def _eight_bits(self, name: str, shape: tuple[int, int]) -> Matrix:
         def convert(rows: range) -> Run:
             (values,) = read_pieces(self.source.weights, name, shape, [rows])
-            return round_to_nearest(_finite(name, values), 8, 32 if shape[1] % 64 else 64)
+            return round_to_nearest(_finite(name, values), 8, table_group(shape[1]))
 
         return Matrix((in_pieces(shape, convert),))
 
@@ -263,10 +263,12 @@ class _Job:
             [_finite(n, read(n, (rows, inputs)).dequantize()) for n, rows in parts]
         )
 
-    def _arrange(self, op: Linear, weights: Floats, moments: Moments, share: float) -> Arrangement:
+    def _arrange(self, op: Linear, weights: Floats, moments: Moments) -> Arrangement:
         power = _finite(f"the input of {op.weights[0]}", moments.squares / moments.rows)
         parts = np.split(weights, np.cumsum(op.outputs)[:-1])
-        return arrange(self.options.method, parts, power, self.group, share)
+        offsets, uneven = op in self.with_offsets, self.with_offsets.get(op) == Role.MIXING
+        method = self.options.method
+        return arrange(method, parts, power, self.group, offsets=offsets, uneven=uneven)
 
 
 def _finite(name: str, values: NDArray[Any]) -> NDArray[Any]:

@@ -64,7 +64,7 @@ class ResumeFolder:
     def matrix(self, index: int) -> Matrix:
         saved = self._load(_stage(index))
         runs = [
-            Run(int(bits), saved[f"codes{i}"], saved[f"scales{i}"])
+            Run(int(bits), saved[f"codes{i}"], saved[f"scales{i}"], saved.get(f"offsets{i}"))
             for i, bits in enumerate(saved["bits"])
         ]
         return Matrix(tuple(runs), saved.get("order"), saved["balance"], int(saved["hadamard"]))

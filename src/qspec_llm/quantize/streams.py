@@ -117,7 +117,7 @@ class Streams(Interpreter):
             self._advance(stage, op, state, x, matrix)
             emphasis = self._emphasis(op, state, len(x))
             if other is None:
-                moments.add_squares(x * emphasis)
+                moments.add_samples(x * emphasis)
                 continue
             seen = self._inputs(op, other) * emphasis
             drift = device.put(x * emphasis - seen)

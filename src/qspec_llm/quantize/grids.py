@@ -1,0 +1,83 @@
+"""Rounds one group of inputs on several grids side by side, and keeps each output's best."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from qspec_llm.core.matrix import Floats
+from qspec_llm.quantize.device import Array, Device
+
+PEAK_PLACES = (6.9, 9.4)
+"""Without offsets, the codes between which a group's largest weight is placed. Past 8 it clips."""
+RANGE_STEPS = (14.5, 17.3)
+"""With offsets, the fewest and the most steps that a group's range is cut into."""
+GOLDEN_RATIO = (5**0.5 - 1) / 2
+"""Its multiples spread evenly between 0 and 1, however many are taken."""
+TINY = 1e-30
+
+
+class Rounded(NamedTuple):
+    codes: Array
+    """Signed, as floats: [inputs, outputs]."""
+    scales: Array
+    offsets: Array
+    """Zeros where there are none. Both hold values that 16-bit floats can."""
+
+
+def round_group(
+    device: Device, weights: Array, factor: Array, bits: int, offsets: bool, grids: int
+) -> Rounded:
+    """Makes |factor' (rounded - weights)| small. `factor` is lower triangular."""
+    xp, (inputs, outputs), centre = device.xp, weights.shape, 2 ** (bits - 1)
+    pivots = xp.diagonal(factor)
+    feedback = (factor / pivots).T
+    steps, middles = _grids(device, weights, bits, offsets, grids)
+
+    # Row j holds what input j should come to, in steps, until its code takes that place.
+    codes = (feedback @ weights)[:, None] * (inverses := 1 / xp.where(steps == 0, xp.inf, steps))
+    if offsets:
+        codes -= feedback.sum(1)[:, None, None] * (middles * inverses)
+    codes = codes.reshape(inputs, -1)
+    recurrence = device.put(2 * np.eye(inputs, dtype=np.float32)) - feedback
+    lowest, highest = device.put(np.array([-centre, centre - 1], np.float32))
+    for j in reversed(range(inputs)):
+        codes[j] = (recurrence[j, j:] @ codes[j:]).round().clip(lowest, highest)
+
+    # Each grid is judged with the scale and the offset that suit its codes best.
+    metric = factor.T / pivots.max()
+    level = metric.sum(1)
+    averaging = level @ metric / (level @ level)
+    if offsets:
+        metric = metric - level[:, None] * averaging
+    seen = (metric @ codes).reshape(inputs, -1, outputs)
+    overlaps = xp.einsum("igo,io->go", seen, metric @ weights)
+    scales = overlaps / (xp.einsum("igo,igo->go", seen, seen) + TINY)
+    best = xp.argmax(overlaps * scales, 0) * outputs + device.put(np.arange(outputs))
+    codes, scales = codes[:, best], _as_halves(device, scales.reshape(-1)[best])
+    found = averaging @ (weights - codes * scales) if offsets else device.zeros(outputs)
+    return Rounded(codes, scales, _as_halves(device, found))
+
+
+def _grids(
+    device: Device, weights: Array, bits: int, offsets: bool, count: int
+) -> tuple[Array, Array]:
+    """The step of each grid, and the value of its code 0: [grids, outputs]."""
+    xp = device.xp
+    high, low = xp.amax(weights, 0), xp.amin(weights, 0)
+    if offsets:
+        steps = (high - low) / device.put(_spread(RANGE_STEPS, count))
+        shifts = (np.arange(count, dtype=np.float32)[:, None] * GOLDEN_RATIO + 0.5) % 1
+        return steps, (high + low) / 2 + steps * device.put(shifts)
+    places = _spread(PEAK_PLACES, count) if bits == 4 else np.full((1, 1), 127, np.float32)
+    # The largest weight takes the negative end of the grid, which has one more code.
+    return xp.where(high > -low, -high, -low) / device.put(places), None
+
+
+def _spread(ends: tuple[float, float], count: int) -> Floats:
+    """The middles of `count` equal parts."""
+    return np.linspace(*ends, 2 * count + 1, dtype=np.float32)[1::2, None]
+
+
+def _as_halves(device: Device, values: Array) -> Array:
+    xp = device.xp
+    return xp.asarray(xp.asarray(values, dtype=xp.float16), dtype=xp.float32)

@@ -1,0 +1,53 @@
+"""Where offsets go, and what they cost, for shapes alone."""
+
+import pytest
+import tiny
+
+from qspec_llm.api.loading import load_model, open_model
+from qspec_llm.backends import open_backend
+from qspec_llm.checkpoint.footprint import default_bytes
+from qspec_llm.core.ops import Experts
+from qspec_llm.models import build_program
+from qspec_llm.quantize.spending import Role, choose_offsets
+
+DEEP = tiny.SHAPE | {"model_type": "llama", "num_hidden_layers": 24, "intermediate_size": 384}
+MIXTURE = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 192}
+
+
+def weights_in(program, linears):
+    return sum(sum(op.outputs) * program.widths[op.source] for op in linears)
+
+
+def layers_with(chosen, name):
+    return {int(op.weights[0].split(".")[2]) for op in chosen if op.weights[0].endswith(name)}
+
+
+def test_offsets_go_to_attention_and_then_to_the_ends():
+    chosen = choose_offsets(build_program(DEEP), 64)
+    assert layers_with(chosen, "q_proj") == layers_with(chosen, "o_proj") == set(range(24))
+    gated, down = layers_with(chosen, "gate_proj"), layers_with(chosen, "down_proj")
+    assert {0, 23} <= gated < down
+    assert not gated & set(range(8, 16))
+    assert all((role == Role.MIXING) == ("attn" in op.weights[0]) for op, role in chosen.items())
+
+
+def test_offsets_add_three_percent_to_the_bytes():
+    program = build_program(DEEP)
+    *layers, _ = program.linears()
+    added = weights_in(program, choose_offsets(program, 64)) * 16 / 64
+    assert 0.029 < added / (weights_in(program, layers) * 4.25) < 0.032
+
+
+def test_a_layers_experts_share_one_format():
+    program = build_program(DEEP | MIXTURE | {"model_type": "qwen3_moe", "head_dim": 32})
+    chosen = choose_offsets(program, 64)
+    layers = [op for op in program.ops if isinstance(op, Experts)]
+    formats = [{(a in chosen, b in chosen) for a, b in op.experts} for op in layers]
+    assert all(len(found) == 1 for found in formats)
+    assert formats[0] == {(True, True)} != formats[12]
+
+
+def test_the_size_is_known_before_quantizing(tiny_model):
+    program = build_program(open_model(str(tiny_model)).config)
+    loaded = open_backend("reference", program, load_model(str(tiny_model)).weights, 1)
+    assert default_bytes(program) == pytest.approx(loaded.weight_bytes, rel=0.01)
