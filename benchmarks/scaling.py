@@ -22,6 +22,7 @@ import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
+from statistics import mean
 
 import psutil
 from tables import header, row
@@ -222,21 +223,22 @@ def measure(name, model, repeats):
         is_file = isinstance(make, str)
         prepare = files(Path(folder, f"prompts{make}")) if is_file else requests(make, model)
         prepare(rng, 2)()
-        sizes, before, times, resident = (usual, FACTOR * usual), peak(), [], []
-        for size in sizes:
-            times.append([seconds(prepare(rng, size))])
+        before, resident, turns = peak(), [], []
+        for _ in range(repeats):
+            # Both sizes take as long, so that neither can slip between the machine's slow spells.
+            small = mean(seconds(prepare(rng, usual)) for _ in range(FACTOR))
             resident.append(peak() - before)
-        for _, (size, found) in itertools.product(
-            range(repeats - 1), zip(sizes, times, strict=True)
-        ):
-            found.append(seconds(prepare(rng, size)))
-        return list(map(min, times)), [traced(prepare(rng, size)) for size in sizes], resident
+            turns.append((small, seconds(prepare(rng, FACTOR * usual))))
+            resident.append(peak() - before)
+        times = sorted(turns, key=lambda turn: turn[1] / turn[0])[len(turns) // 2]
+        objects = [traced(prepare(rng, size)) for size in (usual, FACTOR * usual)]
+        return times, objects, resident[:2]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL, help="Gives the tokenizer and the template")
-    parser.add_argument("--repeats", type=int, default=3, help="The least time counts")
+    parser.add_argument("--repeats", type=int, default=3, help="The median ratio counts")
     parser.add_argument("--only", default="", help="A pattern for the cases' names")
     args = parser.parse_args()
 
