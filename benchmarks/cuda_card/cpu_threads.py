@@ -43,7 +43,7 @@ def main():
         bandwidth = cpu.read_bandwidth(threads) / 1e9
         backend = cpu.CpuBackend(program, RandomWeights(program.vocab), threads)
         for precision in ("w4a16", "w4a8"):
-            row(threads, bandwidth, precision, *speeds(backend, precision))
+            row(threads, bandwidth, precision, *map(round, speeds(backend, precision)))
 
 
 if __name__ == "__main__":
