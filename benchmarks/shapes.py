@@ -1,6 +1,6 @@
 """The shapes of published models, for timing them with random weights."""
 
-from qspec_llm.checkpoint.random_weights import RandomWeights
+from qspec_llm.checkpoint.random_weights import DefaultRandomWeights
 from qspec_llm.core.assets import ModelAssets
 from qspec_llm.models import build_program
 
@@ -78,5 +78,5 @@ def hub_id(size):
 
 def random_assets(name):
     program = build_program(SHAPES[name])
-    weights = RandomWeights(program.vocab, program.delicate_matrices())
+    weights = DefaultRandomWeights(program)
     return ModelAssets(name, SHAPES[name], weights, None, {"method": "random"})

@@ -8,7 +8,7 @@ from places import MODEL, REQUESTS
 
 from qspec_llm.backends import open_backend
 from qspec_llm.backends.cuda import interpreting
-from qspec_llm.checkpoint.random_weights import RandomWeights
+from qspec_llm.checkpoint.random_weights import DefaultRandomWeights
 from qspec_llm.checkpoint.reader import read_checkpoint
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.models import build_program
@@ -64,7 +64,7 @@ def carried_requests():
 def random_backend(config, planes=1, **keywords):
     options = EngineOptions(device="cuda", **keywords)
     program = build_program(config).with_cache_bits(options.cache_bits)
-    weights = RandomWeights(program.vocab, program.delicate_matrices(), planes)
+    weights = DefaultRandomWeights(program, planes)
     return open_backend("cuda", program, weights, None, options)
 
 

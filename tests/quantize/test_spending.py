@@ -3,12 +3,12 @@
 import pytest
 import tiny
 
-from qspec_llm.api.loading import load_model, open_model
+from qspec_llm.api.loading import load_model, open_model, random_model
 from qspec_llm.backends import open_backend
 from qspec_llm.checkpoint.footprint import default_bytes
 from qspec_llm.core.ops import Experts
+from qspec_llm.core.spending import Role, choose_offsets
 from qspec_llm.models import build_program
-from qspec_llm.quantize.spending import Role, choose_offsets
 
 DEEP = tiny.SHAPE | {"model_type": "llama", "num_hidden_layers": 24, "intermediate_size": 384}
 MIXTURE = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 192}
@@ -51,3 +51,11 @@ def test_the_size_is_known_before_quantizing(tiny_model):
     program = build_program(open_model(str(tiny_model)).config)
     loaded = open_backend("reference", program, load_model(str(tiny_model)).weights, 1)
     assert default_bytes(program) == pytest.approx(loaded.weight_bytes, rel=0.01)
+
+
+def test_random_weights_for_timing_have_the_same_formats(tiny_model):
+    real, random = load_model(str(tiny_model)), random_model(str(tiny_model))
+    for name, shape in build_program(real.config).matrices().items():
+        a, b = real.weights.matrix(name, shape), random.weights.matrix(name, shape)
+        assert [run.layout for run in a.runs] == [run.layout for run in b.runs], name
+        assert (a.hadamard, a.permutation is None) == (b.hadamard, b.permutation is None), name

@@ -23,7 +23,7 @@ from qspec_llm.checkpoint.format import VERSION
 from qspec_llm.checkpoint.gguf_file import is_gguf
 from qspec_llm.checkpoint.inventory import SECOND_PLANE
 from qspec_llm.checkpoint.inventory import cache_folder as cache_folder
-from qspec_llm.checkpoint.random_weights import RandomWeights
+from qspec_llm.checkpoint.random_weights import DefaultRandomWeights
 from qspec_llm.checkpoint.reader import (
     checking,
     has_sampling_defaults,
@@ -99,8 +99,7 @@ def locate(model: str, revision: str | None = None) -> Path:
 
 def random_model(model: str, revision: str | None = None) -> ModelAssets:
     config = read_config(model, revision)
-    program = build_program(config)
-    weights = partial(RandomWeights, program.vocab, program.delicate_matrices())
+    weights = partial(DefaultRandomWeights, build_program(config))
     return ModelAssets(model, config, weights(), None, {"method": "random"}, partial(weights, 2))
 
 

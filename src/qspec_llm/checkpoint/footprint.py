@@ -8,22 +8,7 @@ from qspec_llm.checkpoint.packed import Scheme
 from qspec_llm.core.matrix import ONLY_GROUP, UNIT, block_for
 from qspec_llm.core.planes import table_names
 from qspec_llm.core.program import Program
-
-TABLE_GROUP = 256
-"""An 8-bit table's largest group. Smaller ones gain far less for their bytes than offsets."""
-
-
-def table_group(inputs: int) -> int:
-    block = block_for(inputs)
-    return max(group for group in range(block, TABLE_GROUP + 1, block) if not inputs % group)
-
-
-def offset_share(group: int) -> float:
-    """Of the 4-bit weights that a token reads, the most that the quantizer gives offsets.
-
-    With groups of 64 that is 3% more bytes. Those of 32 pay twice as much for each weight.
-    """
-    return 0.37 if group == UNIT else 0.53
+from qspec_llm.core.spending import offset_share, table_group
 
 
 def default_bytes(program: Program) -> int:

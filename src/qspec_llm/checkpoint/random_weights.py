@@ -1,4 +1,4 @@
-"""Weights in the default format with random values, for timing a model that is not at hand."""
+"""Quantized weights with random values, for timing a model that is not at hand."""
 
 import zlib
 from collections.abc import Container
@@ -6,7 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from qspec_llm.core.matrix import Floats, Matrix, Run
+from qspec_llm.core.matrix import Floats, Matrix, Run, block_for
+from qspec_llm.core.program import Program
+from qspec_llm.core.spending import Role, choose_offsets, table_group
 
 
 class RandomWeights:
@@ -20,7 +22,7 @@ class RandomWeights:
         if name in self._floats:
             return Matrix((Run(16, random.normal(0, inputs**-0.5, shape).astype(np.float16)),))
         is_table = outputs == self._vocab or "embed_tokens" in name
-        bits, group = 8 if is_table else 4, 32 if inputs % 64 else 64
+        bits, group = 8 if is_table else 4, block_for(inputs)
         words = random.integers(2**64, size=(outputs, inputs * bits // 64), dtype=np.uint64)
         # Both signs, as in real scales, so that the codes' lopsided range averages out.
         size = 3 / 2**bits / inputs**0.5
@@ -35,3 +37,27 @@ class RandomWeights:
 
     def vector(self, name: str, length: int) -> Floats:
         return np.ones(length, np.float32)
+
+
+class DefaultRandomWeights(RandomWeights):
+    """With the offsets, permutations and table groups that the default quantizer would give."""
+
+    def __init__(self, program: Program, planes: int = 1) -> None:
+        super().__init__(program.vocab, program.delicate_matrices(), planes)
+        group = min(block_for(inputs) for _, inputs in program.matrices().values())
+        chosen = choose_offsets(program, group)
+        self._roles = {name: role for op, role in chosen.items() for name in op.weights}
+
+    def matrix(self, name: str, shape: tuple[int, int]) -> Matrix:
+        matrix, inputs = super().matrix(name, shape), shape[1]
+        (run,) = matrix.runs
+        if run.scales is None:
+            return matrix
+        if run.bits == 8:
+            run = replace(run, scales=run.scales[:, : inputs // table_group(inputs)].copy())
+        elif role := self._roles.get(name):
+            run = replace(run, offsets=run.scales / np.float16(2))
+            if role == Role.MIXING:  # Seeded by the width, since matrices of one op must agree.
+                order = np.random.default_rng(inputs).permutation(inputs).astype(np.int32)
+                matrix = replace(matrix, permutation=order)
+        return replace(matrix, runs=(run,))

@@ -14,7 +14,6 @@ from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
 from qspec_llm.backends import open_backend
-from qspec_llm.checkpoint.footprint import table_group
 from qspec_llm.checkpoint.foreign import in_pieces, read_pieces
 from qspec_llm.checkpoint.format import VERSION, tensor_checksum, text_checksum
 from qspec_llm.checkpoint.reader import read_checkpoint
@@ -25,6 +24,7 @@ from qspec_llm.core.errors import InputError, ModelError
 from qspec_llm.core.matrix import UNIT, Floats, Matrix, Run
 from qspec_llm.core.ops import Buffer, Epilogue, Linear, Report
 from qspec_llm.core.program import Program
+from qspec_llm.core.spending import Role, choose_offsets, table_group
 from qspec_llm.models import build_program
 from qspec_llm.quantize import calibration, gptq
 from qspec_llm.quantize.calibration import Documents
@@ -35,7 +35,6 @@ from qspec_llm.quantize.moments import Moments
 from qspec_llm.quantize.provenance import SOURCE_DIGEST, source_digest
 from qspec_llm.quantize.resume import ResumeFolder, resume_folder
 from qspec_llm.quantize.rounding import round_to_nearest
-from qspec_llm.quantize.spending import Role, choose_offsets
 from qspec_llm.quantize.streams import Stage, Streams, batches, stages
 from qspec_llm.text.tokenizer import Tokenizer
 

@@ -1,14 +1,16 @@
-"""Which matrices have offsets. They take a fifth off a matrix's error, and add to its bytes."""
+"""Where the quantizer spends its spare bytes. Offsets take a fifth off a matrix's error."""
 
 from collections.abc import Iterator
 from enum import Enum
+from itertools import takewhile
 from typing import NamedTuple
 
-from qspec_llm.checkpoint.footprint import offset_share
-from qspec_llm.core.ops import Epilogue, Experts, Linear
+from qspec_llm.core.matrix import UNIT, block_for
+from qspec_llm.core.ops import Epilogue, Experts, Linear, Report
 from qspec_llm.core.program import Program
-from qspec_llm.quantize.streams import stages
 
+TABLE_GROUP = 256
+"""An 8-bit table's largest group. Smaller ones gain far less for their bytes than offsets."""
 GAIN_AT_ENDS = 3
 """An error in the first or the last MLP does this many times the harm of one in the middle."""
 
@@ -30,6 +32,19 @@ class _Candidate(NamedTuple):
     weights_read: float
 
 
+def table_group(inputs: int) -> int:
+    block = block_for(inputs)
+    return max(group for group in range(block, TABLE_GROUP + 1, block) if not inputs % group)
+
+
+def offset_share(group: int) -> float:
+    """Of the 4-bit weights that a token reads, the most that the quantizer gives offsets.
+
+    With groups of 64 that is 3% more bytes. Those of 32 pay twice as much for each weight.
+    """
+    return 0.37 if group == UNIT else 0.53
+
+
 def choose_offsets(program: Program, group: int) -> dict[Linear, Role]:
     """The ops that gain the most. The choice depends on the model's shape alone."""
     candidates = sorted(_candidates(program), key=lambda candidate: -candidate.worth)
@@ -43,7 +58,13 @@ def choose_offsets(program: Program, group: int) -> dict[Linear, Role]:
 
 
 def _candidates(program: Program) -> Iterator[_Candidate]:
-    found, role = [stage.op for stage in stages(program) if stage.op], Role.MIXING
+    layers = takewhile(lambda op: not isinstance(op, Report), program.ops)
+    found = [
+        op
+        for op in layers
+        if isinstance(op, Experts) or (isinstance(op, Linear) and not op.delicate)
+    ]
+    role = Role.MIXING
     for index, op in enumerate(found):
         from_middle = abs(2 * (index + 0.5) / len(found) - 1)
         kinds = zip(*op.experts, strict=True) if isinstance(op, Experts) else [(op,)]
