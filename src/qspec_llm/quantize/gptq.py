@@ -17,7 +17,7 @@ from qspec_llm.quantize.methods import Arrangement
 from qspec_llm.quantize.moments import Moments
 
 DOUBT = 2
-"""Times the chance correlation of two inputs, it is how much each one's own power is raised.
+"""The Hessian's diagonal grows by this times the square root of inputs over rows.
 
 A short text shows correlations that other text lacks, and to rely on them does more harm than good.
 """
