@@ -61,16 +61,17 @@ __attribute__((noinline)) void multiply_codes(const Run& shared, const Streams& 
       }
     } while (done < pairs);
     asm("" ::: "memory");  // Or GCC keeps a second copy of the totals on the stack.
-    QSPEC_UNROLL
-    for (int r = 0; r < Rows; r++) {
-      const F scale = splat(meta[r].scale);
-      for (int t = 0; t < 2; t++)
-        totals[r][t] = fused(to_float(I(U(D::finish(sums[r][t])) - U(own[t]))), group.scales[t] * scale, totals[r][t]);
-    }
-    if (has_offsets)
+    const auto add_block = [&](bool with_offsets) __attribute__((always_inline)) {
+      QSPEC_UNROLL
       for (int r = 0; r < Rows; r++)
-        for (int t = 0; t < 2; t++)
-          totals[r][t] = fused(group.offsets[t], splat(meta[r].sum), totals[r][t]);
+        for (int t = 0; t < 2; t++) {
+          const F sum = to_float(I(U(D::finish(sums[r][t])) - U(own[t])));
+          const F total = fused(sum, group.scales[t] * meta[r].scale, totals[r][t]);
+          totals[r][t] = with_offsets ? fused(group.offsets[t], splat(meta[r].sum), total) : total;
+        }
+    };
+    if (has_offsets) add_block(true);
+    else add_block(false);
   }
 }
 
