@@ -47,7 +47,7 @@ def ours(backend, batch, context, rows, scored):
 
 def flash(backend, batch, context, rows):
     (heads,), calls = Heads.all_of(backend.program), []
-    queries = torch.randn(batch, heads.count, rows, heads.dim, device=backend.device.place).half()
+    queries = torch.randn(batch, heads.queries, rows, heads.dim, device=backend.device.place).half()
     shape = torch.Size((2, batch, heads.kv_count, context, heads.dim))
     for layer in backend.pools.caches:
         keys, values = layer.entries.flatten()[: shape.numel()].view(shape)

@@ -57,7 +57,8 @@ def _bias(op: StoreKV, program: Program, weights: Weights) -> Floats | None:
     before = program.ops[program.ops.index(op) - 1]
     if not isinstance(before, Linear) or before.target != op.source or not before.biases:
         return None
-    return np.concatenate(list(map(weights.vector, before.biases, before.outputs))) * before.scale
+    bias: Floats = np.concatenate(list(map(weights.vector, before.biases, before.outputs)))
+    return bias * np.float32(before.scale)
 
 
 def _evened(squares: Floats, half: int) -> Floats:

@@ -51,12 +51,12 @@ class DefaultRandomWeights(RandomWeights):
     def matrix(self, name: str, shape: tuple[int, int]) -> Matrix:
         matrix, inputs = super().matrix(name, shape), shape[1]
         (run,) = matrix.runs
-        if run.scales is None:
+        if (scales := run.scales) is None:
             return matrix
         if run.bits == 8:
-            run = replace(run, scales=run.scales[:, : inputs // table_group(inputs)].copy())
+            run = replace(run, scales=scales[:, : inputs // table_group(inputs)].copy())
         elif role := self._roles.get(name):
-            run = replace(run, offsets=run.scales / np.float16(2))
+            run = replace(run, offsets=scales / np.float16(2))
             if role == Role.MIXING:  # Seeded by the width, since matrices of one op must agree.
                 order = np.random.default_rng(inputs).permutation(inputs).astype(np.int32)
                 matrix = replace(matrix, permutation=order)

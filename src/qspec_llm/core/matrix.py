@@ -125,7 +125,7 @@ class Run:
         if second is not None and not (
             self.bits == 4
             and plain
-            and (second.shape, second.dtype) == (self.codes.shape, np.uint8)
+            and (second.shape, second.dtype) == (self.codes.shape, self.codes.dtype)
         ):
             raise ModelError("a second plane must have the shape and type of a plain first")
 

@@ -41,7 +41,7 @@ class Predictor:
         pages = list(range(pages_for(len(window))))
         segment = Segment(window[:-1], 0, pages, len(window) // 2 - 1)
         logits = self.backend.logits([segment], self._bits)
-        logits = logits - logits.max(axis=1, keepdims=True)
+        logits -= logits.max(axis=1, keepdims=True)
         logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
         return logits
 

@@ -45,7 +45,9 @@ class CudaBackend:
         if lender is None:
             self._budget.check_weights(program)
         lent = lender.weights if lender else None
-        self.weights = DeviceWeights(program, weights, device.place, self._budget, lent)
+        self.weights: DeviceWeights = DeviceWeights(
+            program, weights, device.place, self._budget, lent
+        )
         self.weight_bytes = self.weights.bytes
         self.second_plane_bytes = self.weights.second_plane_bytes
         longest = options.max_model_len or program.max_positions

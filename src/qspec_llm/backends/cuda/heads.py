@@ -12,7 +12,7 @@ LEAST_DIM = 16
 
 
 class Heads(NamedTuple):
-    count: int
+    queries: int
     kv_count: int
     dim: int
     stored: int
@@ -38,4 +38,4 @@ class Heads(NamedTuple):
         return tiles.attention_tile(self.padded)
 
     def tiles_for(self, rows: int) -> int:
-        return -(-rows * (self.count // self.kv_count) // self.tile.pairs)
+        return -(-rows * (self.queries // self.kv_count) // self.tile.pairs)

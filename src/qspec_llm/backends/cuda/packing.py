@@ -48,7 +48,7 @@ class PackedRun:
 
     @property
     def floats(self) -> bool:
-        return self.form == formats.FLOATS
+        return bool(self.form == formats.FLOATS)
 
     @property
     def least_activation_bits(self) -> int:

@@ -47,7 +47,7 @@ class Limits(NamedTuple):
         widest *= max((op.active for op in program.ops if isinstance(op, Experts)), default=1)
         room = min(SHARE * memory / 4, MOST_ELEMENTS)
         rows = within(rows, min(MOST_ROWS, MOST_ELEMENTS / 2 / widest))
-        unit = max(heads.count * (heads.dim + RECORD_FLOATS) for heads in Heads.all_of(program))
+        unit = max(heads.queries * (heads.dim + RECORD_FLOATS) for heads in Heads.all_of(program))
         spans = -(-longest // SPAN)
         units = max(min(rows * spans, int(room / unit)), 16 * spans)
         return cls(rows, within(rows, room / 3 / program.vocab), units)
@@ -130,7 +130,7 @@ class Scratch:
 
     def _for_attention(self, program: Program, limits: Limits) -> None:
         shapes, rows = Heads.all_of(program), limits.rows
-        heads, width = max(s.count for s in shapes), max(s.count * s.stored for s in shapes)
+        heads, width = max(s.queries for s in shapes), max(s.queries * s.stored for s in shapes)
         self.turns = {rope: self._new(rows * 2 * len(rope.frequencies)) for rope in program.ropes}
         self.queries = self._new(rows * width, torch.float16)
         self.partials = self._new(limits.units * width)

@@ -34,7 +34,7 @@ def rotation_launch(frame: Frame, rope: Rope) -> Launch:
 def store_launch(frame: Frame, op: StoreKV, divisor: float) -> Launch:
     heads, scratch, rope = Heads.of(op, frame.program), frame.scratch, op.rope
     entries, scales = frame.pools.caches[op.cache]
-    count = heads.count if op.queries_only else heads.count + 2 * heads.kv_count
+    count = heads.queries if op.queries_only else heads.queries + 2 * heads.kv_count
     block = 1 if scales is None else heads.stored & -heads.stored  # Of the keys' rotation.
     arguments = {
         "tables": scratch.tables,
@@ -88,13 +88,13 @@ def attend_launches(frame: Frame, op: Attend) -> Iterator[Launch]:
     writes = {"target": frame.buffers[op.target], "width": program.widths[op.target]}
     yield Launch(
         merge,
-        (-(-frame.rows * heads.count // tiles.HEAD_ROWS),),
+        (-(-frame.rows * heads.queries // tiles.HEAD_ROWS),),
         {**common, **sums, **writes, **_shape(heads), "TILE": tiles.HEAD_ROWS},
     )
     if frame.stage.scores:
-        pairs = tiles.power_of_two(SCORED_ROWS * heads.count // heads.kv_count)
+        pairs = tiles.power_of_two(SCORED_ROWS * heads.queries // heads.kv_count)
         yield Launch(
-            score_pages, grid, {**common, **per_head, "HEADS": heads.count, "PAIRS": pairs}
+            score_pages, grid, {**common, **per_head, "HEADS": heads.queries, "PAIRS": pairs}
         )
 
 
@@ -114,4 +114,4 @@ def select_launch(program: Program, scratch: Scratch, selection: Selection) -> L
 
 
 def _shape(heads: Heads) -> dict[str, int]:
-    return {"HEADS": heads.count, "DIM": heads.dim, "PADDED": heads.padded}
+    return {"HEADS": heads.queries, "DIM": heads.dim, "PADDED": heads.padded}
