@@ -187,7 +187,9 @@ def test_a_bad_sampling_option_is_named(option):
     "option",
     [
         {"device": "tpu"},
-        {"precision": "w8a8"},
+        {"precision": "w8a4"},
+        {"draft": "w4"},
+        {"kv_cache_dtype": "fp8"},
         {"spec_tokens": 0},
         {"threads": 0},
         {"kv_cache_tokens": 3},

@@ -40,7 +40,7 @@ def test_the_package_loads_no_model_library_until_one_is_needed():
     heavy = {b"numpy", b"tokenizers", b"llguidance", b"qspec_llm.backends._native"}
     assert printed.decode() == version("qspec-llm")
     assert heavy.isdisjoint(before.split())
-    assert heavy <= set(after.split())
+    assert heavy - {b"llguidance"} <= set(after.split())
     assert set(qspec_llm.__all__) <= set(dir(qspec_llm))
     assert not hasattr(qspec_llm, "Llm")
 

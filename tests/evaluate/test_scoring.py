@@ -38,7 +38,8 @@ def test_an_answer_in_another_format_counts_only_in_the_flexible_score(data):
         column: [Sample(0, column, task.score(0, [text]), [text], [1])]
         for column, text in (("w4a16", " 20 + 5 = 25\n#### 25"), ("w4a4", " She has 25 pens."))
     }
-    scores = {r.task: [s.value for s in r.scores.values()] for r in _results(task, columns)}
+    results = _results(task, columns, "w4a16")
+    scores = {r.task: [s.value for s in r.scores.values()] for r in results}
     assert scores == {"gsm8k": [1, 0], "gsm8k_flexible": [1, 1]}
 
 

@@ -45,7 +45,9 @@ def test_chat_streamed_or_not(smol, smol_off):
         assert (usage.prompt_tokens, usage.completion_tokens) == (37, len(expected.token_ids))
         assert usage.total_tokens == 37 + len(expected.token_ids)
     assert chunks[-1].usage.prompt_tokens_details.cached_tokens == 32
-    assert min(drafts([whole])) > 0
+    # Hot, so that some drafts are wrong however the weights were rounded.
+    hot = smol.chat(max_tokens=60, temperature=1.5, seed=0, extra_body={"ignore_eos": True})
+    assert min(drafts([whole, hot])) > 0
 
 
 def test_a_request_can_turn_drafts_off(smol):
@@ -108,7 +110,7 @@ def test_seeds(smol):
     "settings",
     [
         {"frequency_penalty": 2},
-        {"presence_penalty": 2},
+        {"presence_penalty": -2},
         {"repetition_penalty": 5},
         {"logit_bias": {28: -100}},
         {"stop_token_ids": [28]},
@@ -121,8 +123,10 @@ def test_seeds(smol):
 )
 def test_each_sampling_field_arrives(smol, smol_off, settings):
     params = [SamplingParams(**{"temperature": 0} | settings), greedy()]
-    expected, plain = (result.outputs[0] for result in smol_off.generate([COUNT] * 2, params))
-    (choice,) = smol.complete(extra_body=settings | IDS).choices
+    # Counting is too sure of itself for a penalty that does not grow.
+    prompt = "Once upon a time" if "presence_penalty" in settings else COUNT
+    expected, plain = (result.outputs[0] for result in smol_off.generate([prompt] * 2, params))
+    (choice,) = smol.complete(prompt=prompt, extra_body=settings | IDS).choices
     assert (choice.token_ids, choice.text) == (expected.token_ids, expected.text)
     assert choice.token_ids != plain.token_ids
 
