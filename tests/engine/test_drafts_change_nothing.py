@@ -68,7 +68,10 @@ def test_every_draft_on_the_real_model(smol, long_and_short, draft):
     llm = smol(draft=draft)
     for _ in ("cold", "from the prefix cache, with no scores yet"):
         assert answers(llm.generate(*work)) == expected
-    assert_some_were_rejected(llm)
+    if draft == "a8":  # It is wrong about once in a hundred tokens, so here it may never be.
+        assert llm.stats().accepted > 0
+    else:
+        assert_some_were_rejected(llm)
     assert llm.stats().cached_tokens > 0
 
 
