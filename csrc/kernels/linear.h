@@ -106,6 +106,12 @@ __attribute__((noinline)) void multiply_floats(const Run& run, const Streams& st
     for (int t = 0; t < 2; t++) totals[r][t] += sums[r][t];
 }
 
+#ifdef __SANITIZE_ADDRESS__
+constexpr int kMostRows = 3;  // With every access checked, each further row takes long to compile.
+#else
+constexpr int kMostRows = kTileRows;
+#endif
+
 using RunKernel = void (*)(const Run&, const Streams&, const char*, F (*)[2]);
 
 // By Code.
@@ -117,7 +123,7 @@ constexpr RunKernel kRunKernels[] = {
     multiply_codes<Code::kHalves, Wide, Rows>, multiply_floats<Code::kHalf, Rows>,
     multiply_floats<Code::kBfloat, Rows>,      multiply_floats<Code::kFloat, Rows>};
 
-template <int Rows = kTileRows>
+template <int Rows = kMostRows>
 QSPEC_INLINE RunKernel kernel_for(Code code, int rows, bool wide) {
   if constexpr (Rows > 1)
     if (rows < Rows) return kernel_for<Rows - 1>(code, rows, wide);
@@ -134,7 +140,7 @@ void multiply(const LinearJob& job, int tile) {
   if (job.bias) __builtin_memcpy(bias, job.bias + tile * 2 * kLanes, sizeof bias);
   for (int group = 0; group < job.row_groups; group++) {
     const int first = group_start(job, group), rows = group_start(job, group + 1) - first;
-    F totals[kTileRows][2];
+    F totals[kMostRows][2];
     for (int r = 0; r < rows; r++) totals[r][0] = bias[0], totals[r][1] = bias[1];
     // Row groups share the fetching of the next tile.
     const auto ahead = [&](const char* plane, size_t bytes, size_t offset) {

@@ -22,6 +22,6 @@ float read(const char* data, size_t bytes) {
   return sum_of(to_float(seen));
 }
 
-constexpr Kernels kTable{kName,   kLanes,     kTileRows,    prepare, multiply, store_kv,
+constexpr Kernels kTable{kName,   kLanes,     kMostRows,    prepare, multiply, store_kv,
                          attend,  merge,      delta,        norm,    gate,     soft_cap,
                          top_two, next_above, exponentiate, race,    read};

@@ -23,6 +23,7 @@ from qspec_llm.api.loading import cached_checkpoint, load_model, open_model
 from qspec_llm.backends import cpu
 from qspec_llm.core import machine
 from qspec_llm.core.options import EngineOptions
+from qspec_llm.core.rows import pages_for
 from qspec_llm.prompts.prompt_files import read_prompts
 from qspec_llm.quantize.pipeline import QuantizeOptions, quantize
 
@@ -158,9 +159,9 @@ def test_a_draft_models_cache_counts_in_a_replicas_share(
     models = [shared(tiny_model, draft_model=name) for name in (None, tiny_draft_model)]
     monkeypatch.setattr(machine, "usable_cores", lambda: 4)
     monkeypatch.setattr(machine, "free_memory", lambda: 48 << 20)
-    # One core of four gets 6 MiB, and each layer keeps 256 bytes of a token.
+    # One core of four gets 6 MiB, and each layer keeps 264 bytes of a token.
     tokens = [model.load()[0].kv_cache_tokens for model in models]
-    assert tokens == [(6 << 20) // (layers * 256) for layers in (2, 3)]
+    assert tokens == [16 * pages_for((6 << 20) // (layers * 264)) for layers in (2, 3)]
 
 
 def test_a_draft_model_with_another_tokenizer_is_refused_before_any_replica(address, tiny_model):

@@ -219,7 +219,7 @@ def test_a_grammar_with_drafts_beside_plain_requests(smol):
     assert plain[0].result().choices == plain[1].result().choices == smol.chat().choices
 
 
-def test_the_other_structured_outputs(smol):
+def test_the_other_structured_outputs(smol, smol_off):
     class City(pydantic.BaseModel):
         name: Literal["Paris", "Lyon"]
         capital: bool
@@ -232,7 +232,10 @@ def test_the_other_structured_outputs(smol):
     assert choice.message.content in ("Lyon", "Paris")
     number = smol.complete(extra_body={"structured_outputs": {"regex": r"\d{3}"}}).choices[0].text
     assert number.isdigit() and len(number) == 3
-    free = smol.chat(response_format={"type": "json_object"}, max_tokens=200).choices[0]
+    # Left alone, so small a model may never close the object.
+    closing = {smol_off.get_tokenizer().encode(end)[-1]: 8 for end in ("}", '"}', '"')}
+    form = {"type": "json_object"}
+    free = smol.chat(response_format=form, max_tokens=200, logit_bias=closing).choices[0]
     assert isinstance(json.loads(free.message.content), dict)
 
 
