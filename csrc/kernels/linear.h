@@ -15,7 +15,7 @@ __attribute__((noinline)) void multiply_codes(const Run& shared, const Streams& 
   const int pairs = run.block / Codes::kColumns;
   const bool has_offsets = run.offsets || run.lift != 0;
   Streams in = streams;
-  in.ahead.quick = in.second_ahead.quick = Rows == 1 && !Wide;
+  in.ahead.quick = in.second_ahead.quick = false;
   GroupScales group;
   Codes codes;
   for (int column = 0, group_end = 0; column < run.columns; column += run.block, meta += Rows) {
@@ -152,7 +152,7 @@ void multiply(const LinearJob& job, int tile) {
                             ahead(first_plane, weights.tile_bytes, run->tile_offset),
                             ahead(second_plane, weights.second_bytes, run->second_offset)};
       const char* x = job.prepared + first * weights.row_bytes + rows * run->row_offset;
-      kernel_for(run->code, rows, job.bits == 16)(*run, streams, x, totals);
+      kernel_for(run->code, rows, as_words(job, rows))(*run, streams, x, totals);
     }
     for (int r = 0; r < rows; r++) {
       float* to = job.target + (first + r) * job.target_stride;

@@ -61,6 +61,12 @@ QSPEC_INLINE int group_start(const LinearJob& job, int group) {
   return group * job.rows / job.row_groups;
 }
 
+// One row of bytes takes so little arithmetic that it outruns the far stream's fetches. Held as
+// words, the same codes give the same sums, and on Zen 4 the pass is a seventh quicker.
+QSPEC_INLINE bool as_words(const LinearJob& job, int rows) {
+  return job.bits == 16 || (rows == 1 && kEightStreams && one_far_stream());
+}
+
 void prepare(const LinearJob& job, int row, float* x) {
   const Packed& weights = job.weights;
   const int n = weights.inputs;
@@ -85,12 +91,11 @@ void prepare(const LinearJob& job, int row, float* x) {
       for (int i = 0; i < run->columns; i += kLanes)
         store(out + 4 * (size_t(i / kUnit * rows + row - first) * kUnit + i % kUnit),
               load<F>(x + i) * factor);
-    } else if (job.bits == 16) {
-      // 127 * 256, so that a code also splits into two signed bytes.
-      quantize<true>(*run, x, factor, 32512, out, row - first, rows);
     } else {
-      const bool narrow = job.bits == 4 && run->code == Code::kInt4;
-      quantize<false>(*run, x, factor, narrow ? 8 : 128, out, row - first, rows);
+      float limit = job.bits == 4 && run->code == Code::kInt4 ? 8 : 128;
+      if (job.bits == 16) limit = 127 * 256;  // So that a code also splits into two signed bytes.
+      const auto round = as_words(job, rows) ? quantize<true> : quantize<false>;
+      round(*run, x, factor, limit, out, row - first, rows);
     }
     x += run->columns;
   }
