@@ -30,15 +30,16 @@ from qspec_llm.core.options import EngineOptions
 SETS = "gsm8k,math,humaneval,mbpp,mt-bench,edit-code,edit-text"
 RESULTS = ("Kept", "Off, tokens/s", "Draft", "Speed-up", "Range", "Accepted", "Tokens a round")
 LEAST_TOKENS = 16
+BATCH_CACHE_TOKENS = 8192
 
 
 def hub_id(size):
     return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
 
 
-def load(options):
+def load(options, **settings):
     small = hub_id(options.draft_model) if options.draft_model else None
-    chosen = EngineOptions(precision=options.precision, draft_model=small)
+    chosen = EngineOptions(precision=options.precision, draft_model=small, **settings)
     return open_engine(load_model(hub_id(options.model)), chosen)
 
 
@@ -119,7 +120,10 @@ def mixed_prompts(engine, options):
 
 
 def batches(options):
-    engine = load(options)
+    engine = load(options, kv_cache_tokens=BATCH_CACHE_TOKENS)
+    # Or whichever engine first reached a part of the shared cache would pay for its memory.
+    for backend in filter(None, (engine.backend, engine.draft_backend)):
+        backend.model.cache().fill(0)
     prompts = list(itertools.islice(mixed_prompts(engine, options), max(options.batch)))
     header("Batch", "Temperature", "Off, tokens/s", *list(lanes(engine, options))[1:])
     prefill(engine.twin(draft="off"), prompts)

@@ -5,7 +5,7 @@ import random
 from types import SimpleNamespace
 
 import pytest
-from fake import FakeBackend, fake_engine, finish
+from fake import FakeBackend, FakeSmall, fake_engine, finish
 from support import greedy
 
 from qspec_llm.engine import drafter
@@ -190,3 +190,16 @@ def test_with_two_planes_it_drafts_with_the_first():
     choices = engine.drafter.planner.choices
     assert choices["w4+a8"] > 0.9 * choices.total()
     assert ratio > 1.3
+
+
+def test_one_stalled_plain_pass_does_not_make_drafts_look_cheap():
+    def seconds(draft):
+        stalls = iter([3])
+
+        def linear(bits, rows):
+            return (0.04 + 0.24 * rows) * (next(stalls, 1) if rows == 4 else 1)
+
+        small = FakeSmall(agreement=0.7) if draft == "auto" else None
+        return decode(fake_engine(FakeBackend(linear), small, draft=draft), 60, batch=4, context=8)
+
+    assert seconds("auto") < 1.05 * seconds("off")

@@ -167,6 +167,10 @@ class PassCosts:
     def settled(self, kind: PassKind) -> bool:
         return sum(point.samples for point in self._linear[kind].points.values()) >= SETTLED_PASSES
 
+    def seen_once(self, kind: PassKind, rows: int) -> bool:
+        point = self._linear[kind].points.get(rows)
+        return point is not None and point.samples == 1
+
     def predict(self, kind: PassKind, work: Work) -> float:
         return (self._linear_cost(kind, work.rows) + self._attention_cost(kind, work)) * self._load
 

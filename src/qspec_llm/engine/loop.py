@@ -228,8 +228,9 @@ class Engine:
             return round
         decoding = [s for s in round.counts if s.pending == 1 and s.unscored is None]
         waiting = sum(sequence.may_draft for sequence in decoding)
-        spare = self.scheduler.max_rows - sum(round.counts.values())
-        if not waiting or not spare or self.drafter.planner.rests():
+        known = sum(round.counts.values())
+        spare = self.scheduler.max_rows - known
+        if not waiting or not spare or self.drafter.planner.rests(known):
             return round
         for sequence in decoding:
             room = 0

@@ -84,11 +84,12 @@ class Planner:
         """Tokens that guesses usually add to a run of drafts."""
         self._answer_length = FIRST_ANSWER_LENGTH
 
-    def rests(self) -> bool:
-        """Whether this round is to look for no drafts at all, since looking has not paid."""
-        if not self._auto or not self._account.overdrawn:
-            return False
-        if self._plan is not None and self._plan.speedup >= CLEAR_WIN:
+    def rests(self, rows: int) -> bool:
+        """Whether a round of so many known tokens is to look for no drafts at all."""
+        promising = self._plan is not None and self._plan.speedup >= CLEAR_WIN
+        unpaid = self._account.overdrawn and not promising
+        # If the only plain pass so far was slow, drafts would seem to pay and none would follow it.
+        if not self._auto or not (unpaid or self.costs.seen_once(self.verifier, rows)):
             return False
         self._account.book(0.0)
         self._count_round()
