@@ -30,7 +30,7 @@ constexpr int kPair = 2 * sizeof(I);
 struct Lookahead {
   uintptr_t at;
   int step;  // For each pair of vectors. Row groups share a tile's fetching, so it may be less.
-  // A reader with next to no arithmetic outruns fetches into L2, which do not hold it back.
+  // Fetches nearer and into L1, for a reader with no codes to decode, which would outrun the others.
   bool quick = true;
   template <bool EightStreams = kEightStreams>
   QSPEC_INLINE void advance(bool whole_pair = true) {
