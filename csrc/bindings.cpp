@@ -9,6 +9,7 @@
 
 #include "dispatch.h"
 #include "model.h"
+#include "require.h"
 
 namespace nb = nanobind;
 using namespace qspec;
@@ -88,6 +89,29 @@ std::vector<Segment> segments_of(const nb::list& objects) {
   return segments;
 }
 
+void search_grids(const std::string& isa, nb::handle search, Array<float> codes, Array<float> scales) {
+  require(codes.ndim() == 2 && scales.size() == codes.shape(1), "codes and scales do not match");
+  const size_t inputs = codes.shape(0), outputs = codes.shape(1);
+  const size_t grids = nb::len(nb::getattr(search, "inverses"));
+  require(grids > 0, "there is no grid to search");
+  const auto table = [&](const char* name, size_t size) {
+    std::span<const float> values;
+    read(search, name, values);
+    require(values.size() == size, "a table of the search has the wrong size");
+    return values.data();
+  };
+  Scratch<float> scratch;
+  const GridJob job{int(inputs), int(outputs), int(grids), nb::cast<float>(search.attr("centre")),
+                    table("aims", inputs * outputs), table("totals", inputs),
+                    table("inverses", grids * outputs), table("shifts", grids * outputs),
+                    table("recurrence", inputs * inputs), table("metric", inputs * inputs),
+                    table("wanted", inputs * outputs), codes.data(), scales.data(),
+                    scratch.reserve(2 * inputs * kGridOutputs)};
+  const Kernels& kernels = kernels_named(isa);
+  nb::gil_scoped_release release;
+  kernels.search_grids(job);
+}
+
 }  // namespace
 
 NB_MODULE(_native, module) {
@@ -98,6 +122,7 @@ NB_MODULE(_native, module) {
     return names;
   });
   module.def("read_bandwidth", read_bandwidth, nb::call_guard<nb::gil_scoped_release>());
+  module.def("search_grids", search_grids);
 
   nb::class_<Model>(module, "Model")
       .def("__init__",

@@ -141,6 +141,16 @@ struct DeltaJob {
   int folded, start, settled, end;
 };
 
+// One group of inputs for the quantizer. The tables are those of `Search` in quantize/grids.py.
+struct GridJob {
+  int inputs, outputs, grids;
+  float centre;
+  const float *aims, *totals, *inverses, *shifts, *recurrence, *metric, *wanted;
+  float *codes, *scales;
+  float* scratch;  // [2][inputs][kGridOutputs]
+};
+constexpr int kGridOutputs = 64;  // The most that a kernel takes at a time.
+
 struct TopTwo {
   int index;
   float best, second;
@@ -164,6 +174,7 @@ struct Kernels {
   int (*next_above)(const float* x, int from, int n, float threshold);
   float (*exponentiate)(const float* x, int n, float maximum, float temperature, float* out);
   TopTwo (*race)(const float* weights, int n, float cutoff, uint64_t key);
+  void (*search_grids)(const GridJob&);
   float (*read)(const char* data, size_t bytes);
 };
 

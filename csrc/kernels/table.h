@@ -10,6 +10,7 @@
 #include "attention.h"
 #include "delta.h"
 #include "logits.h"
+#include "grids.h"
 
 // Reads memory as fast as this instruction set can: the yardstick for decoding.
 float read(const char* data, size_t bytes) {
@@ -24,4 +25,4 @@ float read(const char* data, size_t bytes) {
 
 constexpr Kernels kTable{kName,   kLanes,     kMostRows,    prepare, multiply, store_kv,
                          attend,  merge,      delta,        norm,    gate,     soft_cap,
-                         top_two, next_above, exponentiate, race,    read};
+                         top_two, next_above, exponentiate, race,    search_grids, read};

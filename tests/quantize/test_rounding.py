@@ -2,13 +2,16 @@
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import relative_error
 
+from qspec_llm.backends.cpu import instruction_sets
 from qspec_llm.quantize import gptq
 from qspec_llm.quantize.device import Device
 from qspec_llm.quantize.gptq import round_quickly, round_with_compensation
+from qspec_llm.quantize.grids import round_group
 from qspec_llm.quantize.methods import METHODS, arrange
 from qspec_llm.quantize.moments import Moments
 from qspec_llm.quantize.rounding import round_to_nearest
@@ -130,3 +133,22 @@ def test_the_balance_ignores_the_scale_of_one_matrix(method):
     gate, up, power = normal(0, 8, 128), normal(1, 8, 128), normal(2, 128) ** 2
     plain, scaled = (arrange(method, [gate, up * k], power, 64).balance for k in (1, 32))
     np.testing.assert_allclose(scaled / scaled[0], plain / plain[0], rtol=1e-6)
+
+
+@pytest.mark.parametrize("isa", instruction_sets())
+@pytest.mark.parametrize("shape", [(32, 1), (64, 200), (96, 67)])
+@pytest.mark.parametrize(("bits", "offsets"), [(4, False), (4, True), (8, False)])
+def test_the_kernels_search_grids_as_pytorch_does(monkeypatch, isa, shape, bits, offsets):
+    monkeypatch.setenv("QSPEC_ISA", isa)
+    weights, x = normal(0, *shape), normal(1, 2 * shape[0], shape[0])
+    weights[:, 5::50] = 0
+    factor = np.linalg.cholesky(x.T @ x)
+    native, defined = (
+        round_group(device, device.put(weights), device.put(factor), bits, offsets, grids=6)
+        for device in (Device(), Device(torch, "cpu"))
+    )
+    # A tie that falls the other way changes all of an output's codes.
+    same = (native.codes == defined.codes.numpy()).all(axis=0)
+    assert same.mean() > 0.95
+    np.testing.assert_allclose(native.scales[same], defined.scales[same], rtol=1e-3)
+    np.testing.assert_allclose(native.offsets[same], defined.offsets[same], rtol=1e-3, atol=1e-4)

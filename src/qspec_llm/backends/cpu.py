@@ -38,6 +38,11 @@ def read_bandwidth(threads: int) -> float:
     return float(subprocess.check_output([sys.executable, "-P", "-c", code]))
 
 
+def search_grids(search: object, codes: Floats, scales: Floats) -> None:
+    """Fills in the best codes and scales for a `quantize.grids.Search`."""
+    _native.search_grids(chosen_instruction_set(), search, codes, scales)
+
+
 class CpuBackend:
     def __init__(
         self,

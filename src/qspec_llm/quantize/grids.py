@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qspec_llm.backends import cpu
 from qspec_llm.core.matrix import Floats
 from qspec_llm.quantize.device import Array, Device
 
@@ -24,24 +25,35 @@ class Rounded(NamedTuple):
     """Zeros where there are none. Both hold values that 16-bit floats can."""
 
 
+class Search(NamedTuple):
+    """What rounding on every grid takes. Tables have a column for each output or input."""
+
+    centre: int
+    """Codes run from minus this to just below it."""
+    aims: Array
+    """What each input should come to while every later one is zero."""
+    totals: Array
+    """How much of an offset each aim holds."""
+    inverses: Array
+    """Of each grid's step."""
+    shifts: Array
+    """Each grid's offset, in steps."""
+    recurrence: Array
+    """What the codes of later inputs add to an aim, in steps."""
+    metric: Array
+    wanted: Array
+    """What `metric` makes of the weights, and should make of the scaled codes."""
+
+
 def round_group(
     device: Device, weights: Array, factor: Array, bits: int, offsets: bool, grids: int
 ) -> Rounded:
     """Makes |factor' (rounded - weights)| small. `factor` is lower triangular."""
-    xp, (inputs, outputs), centre = device.xp, weights.shape, 2 ** (bits - 1)
+    xp, (inputs, outputs) = device.xp, weights.shape
     pivots = xp.diagonal(factor)
     feedback = (factor / pivots).T
     steps, middles = _grids(device, weights, bits, offsets, grids)
-
-    # Row j holds what input j should come to, in steps, until its code takes that place.
-    codes = (feedback @ weights)[:, None] * (inverses := 1 / xp.where(steps == 0, xp.inf, steps))
-    if offsets:
-        codes -= feedback.sum(1)[:, None, None] * (middles * inverses)
-    codes = codes.reshape(inputs, -1)
-    recurrence = device.put(2 * np.eye(inputs, dtype=np.float32)) - feedback
-    lowest, highest = device.put(np.array([-centre, centre - 1], np.float32))
-    for j in reversed(range(inputs)):
-        codes[j] = (recurrence[j, j:] @ codes[j:]).round().clip(lowest, highest)
+    inverses = 1 / xp.where(steps == 0, xp.inf, steps)
 
     # Each grid is judged with the scale and the offset that suit its codes best.
     metric = factor.T / pivots.max()
@@ -49,13 +61,46 @@ def round_group(
     averaging = level @ metric / (level @ level)
     if offsets:
         metric = metric - level[:, None] * averaging
-    seen = (metric @ codes).reshape(inputs, -1, outputs)
-    overlaps = xp.einsum("igo,io->go", seen, metric @ weights)
-    scales = overlaps / (xp.einsum("igo,igo->go", seen, seen) + TINY)
-    best = xp.argmax(overlaps * scales, 0) * outputs + device.put(np.arange(outputs))
-    codes, scales = codes[:, best], _as_halves(device, scales.reshape(-1)[best])
+
+    search = Search(
+        centre=2 ** (bits - 1),
+        aims=feedback @ weights,
+        totals=feedback.sum(1),
+        inverses=inverses,
+        shifts=middles * inverses,
+        recurrence=device.put(2 * np.eye(inputs, dtype=np.float32)) - feedback,
+        metric=metric,
+        wanted=metric @ weights,
+    )
+    codes, scales = search_natively(search) if xp is np else search_in_arrays(device, search)
+    scales = _as_halves(device, scales)
     found = averaging @ (weights - codes * scales) if offsets else device.zeros(outputs)
     return Rounded(codes, scales, _as_halves(device, found))
+
+
+def search_in_arrays(device: Device, search: Search) -> tuple[Array, Array]:
+    """Each output's best codes and their scale. This defines the search, and runs it on a GPU."""
+    xp, (inputs, outputs) = device.xp, search.aims.shape
+    # Row j holds what input j should come to, in steps, until its code takes that place.
+    codes = search.aims[:, None] * search.inverses - search.totals[:, None, None] * search.shifts
+    codes = codes.reshape(inputs, -1)
+    lowest, highest = device.put(np.array([-search.centre, search.centre - 1], np.float32))
+    for j in reversed(range(inputs)):
+        codes[j] = (search.recurrence[j, j:] @ codes[j:]).round().clip(lowest, highest)
+
+    seen = (search.metric @ codes).reshape(inputs, -1, outputs)
+    overlaps = xp.einsum("igo,io->go", seen, search.wanted)
+    scales = overlaps / (xp.einsum("igo,igo->go", seen, seen) + TINY)
+    best = xp.argmax(overlaps * scales, 0) * outputs + device.put(np.arange(outputs))
+    return codes[:, best], scales.reshape(-1)[best]
+
+
+def search_natively(search: Search) -> tuple[Floats, Floats]:
+    tables = [np.ascontiguousarray(table, np.float32) for table in search[1:]]
+    codes = np.empty(search.aims.shape, np.float32)
+    scales = np.empty(codes.shape[1], np.float32)
+    cpu.search_grids(Search(search.centre, *tables), codes, scales)
+    return codes, scales
 
 
 def _grids(
@@ -70,7 +115,8 @@ def _grids(
         return steps, (high + low) / 2 + steps * device.put(shifts)
     places = _spread(PEAK_PLACES, count) if bits == 4 else np.full((1, 1), 127, np.float32)
     # The largest weight takes the negative end of the grid, which has one more code.
-    return xp.where(high > -low, -high, -low) / device.put(places), None
+    steps = xp.where(high > -low, -high, -low) / device.put(places)
+    return steps, device.zeros(*steps.shape)
 
 
 def _spread(ends: tuple[float, float], count: int) -> Floats:
