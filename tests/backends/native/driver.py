@@ -15,7 +15,10 @@ from qspec_llm.core.ops import Buffer
 ROOT = Path(__file__).parents[3]
 VNNI_AS_AVX512 = {"avx512", "avxvnni"} & set(instruction_sets()) == {"avx512"}
 """Whether the AVX-VNNI kernels can run here only in AVX-512's encoding of their instructions."""
-SANITIZE = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS"
+SANITIZE = (
+    "-fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS "
+    "-Og --param=asan-instrumentation-with-call-threshold=0"  # These halve the time to compile.
+)
 
 
 @functools.cache
