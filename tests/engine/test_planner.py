@@ -203,3 +203,30 @@ def test_one_stalled_plain_pass_does_not_make_drafts_look_cheap():
         return decode(fake_engine(FakeBackend(linear), small, draft=draft), 60, batch=4, context=8)
 
     assert seconds("auto") < 1.05 * seconds("off")
+
+
+@pytest.mark.parametrize("stalled_rows", [2, 3, 4])
+def test_one_stalled_verify_pass_does_not_make_drafts_look_dear(stalled_rows):
+    def seconds(*stalls):
+        stalls = iter(stalls)
+
+        def linear(bits, rows):
+            stall = next(stalls, 0) if (bits, rows) == (16, stalled_rows) else 0
+            return max(1, 0.5 + 0.25 * rows) + stall
+
+        engine = fake_engine(FakeBackend(linear), FakeSmall(agreement=0.75), draft="auto")
+        return decode(engine, 200)
+
+    assert seconds(5) - 5 < 1.05 * seconds()
+
+
+def test_the_first_try_of_a_losing_pass_does_not_stop_lookup():
+    class LateCopying(FakeBackend):
+        def say(self, state, position):
+            return 1000 + position if position < 208 else position % 200
+
+    def seconds(draft):
+        machine = LateCopying(lambda bits, rows: 1 + 0.3 * rows, agreement=0.5)
+        return decode(fake_engine(machine, draft=draft), 100, prompt=range(200))
+
+    assert seconds("auto") < seconds("lookup") + 10

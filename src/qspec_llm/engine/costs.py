@@ -1,5 +1,6 @@
 """What a pass costs on this machine, learned from the passes that run anyway."""
 
+import math
 from bisect import bisect_left
 from collections import defaultdict
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ SETTLED_PASSES = 16
 """Of one kind, after which its cost is relied on."""
 MOST_SURPRISE = 0.15
 """A pass counts as at most this much off its estimate, since others share the machine."""
+STALLED = 1.25
+"""Times the most that a pass can cost, judging by other sizes. Less may be a step in the kernels."""
 LEAST_WEIGHT = 0.05
 """Of a new pass in an estimate, which so follows the last twenty."""
 LOAD_WEIGHT = 0.25
@@ -75,6 +78,7 @@ class _Curve:
         self.points: dict[int, _Point] = {}
         self._rows: list[int] = []
         self._estimates: dict[int, float] = {}
+        self._excused: set[int] = set()
 
     def at(self, rows: int) -> float:
         if rows not in self._estimates:
@@ -120,8 +124,7 @@ class _Curve:
             rows, cost = max(rounded, EXACT_ROWS + 1), cost * rounded / rows
         point = self.points.get(rows)
         if point is None:
-            self.points[rows] = _Point(cost, 1, now)
-            self._rows = sorted(self.points)
+            self._add_point(rows, cost, now)
             return 1.0
         point.samples += 1
         point.last_seen = now
@@ -133,6 +136,18 @@ class _Curve:
         ratio = min(max(ratio, 1 - MOST_SURPRISE), 1 + MOST_SURPRISE)
         point.cost *= ratio ** max(1 / point.samples, LEAST_WEIGHT)
         return ratio if trusted else 1.0
+
+    def _add_point(self, rows: int, cost: float, now: int) -> None:
+        # A pass that costs more in all than a larger one, or more apiece than a smaller one, was
+        # stalled. Believed, it would rule out its own size and those above, so it gets another try.
+        bounds = (point.cost * max(rows / seen, 1) for seen, point in self.points.items())
+        ceiling = min(bounds, default=math.inf)
+        if cost > STALLED * ceiling and rows not in self._excused:
+            self._excused.add(rows)
+            return
+        self._excused.discard(rows)
+        self.points[rows] = _Point(min(cost, STALLED * ceiling), 1, now)
+        self._rows = sorted(self.points)
 
     def forget(self, now: int, keep_largest: bool) -> None:
         self._estimates.clear()
@@ -162,7 +177,10 @@ class PassCosts:
 
     @property
     def known(self) -> bool:
-        return bool(self._linear[self._verifier].points)
+        return self.measured(self._verifier)
+
+    def measured(self, kind: PassKind) -> bool:
+        return bool(self._linear[kind].points)
 
     def settled(self, kind: PassKind) -> bool:
         return sum(point.samples for point in self._linear[kind].points.values()) >= SETTLED_PASSES

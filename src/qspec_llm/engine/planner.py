@@ -74,6 +74,8 @@ class Planner:
         self._account = Account()
         self._plan: Plan | None = None
         self._plan_age, self._plan_batch = 0, 0
+        self._first_try = False
+        """Whether this round's draft pass has no measured cost yet."""
         self._rounds = 0
         self._offers: set[Offer] = set()
         self._gained = self._spent = FIRST_ROUNDS
@@ -113,6 +115,7 @@ class Planner:
         if on_trial or self._plan_age >= REPLAN_ROUNDS or self._plan_batch != len(drafts):
             self._plan_age, self._plan_batch = 0, len(drafts)
             self._choose(drafts, candidates())
+        self._first_try = self._plan is not None and not self.costs.measured(self._plan.offer.kind)
         return self._plan.offer if self._plan else None
 
     def worth_a_pass(self, round: Round, candidate: Candidate) -> list[Draft]:
@@ -174,6 +177,8 @@ class Planner:
         self._gained = RATE_MEMORY * self._gained + tokens
         self._spent = RATE_MEMORY * self._spent + min(spent, tokens + STALL * len(drafts))
 
+        if self._first_try and "draft" in used:
+            return  # If it lost, its cost now rules it out. A debt would only stop lookup too.
         # What the round should give against what it should cost: outcomes are too noisy.
         expected = 1 + sum(sum(draft.chances) for draft in drafts) / len(drafts)
         seconds = round.host_seconds + sum(self.costs.predict(p.kind, p.work) for p in passes)
