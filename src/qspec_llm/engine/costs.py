@@ -18,7 +18,7 @@ SETTLED_PASSES = 16
 MOST_SURPRISE = 0.15
 """A pass counts as at most this much off its estimate, since others share the machine."""
 STALLED = 1.25
-"""Times the most that a pass can cost, judging by other sizes. Less may be a step in the kernels."""
+"""Times the most that other sizes allow a pass to cost. Less may be a step in the kernels."""
 LEAST_WEIGHT = 0.05
 """Of a new pass in an estimate, which so follows the last twenty."""
 LOAD_WEIGHT = 0.25

@@ -28,7 +28,7 @@ QUICK_GRIDS, FULL_GRIDS = 4, 16
 SPAN = 1024
 """The most inputs that make up for one another in the quick form, whose cost is then linear."""
 CHUNK_TRIALS = 1 << 13
-"""Outputs times grids. Few enough for a group's codes to stay in cache."""
+"""Outputs times grids. Few enough for a group's tables to stay in cache."""
 BLOCK = 256
 """Of the factorisation, which works in place because a wide Hessian takes a gigabyte."""
 
