@@ -2,9 +2,10 @@
 
 import json
 import shutil
+import signal
 
 import pytest
-from server.harness import serve
+from server.harness import serve, wait_until
 from support import PARIS
 from transformers import AutoTokenizer
 
@@ -50,6 +51,38 @@ def test_a_long_prompt_names_the_field_and_the_limit(tiny, path, body, field):
     status, error = tiny.send(path, body)
     assert (status, error.code, error.param) == (400, "context_length_exceeded", field)
     assert "64 tokens" in error.message
+
+
+COUNTS_REQUESTS = """
+import gc, os, signal
+from qspec_llm.cli import main
+from qspec_llm.server.guard import LimitedRequest
+
+def count(*_):
+    alive = sum(type(each) is LimitedRequest for each in gc.get_objects())
+    os.write(2, f" {alive} requests are alive".encode())
+
+signal.signal(signal.SIGUSR1, count)
+gc.disable()
+main()
+"""
+
+
+def test_a_refused_request_is_freed_without_the_collector(tiny_model):
+    refused = [
+        (TEXT, {"prompt": LONG}),
+        (CHAT, {"messages": ASKED}),
+        (CHAT, {"messages": ASKED, "temperature": "warm"}),
+    ]
+    with serve(tiny_model, launcher=("-c", COUNTS_REQUESTS)) as server:
+        for path, body in refused:
+            assert server.send(path, body)[0] == 400
+
+        def none_alive():
+            server.process.send_signal(signal.SIGUSR1)
+            return " 0 requests are alive" in server.log()
+
+        wait_until(none_alive, seconds=10)
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ from qspec_llm.server.bodies import (
 from qspec_llm.server.chat import ChatWriter, chat_conversation
 from qspec_llm.server.completions import CompletionWriter, detokenize
 from qspec_llm.server.embeddings import EmbeddingBody, Embeddings
-from qspec_llm.server.errors import ApiError
+from qspec_llm.server.errors import ApiError, drop_tracebacks
 from qspec_llm.server.guard import Guard, LimitedRoute
 from qspec_llm.server.host import Host
 from qspec_llm.server.ignored import IgnoredLog
@@ -234,6 +234,7 @@ def _tokenize(model: ServedModel, body: TokenizeBody, limit: int) -> list[int]:
 
 async def _error_response(request: Request, cause: Exception) -> Response:
     error = ApiError.of(cause)
+    drop_tracebacks(cause)
     if error.status_code in (404, 405) and not isinstance(cause, ApiError):
         routes = [
             f"{method} {route.path_format}"

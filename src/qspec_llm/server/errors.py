@@ -94,3 +94,10 @@ def _invalid(errors: list[Any]) -> ApiError:
     if not path and error["type"] != "value_error":
         return ApiError(400, "the body must be a JSON object, sent as application/json")
     return ApiError(400, f"{path or 'the body'}: {cause}", path or None)
+
+
+def drop_tracebacks(error: BaseException | None) -> None:
+    """Their frames hold the request in a cycle, so refused bodies would pile up until collected."""
+    while error is not None:
+        error.__traceback__ = None
+        error = error.__context__

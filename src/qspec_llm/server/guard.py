@@ -17,7 +17,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from qspec_llm.core.params import nests_deeper
-from qspec_llm.server.errors import ApiError
+from qspec_llm.server.errors import ApiError, drop_tracebacks
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,9 @@ class Guard:
         except Exception as error:
             if status:
                 raise
-            await ApiError.of(error).response(scope)(scope, receive, watched)
+            response = ApiError.of(error).response(scope)
+            drop_tracebacks(error)
+            await response(scope, receive, watched)
         finally:
             log.info(
                 "%s %s %d %.3fs%s",
