@@ -33,8 +33,6 @@ MODULES = {
     "cluster": ("cluster",),
     "page": ("page",),
     "released": ("released",),
-    "acceptance": ("acceptance",),
-    "two_models": ("two-models",),
 }
 """The cases of each module. Only the one that runs is imported, so that this process stays small:
 a child's peak memory starts from its parent's."""
