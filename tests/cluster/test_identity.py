@@ -2,7 +2,7 @@
 
 import itertools
 
-from qspec_llm.cluster.model import SharedModel
+from qspec_llm.cluster.model import SharedModel, how_identities_differ
 from qspec_llm.core.model_ref import ModelRef
 from qspec_llm.core.options import EngineOptions
 
@@ -19,5 +19,5 @@ def test_precision_and_cache_type_set_replicas_apart_and_drafts_do_not(tiny_mode
     }
     assert len(set(found.values())) == 4
     assert identity("w8a8", "int8", "w4") == found["w8a8", "int8"]
-    # The hash of the weights comes first. It covers whichever planes were loaded.
-    assert len({text.partition(",")[0] for text in found.values()}) == 2
+    said = how_identities_differ(found["w4a8", "auto"], found["w4a8", "int8"].replace(" 64", " 9"))
+    assert said.startswith("the kv_cache_dtype is auto there and int8 here; the context is 64 ")

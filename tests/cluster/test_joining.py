@@ -20,7 +20,6 @@ from helpers.support import COUNT, SMOL, assert_refused, greedy, qspec
 
 from qspec_llm import LLM, InputError, ModelError
 from qspec_llm.api.loading import cached_checkpoint, load_model, open_model
-from qspec_llm.backends.cpu import backend as cpu
 from qspec_llm.batch.answerer import AnswerOptions
 from qspec_llm.batch.inputs.prompts import read_prompts
 from qspec_llm.core import machine
@@ -31,9 +30,11 @@ from qspec_llm.quantize.pipeline import QuantizeOptions, quantize
 pytestmark = pytest.mark.networked
 
 CORES = 4
-CHOOSE_KERNELS = """
-import os, pathlib
-os.environ["QSPEC_ISA"] = pathlib.Path(__file__).with_name("kernels").read_text()
+CHOOSE_ARITHMETIC = """
+import pathlib
+if pathlib.Path(__file__).with_name("another arithmetic").exists():
+    from qspec_llm.core import fingerprint
+    fingerprint.ARITHMETIC_VERSION = 0
 """
 WITHOUT_RAY = "import sys; sys.modules['ray'] = None; from qspec_llm.cli import main; main()"
 
@@ -201,8 +202,7 @@ def test_the_builder_names_a_bad_argument(args, words):
         build(args)
 
 
-@pytest.mark.skipif(len(cpu.instruction_sets()) < 2, reason="needs two sets of kernels")
-def test_the_config_file_scales_up_and_moves_no_stream_to_other_kernels(
+def test_the_config_file_scales_up_and_moves_no_stream_to_another_arithmetic(
     address, tiny_model, tmp_path
 ):
     from ray import serve
@@ -218,8 +218,7 @@ def test_the_config_file_scales_up_and_moves_no_stream_to_other_kernels(
     args["embedding_model"] = str(save_embedding_model(tmp_path / "embedding"))
     args["autoscaling"] |= {"max_replicas": 2, "target_ongoing_requests": 1, "upscale_delay_s": 0}
     args["autoscaling"] |= {"metrics_interval_s": 0.2, "look_back_period_s": 0.5}
-    (tmp_path / "sitecustomize.py").write_text(CHOOSE_KERNELS)
-    (tmp_path / "kernels").write_text("")
+    (tmp_path / "sitecustomize.py").write_text(CHOOSE_ARITHMETIC)
     path = os.pathsep.join(filter(None, (str(tmp_path), os.environ.get("PYTHONPATH"))))
     variables = {"PYTHONPATH": path, "QSPEC_API_KEY": "sesame"}
     application["runtime_env"] = {"env_vars": variables}
@@ -236,9 +235,10 @@ def test_the_config_file_scales_up_and_moves_no_stream_to_other_kernels(
         # This is the call that `serve deploy` has the dashboard make.
         _get_global_client().deploy_apps(ServeDeploySchema.model_validate(config))
         wait_until(lambda: running() == 1, 120)
-        (tmp_path / "kernels").write_text("portable")  # Before any load can start a replica.
-        (expected,) = LLM(tiny_model, draft="off").generate(COUNT, greedy())
-        assert front.complete().choices[0].text == expected.outputs[0].text
+        (tmp_path / "another arithmetic").touch()  # Before any load can start a replica.
+        local, answer = LLM(tiny_model, draft="off"), front.complete()
+        assert answer.choices[0].text == local.generate(COUNT, greedy())[0].outputs[0].text
+        assert answer.system_fingerprint == local.fingerprint
         assert front.send("/v1/models")[0] == 401
         with front.start_stream(n=64) as stream:
             next(stream)
@@ -253,7 +253,7 @@ def test_the_config_file_scales_up_and_moves_no_stream_to_other_kernels(
         stream = front.start_stream(n=64, prompt=held)
         next(stream)
         first.kill()
-        with pytest.raises(openai.APIError, match=r"would go on differently with .*portable"):
+        with pytest.raises(openai.APIError, match=r"go on differently .* and cpu0 here"):
             list(stream)
         said, options = front.chat().choices[0].message.content, {"temperature": 0}
         response = front.respond(max_output_tokens=24, stream=True, **options)[-1].response
@@ -261,7 +261,7 @@ def test_the_config_file_scales_up_and_moves_no_stream_to_other_kernels(
         assert front.message(max_tokens=24, extra_body=options).content[0].text == said
         (embedded,) = LLM(args["embedding_model"]).embed(COUNT)
         found = front.client.embeddings.create(model=args["embedding_model"], input=[COUNT] * 70)
-        expected = pytest.approx(embedded.outputs.embedding, abs=1e-2)  # From other kernels.
+        expected = pytest.approx(embedded.outputs.embedding, abs=1e-6)
         assert [entry.embedding for entry in found.data] == [expected] * 70
     finally:
         front.client.close()

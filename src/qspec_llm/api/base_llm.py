@@ -55,6 +55,12 @@ class BaseLLM(Generic[Adapter]):
             chosen.draft_model or self._engine.drafters
         )
 
+    @property
+    def fingerprint(self) -> str:
+        """Two models with the same fingerprint give the same answers, bit for bit."""
+        with self._open():
+            return self._engine.fingerprint
+
     def get_tokenizer(self) -> TokenizerView:
         with self._open() as calls:
             return calls.tokenizer_view

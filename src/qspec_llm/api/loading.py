@@ -132,7 +132,8 @@ def _with_second_plane(
 ) -> ModelAssets:
     if CONVERTED_FROM in (stored.quantization or {}):
         return stored  # As in any import, the halves of its 8-bit codes are the two planes.
-    return replace(stored, both_planes=partial(BothPlanes, stored, folder, repair))
+    both = partial(BothPlanes, stored, folder, repair)
+    return replace(stored, both_planes=both, second_plane_identity=lambda: both().identity())
 
 
 def _open(model: ModelRef, found: Sources) -> ModelAssets:

@@ -16,7 +16,7 @@ from qspec_llm.api.loading import load_model
 from qspec_llm.batch.answerer import AnswerOptions, Checked, EngineAnswerer
 from qspec_llm.batch.inputs.prompts import PromptRecord
 from qspec_llm.cluster import MAX_DEATHS, ClusterOptions, resources
-from qspec_llm.cluster.model import SharedModel
+from qspec_llm.cluster.model import SharedModel, how_identities_differ
 from qspec_llm.cluster.runtime import connected, last_cause
 from qspec_llm.core.errors import QSpecError
 from qspec_llm.core.options import EngineOptions
@@ -46,7 +46,7 @@ class ClusterAnswerer:
     def __init__(self, model: SharedModel, asked: AnswerOptions, replicas: int) -> None:
         self._model, self._asked, self._replicas = model, asked, replicas
         self._needs = resources.actor_options(model.options)
-        self._identity: str | None = None
+        self._identity = ""
         self._totals = Counter(dict.fromkeys(Stats.__annotations__, 0))
 
     def check(self, records: Iterable[PromptRecord], skip_errors: bool) -> Checked:
@@ -61,10 +61,8 @@ class ClusterAnswerer:
         for row in self._rows(records):
             identity, results = pickle.loads(row["data"])
             if identity != self._identity:
-                raise QSpecError(
-                    f"the replicas would not answer alike: one has {self._identity}, and another "
-                    f"{identity}; QSPEC_ISA gives all machines the same kernels"
-                )
+                cause = how_identities_differ(self._identity, identity)
+                raise QSpecError(f"the replicas would not answer alike: {cause}")
             for result in results:
                 (output,) = result.outputs
                 self._totals.update(

@@ -1,6 +1,7 @@
 """A `Host` whose engines are Serve's replicas, and whose streams outlive them."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncGenerator, Awaitable
 from contextlib import aclosing
@@ -11,10 +12,13 @@ from ray.serve.handle import DeploymentHandle
 
 from qspec_llm.cluster import MAX_DEATHS
 from qspec_llm.cluster.calls import Calls, ReplicaLost
+from qspec_llm.cluster.model import how_identities_differ
 from qspec_llm.cluster.progress import RequestProgress
 from qspec_llm.cluster.totals import Totals
 from qspec_llm.server.errors import ApiError
 from qspec_llm.server.host import SHUTTING_DOWN, Job, Update
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -31,6 +35,7 @@ class ClusterHost:
         self._totals = Totals(model)
         self._waits: set[asyncio.Timeout] = set()
         self._refusing = False
+        self._identities: list[str] = []
 
     async def generate(self, job: Job) -> AsyncGenerator[list[Update], None]:
         progress, accepted = RequestProgress(job), False
@@ -86,6 +91,7 @@ class ClusterHost:
             news = self._calls.run(job, identity)
             try:
                 there = await self._wait(anext(news), left)
+                self._note_identity(there)
                 if identity in (None, there):
                     return there, news
                 other = there
@@ -96,9 +102,17 @@ class ClusterHost:
         message = f"no replica could take the request within {self._timeout:g} s"
         if identity is not None:
             message = f"the replica died in the middle of the answer, and {message}"
-        if other is not None:
-            message += f": it was begun with {identity}, and would go on differently with {other}"
+            if other is not None:
+                cause = how_identities_differ(identity, other)
+                message += f": it would go on differently on this replica, since {cause}"
         raise ApiError(503, message, code="no_replica")
+
+    def _note_identity(self, identity: str) -> None:
+        """Warns once of each kind of replica that would not answer as the first one did."""
+        if identity not in self._identities:
+            self._identities.append(identity)
+            if cause := how_identities_differ(self._identities[0], identity):
+                log.warning("A replica does not answer as the first one did: %s", cause)
 
     async def _wait(self, step: Awaitable[T], seconds: float | None = None) -> T:
         """Awaits `step`, unless the time runs out or the server stops."""

@@ -1,24 +1,17 @@
 """A model as every replica loads it, and what must match for two of them to answer alike."""
 
-import json
 from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Self
-
-import numpy as np
-import xxhash
-from numpy.typing import NDArray
+from typing import Self
 
 from qspec_llm.api.engines import choose_drafter
 from qspec_llm.api.loading import cached_checkpoint, load_model
-from qspec_llm.backends import Backend
-from qspec_llm.backends.cpu import backend as cpu
 from qspec_llm.checkpoint.native.format import is_checkpoint
 from qspec_llm.cluster.shipping import Shipment
 from qspec_llm.core import machine
 from qspec_llm.core.assets import ModelAssets
-from qspec_llm.core.matrix import Floats, Matrix, Weights
+from qspec_llm.core.fingerprint import differences
 from qspec_llm.core.model_ref import ModelRef
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.planes import check_planes
@@ -59,19 +52,10 @@ class SharedModel:
         """
         assets = _load(self.source)
         draft_model = None if self.draft_source is None else _load(self.draft_source)
-        digest, options = xxhash.xxh3_128(), self._sized(assets, draft_model)
-        hashed = replace(assets, weights=_Hashed(assets.weights, digest))
-        if both_planes := assets.both_planes:
-            hashed = replace(hashed, both_planes=lambda: _Hashed(both_planes(), digest))
-        engine = Engine.load(hashed, options, draft_model)
-        text = assets.text and vars(assets.text)
-        digest.update(json.dumps([assets.config, text], sort_keys=True).encode())
+        engine = Engine.load(assets, self._sized(assets, draft_model), draft_model)
         longest = min(engine.max_model_len, engine.kv_cache_tokens + 1)
-        return engine, (
-            f"checkpoint {digest.hexdigest()}, {options.precision}, {longest} tokens, "
-            f"{options.cache_bits}-bit cache, on {_kernels(engine.backend)} "
-            f"with QSpec {metadata.version('qspec-llm')}"
-        )
+        version = metadata.version("qspec-llm")  # Another release may read a grammar otherwise.
+        return engine, f"{engine.fingerprint}, {longest} tokens with QSpec {version}"
 
     def _sized(self, *models: ModelAssets | None) -> EngineOptions:
         """Replicas that share a machine's cores share its memory in the same way."""
@@ -104,31 +88,10 @@ def _load(source: Source) -> ModelAssets:
     return load_model(source) if isinstance(source, ModelRef) else source.load()
 
 
-def _kernels(backend: Backend) -> str:
-    """The CPU back end's own name holds its thread count, which changes no result."""
-    if isinstance(backend, cpu.CpuBackend):
-        return f"cpu ({cpu.chosen_instruction_set()})"
-    return backend.name
-
-
-class _Hashed:
-    """Hashes weights as they are loaded, whatever kind of file they come from."""
-
-    def __init__(self, weights: Weights, digest: xxhash.xxh3_128) -> None:
-        self._weights, self._digest = weights, digest
-
-    def matrix(self, name: str, shape: tuple[int, int]) -> Matrix:
-        matrix = self._weights.matrix(name, shape)
-        self._add(matrix.permutation, matrix.input_scale, np.array([matrix.hadamard]))
-        for run in matrix.runs:
-            self._add(*run.arrays().values())
-        return matrix
-
-    def vector(self, name: str, length: int) -> Floats:
-        self._add(vector := self._weights.vector(name, length))
-        return vector
-
-    def _add(self, *arrays: NDArray[Any] | None) -> None:
-        for array in arrays:
-            if array is not None:
-                self._digest.update(np.ascontiguousarray(array).view(np.uint8).data)
+def how_identities_differ(first: str, second: str) -> str:
+    """Takes two of the identities that `SharedModel.load` returns. The second is "here"."""
+    (one, _, its_limits), (other, _, limits) = first.partition(", "), second.partition(", ")
+    clauses = differences(one, other)
+    if its_limits != limits:
+        clauses.append(f"the context is {its_limits} there and {limits} here")
+    return "; ".join(clauses)

@@ -42,6 +42,8 @@ class ModelAssets:
     """Names the adapter that is merged into unquantized weights as they are read."""
     permissions: int = 0o777
     """A checkpoint made from the model gets no other mode bits, so a private model stays so."""
+    second_plane_identity: Callable[[], str] = str
+    """Gives a hash of a second plane that `identity` does not cover, and may have to make it."""
 
 
 def text_config(config: Mapping[str, Any]) -> dict[str, Any]:

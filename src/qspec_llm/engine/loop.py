@@ -18,6 +18,7 @@ from qspec_llm.engine.cache.manager import KVCacheManager
 from qspec_llm.engine.cache.pages import salt_key
 from qspec_llm.engine.cache.size import size_caches
 from qspec_llm.engine.choices import ChoiceSequence
+from qspec_llm.engine.fingerprint import deferred_fingerprint
 from qspec_llm.engine.generation import Generation
 from qspec_llm.engine.round import Round, Verdict
 from qspec_llm.engine.sampling import SamplingRules
@@ -32,7 +33,7 @@ from qspec_llm.text.tokenizer import PromptTooLong, Tokenizer
 
 
 class Engine:
-    """Serves one thread at a time, except for `check` and `stats`."""
+    """Serves one thread at a time, except for `check`, `stats` and `fingerprint`."""
 
     def __init__(
         self,
@@ -43,10 +44,11 @@ class Engine:
         *,
         proposer: DraftFunction | None = None,
         cache: KVCacheManager | None = None,
+        fingerprint: Callable[[], str] = str,
     ) -> None:
         """Allocates the KV caches, unless the model's `cache` and the drafters' exist already."""
         self.backend, self.options, self.tokenizer = backend, options, tokenizer
-        self.drafters = list(drafters)
+        self.drafters, self._fingerprint = list(drafters), fingerprint
         self.speculator = open_speculator(options, backend, self.drafters, proposer)
         if cache is None:
             size, *others = size_caches(backend, [d.backend for d in self.drafters], options)
@@ -77,7 +79,8 @@ class Engine:
         longest = options.max_model_len or program.max_positions
         tokenizer = Tokenizer(model.text, longest) if model.text else None
         backend, drafters = open_models(model, program, options, draft_model)
-        return cls(backend, options, tokenizer, drafters, proposer=proposer)
+        known_as = deferred_fingerprint(model, options, backend)
+        return cls(backend, options, tokenizer, drafters, proposer=proposer, fingerprint=known_as)
 
     def close(self) -> None:
         """Lets go of the weights and caches, even while a traceback holds the engine."""
@@ -87,6 +90,10 @@ class Engine:
         self.cache.reset_prefix_cache()
         for drafter in self.drafters:
             drafter.reset_prefix_cache()
+
+    @property
+    def fingerprint(self) -> str:
+        return self._fingerprint()
 
     @property
     def busy(self) -> bool:

@@ -54,6 +54,7 @@ class _RunningJob:
     numbers: list[int]
     """The job's prompts that were submitted. Those that ended on another replica were not."""
     unfinished: int
+    fingerprint: str
     backlog: Backlog = field(default_factory=Backlog)
     error: ApiError | None = None
     start: float = field(default_factory=time.perf_counter)
@@ -73,7 +74,8 @@ class _RunningJob:
             if index not in self.job.ended:  # One with no tokens to replay ends again.
                 stop = result.outputs[delta.index].stop_reason if delta.finish_reason else None
                 cached, opening = result.num_cached_tokens, None if index in self.grown else scores
-                yield Update(index, delta, drafted, accepted, stop, cached, opening, predicted)
+                totals = drafted, accepted, stop, cached, opening, predicted
+                yield Update(index, delta, *totals, self.fingerprint)
 
 
 class EngineHost:
@@ -81,7 +83,7 @@ class EngineHost:
 
     def __init__(self, engine: Engine, grammars: Grammars, model: str, max_queue: int) -> None:
         self._engine, self._preparer = AsyncEngine(engine), Preparer(engine, grammars)
-        self._cached_tokens = engine.cache.size.longest
+        self._cached_tokens, self._fingerprint = engine.cache.size.longest, engine.fingerprint
         self._metrics = Metrics(self._engine.stats, engine.kv_cache_tokens, model)
         self._capacity = engine.options.max_num_seqs + max_queue
         self._running: dict[_RunningJob, Submission] = {}
@@ -92,7 +94,7 @@ class EngineHost:
         self._check_room(job)
         requests = await asyncio.to_thread(self._prepare, job)
         self._check_room(job)
-        running = _RunningJob(job, list(requests), job.sequences)
+        running = _RunningJob(job, list(requests), job.sequences, self._fingerprint)
         receive = partial(self._receive, running)
         self._running[running] = self._engine.submit(requests.values(), receive)
         self._unfinished += running.unfinished

@@ -48,6 +48,8 @@ class Update:
     """Only a choice's first update has them."""
     predicted: tuple[int, int] = (0, 0)
     """The tokens of a prediction that were used, and those that were not."""
+    fingerprint: str | None = None
+    """This is the fingerprint of the engine that made it, which in a cluster only that knows."""
 
     def follow(self, earlier: "Update") -> None:
         """Takes in the update before this one of the same choice, which is then spent."""

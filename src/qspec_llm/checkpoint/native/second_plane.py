@@ -49,6 +49,10 @@ class SecondPlane:
         if self._tensors.metadata.get(FIRST_PLANE) != fingerprint:
             raise ModelError(f"{path} is damaged, or belongs to another checkpoint")
 
+    def identity(self) -> str:
+        """Hashes the checksums of its tensors."""
+        return layout.text_checksum(json.dumps(self._tensors.metadata, sort_keys=True))
+
     def read(self, name: str, shape: tuple[int, ...]) -> Codes:
         codes = self._tensors.read(name, shape)
         if layout.tensor_checksum(codes) != self._tensors.metadata.get(name):
@@ -81,6 +85,9 @@ class BothPlanes:
             self._plane = SecondPlane(folder, self._fingerprint)
         except ModelError as error:
             self._reopen(error)
+
+    def identity(self) -> str:
+        return self._plane.identity()
 
     def matrix(self, name: str, shape: tuple[int, int]) -> Matrix:
         matrix = self._first.matrix(name, shape)

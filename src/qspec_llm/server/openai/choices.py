@@ -38,7 +38,7 @@ class ChoiceWriter(Writer):
             check_echoed(job, body.prompt_logprobs, "prompt_logprobs")
         self.body, self._options = body, body.stream_options or StreamOptions()
         self._unfinished = job.sequences
-        self._head = {
+        self._head: Json = {
             "id": self.id,
             "object": self.CHUNK_OBJECT if self.stream else self.OBJECT,
             "created": int(time.time()),
@@ -51,6 +51,10 @@ class ChoiceWriter(Writer):
 
     def reasoning_tokens(self) -> int:
         return 0
+
+    def record(self, update: Update) -> Update | None:
+        self._head["system_fingerprint"] = update.fingerprint
+        return super().record(update)
 
     def chunks(self, updates: list[Update]) -> Iterator[Json]:
         for whole in updates:
