@@ -19,7 +19,7 @@ namespace {
 template <class T>
 using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
 using Blob = Array<const uint8_t>;
-using RunArgument = std::tuple<std::string, int, int, bool, bool, std::array<Blob, 7>>;
+using RunArgument = std::tuple<std::string, int, int, int, bool, std::array<Blob, 7>>;
 
 // How an argument of a Model's method comes from Python: lists of numbers come as arrays.
 template <class T>
@@ -142,8 +142,8 @@ NB_MODULE(_native, module) {
            [](Model& model, const std::vector<RunArgument>& arguments, int outputs, bool gated,
               bool whole) {
              std::vector<StoredRun> runs;
-             for (const auto& [type, columns, group, wide, from_zero, a] : arguments)
-               runs.push_back({type, columns, group, wide, from_zero, bytes_of(a[0]),
+             for (const auto& [type, columns, group, scale_bytes, from_zero, a] : arguments)
+               runs.push_back({type, columns, group, scale_bytes, from_zero, bytes_of(a[0]),
                                bytes_of(a[1]), bytes_of(a[2]), bytes_of(a[3]), bytes_of(a[4]),
                                bytes_of(a[5]), bytes_of(a[6])});
              nb::gil_scoped_release release;

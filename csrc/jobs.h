@@ -11,7 +11,7 @@ namespace qspec {
 constexpr int kPageTokens = 16;
 constexpr int kSlabPages = 16;  // Pages stored side by side for each layer and head.
 constexpr int kSpanPages = 16;  // Attention is split along the context at multiples of this.
-constexpr int kUnit = 32;       // Columns in the smallest group, but for 6-bit codes.
+constexpr int kUnit = 32;       // Columns in the smallest group, but for half groups.
 constexpr int kSteppedColumns = 256;  // As STEPPED_COLUMNS in matrix.py.
 constexpr int kMaxHeadDim = 512;
 constexpr int kJobQueries = 96;  // Queries that share one reading of a head's keys and values.
@@ -47,6 +47,7 @@ struct Run {
   int type;  // An index into kWeightTypes.
   int columns, group, block;  // `group` columns share a weight scale, `block` an activation scale.
   bool wide_scales, zero_points, steps;
+  bool exponents;  // Each scale is a byte, the exponent of a 32-bit float.
   // A weight is scale * (unit * (code - centre) + lift) + zero point, with the code decoded.
   int centre;
   float unit, lift;

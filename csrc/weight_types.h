@@ -13,6 +13,7 @@ struct WeightType {
   int high_bits = 0;  // These lie above the lane's nibble, in one word ahead of each group.
   FloatFormat floats = FloatFormat::kNone;  // Plain floats have no scales, and no other trait.
   int only_group = 0;  // The one group size that it may have, or 0 for any multiple of 32.
+  bool half_groups = false;  // Its groups may also have 16 columns.
   int centre = 0;      // The decoded code that stands for zero, unless a run counts from zero.
   float unit = 1;      // What one step of a decoded code is worth, in scales.
   bool may_step = false, may_count_from_zero = false;
@@ -28,10 +29,13 @@ constexpr WeightType kWeightTypes[] = {
      .may_count_from_zero = true},
     {.name = "int5", .stored_bits = 8, .lane_bits = 4, .high_bits = 1, .only_group = 32, .centre = 16,
      .may_step = true, .may_count_from_zero = true},
-    {.name = "int6", .stored_bits = 8, .lane_bits = 4, .high_bits = 2, .only_group = 16, .centre = 32,
-     .may_step = true, .may_count_from_zero = true},
+    {.name = "int6", .stored_bits = 8, .lane_bits = 4, .high_bits = 2, .only_group = 16, .half_groups = true,
+     .centre = 32, .may_step = true, .may_count_from_zero = true},
     {.name = "int8", .stored_bits = 8, .lane_bits = 8, .centre = 128, .may_step = true},
     {.name = "levels", .stored_bits = 4, .lane_bits = 4, .centre = 128, .may_step = true, .levels = true},
+    // These levels have seven bits, so that a pair of their products with bytes fits in 16 bits.
+    {.name = "small_levels", .stored_bits = 4, .lane_bits = 4, .half_groups = true, .centre = 64,
+     .may_step = true, .levels = true},
     // These are int4 codes, and a second plane of finer steps that is stored apart from them.
     {.name = "planes", .stored_bits = 4, .lane_bits = 4, .centre = 128, .unit = 0.125f, .plane_step = 8},
     // These are int8 codes cut in two. A high half stands for the middle of the 16 that share it.

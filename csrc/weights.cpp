@@ -9,8 +9,13 @@ constexpr int kMaxWidth = 1 << 22, kMaxTileWidth = 32;
 
 void check(const StoredRun& run, const WeightType& type, size_t outputs) {
   const bool coded = !is_float(type), stepped = !run.steps.empty();
-  require(!coded || (type.only_group ? run.group == type.only_group : run.group > 0 && run.group % kUnit == 0),
-          "a group size must be a multiple of 32, or the one that its weight type has");
+  const bool whole_units = run.group > 0 && run.group % kUnit == 0;
+  require(!coded || (type.only_group ? run.group == type.only_group
+                                     : whole_units || (type.half_groups && run.group == kUnit / 2)),
+          "a group size must be a multiple of 32, or one that its weight type has");
+  require(!coded || run.scale_bytes == 2 || run.scale_bytes == 4 ||
+              (run.scale_bytes == 1 && type.levels && !stepped && run.zero_points.empty()),
+          "scales must be floats, or the exponents of plain levels");
   require(!coded || run.columns % run.group == 0, "a group size must divide the run");
   require(!stepped || (type.may_step && run.columns % kSteppedColumns == 0 &&
                        kSteppedColumns % run.group == 0),
@@ -20,13 +25,15 @@ void check(const StoredRun& run, const WeightType& type, size_t outputs) {
   const size_t scales = coded ? weights / (stepped ? kSteppedColumns : run.group) : 0;
   const bool second_apart = type.plane_step && type.stored_bits == type.lane_bits;
   require(run.codes.size() == weights * type.stored_bits / 8 &&
-              run.scales.size() == scales * (run.wide_scales ? 4 : 2) &&
+              run.scales.size() == scales * run.scale_bytes &&
               (run.zero_points.empty() || run.zero_points.size() == run.scales.size()) &&
               (!stepped || run.steps.size() == weights / run.group) &&
               run.zero_point_steps.size() == (run.zero_points.empty() ? 0 : run.steps.size()) &&
               run.second.size() == (second_apart ? weights / 2 : 0) &&
               run.levels.size() == (type.levels ? sizeof(Run::levels) : 0),
           "a run's arrays do not match its shape");
+  for (const int8_t level : run.levels)
+    require(level >= -type.centre && level < type.centre, "a level is too large for its weight type");
 }
 
 // Every processor has vectors of this size, so this file needs no version for each.
@@ -167,9 +174,10 @@ void Weights::add_run(const StoredRun& stored, const Kernels& kernels) {
           "a run's width must be a multiple of 32");
   check(stored, type, packed_.outputs);
   run.block = std::min(run.group, run.group % 64 ? 32 : 64);
-  run.wide_scales = stored.wide_scales;
+  run.wide_scales = stored.scale_bytes == 4, run.exponents = stored.scale_bytes == 1;
   run.zero_points = !stored.zero_points.empty(), run.steps = !stored.steps.empty();
   run.centre = stored.from_zero ? 0 : type.centre, run.unit = type.unit;
+  if (run.exponents) run.unit /= 2;  // Python counts them from 128, and a float from 127.
   for (size_t i = 0; i < stored.levels.size(); i++) run.levels[i] = uint8_t(stored.levels[i] + type.centre);
   run.tile_offset = packed_.tile_bytes, run.second_offset = packed_.second_bytes;
   run.row_offset = packed_.row_bytes;
@@ -226,8 +234,9 @@ void Weights::pack(const StoredRun& run, const WeightType& type, int tile, char*
   for (int group = 0; group < run.columns / run.group; group++) {
     if (group % sharing == 0) {
       for (const TileRows& rows : floats)
-        to = run.wide_scales ? rows.copy<float>(group / sharing, 1, to)
-                             : rows.copy<uint16_t>(group / sharing, 1, to);
+        to = run.scale_bytes == 4   ? rows.copy<float>(group / sharing, 1, to)
+             : run.scale_bytes == 2 ? rows.copy<uint16_t>(group / sharing, 1, to)
+                                    : rows.copy<uint8_t>(group / sharing, 1, to);
       for (int i = 0; i < sharing; i++)
         for (const TileRows& rows : steps) to = rows.copy<int8_t>(group + i, 1, to);
     }

@@ -16,8 +16,8 @@ using Planes = std::array<Arena, 2>;
 // A run as matrix.py has it, with every array row-major.
 struct StoredRun {
   std::string type;
-  int columns, group;
-  bool wide_scales, from_zero;
+  int columns, group, scale_bytes;
+  bool from_zero;
   Bytes codes, scales, zero_points, steps, zero_point_steps, second, levels;
 };
 
@@ -37,7 +37,6 @@ class Weights {
   bool gated() const { return gated_; }
   // The matrix row that a lane of a tile holds, or -1 for padding.
   int row_at(int tile, int lane) const;
-  // The matrix must have one plane.
   void dequantize_row(int row, float* out) const;
 
  private:

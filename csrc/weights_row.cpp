@@ -25,16 +25,22 @@ struct Lane {
     const float size = std::bit_cast<float>((bits & 0x7fff) << 13) * 0x1p112f;
     return bits & 0x8000 ? -size : size;
   }
+  float next_exponent() { return std::bit_cast<float>(std::max(next<uint8_t>() << 23, 1 << 22)); }
 };
 
-float* dequantize_group(const Run& run, Lane& from, float scale, float zero_point, float* out) {
+float* dequantize_group(const Run& run, Lane& from, Lane& second, float scale, float zero_point,
+                        float* out) {
   const WeightType& type = kWeightTypes[run.type];
   const int bits = type.lane_bits == 8 ? 8 : 4, high_bits = type.high_bits;
   const uint32_t high = high_bits ? from.next<uint32_t>() : 0;
   for (int column = 0; column < run.group;) {
-    const uint32_t word = from.next<uint32_t>();
+    const uint32_t word = from.next<uint32_t>(), finer = type.plane_step ? second.next<uint32_t>() : 0;
     for (int i = 0; i < 32 / bits; i++, column++) {
-      int code = word >> (i % 4 * 8 + i / 4 * 4) & ((1 << bits) - 1);
+      const int shift = i % 4 * 8 + i / 4 * 4;
+      int code = word >> shift & ((1 << bits) - 1);
+      // As in the kernels, two planes make a code whose middle is that of other bytes.
+      if (type.plane_step)
+        code = type.plane_step * code + (finer >> shift & 15) + (type.plane_step == 8 ? 56 : 0);
       if (high_bits)
         code |= (high >> (i % 4 * 8 + column / 4 * high_bits) & ((1 << high_bits) - 1)) << 4;
       if (type.levels) code = run.levels[code];
@@ -49,6 +55,7 @@ float* dequantize_group(const Run& run, Lane& from, float scale, float zero_poin
 void Weights::dequantize_row(int row, float* out) const {
   const int width = 2 * lanes_;
   Lane from{tiles_[0][row / width], width, row % width};
+  Lane second{tiles_[1][row / width], width, row % width};
   for (const Run& run : runs_) {
     if (const WeightType& type = kWeightTypes[run.type]; is_float(type)) {
       for (int i = 0; i < run.columns; i++) *out++ = from.next_float(type.floats);
@@ -57,14 +64,14 @@ void Weights::dequantize_row(int row, float* out) const {
     const FloatFormat format = run.wide_scales ? FloatFormat::kSingle : FloatFormat::kHalf;
     const int sharing = run.steps ? kSteppedColumns / run.group : 1;
     for (int first = 0; first < run.columns; first += sharing * run.group) {
-      const float scale = from.next_float(format);
+      const float scale = (run.exponents ? from.next_exponent() : from.next_float(format)) * run.unit;
       const float zero_point = run.zero_points ? from.next_float(format) : 0;
       Lane steps = from;
       if (run.steps) from.at += sharing * width * (run.zero_points ? 2 : 1);
       for (int i = 0; i < sharing; i++) {
         const float step = run.steps ? steps.next<int8_t>() : 1;
         const float zero_point_step = run.steps && run.zero_points ? steps.next<int8_t>() : 1;
-        out = dequantize_group(run, from, scale * step, zero_point * zero_point_step, out);
+        out = dequantize_group(run, from, second, scale * step, zero_point * zero_point_step, out);
       }
     }
   }

@@ -18,6 +18,7 @@ struct GroupScales {
   const char *bases = nullptr, *steps = nullptr;
 
   QSPEC_INLINE void next(const Run& run, int column, Streams& in) {
+    if (run.exponents) return read_exponents(column, in);
     if (!run.steps) {
       load_floats(run.wide_scales, in.first, scales);
       in.ahead.advance(run.wide_scales);
@@ -37,6 +38,12 @@ struct GroupScales {
   }
 
  private:
+  QSPEC_INLINE void read_exponents(int column, Streams& in) {
+    // An exponent of zero stands for the next power of two down, which is subnormal.
+    for (int t = 0; t < 2; t++, in.first += kLanes)
+      scales[t] = F(greater((bytes_to_lanes(in.first) & 0xff) << 23, splat(1 << 22)));
+    if (column & kUnit) in.ahead.advance(false);  // Two groups' exponents fill half a pair.
+  }
   QSPEC_INLINE void skip_head(const Run& run, Streams& in) {
     const int arrays = run.zero_points ? 2 : 1;
     bases = in.first;
@@ -59,7 +66,7 @@ struct Decoder {
   static constexpr bool kAsStored = !kHighBits && !kType.levels && !kType.plane_step;
   static constexpr int kVectors = kAsStored ? 1 : 2;
   // No decoded code has more bits.
-  static constexpr int kBits = kAsStored ? kType.lane_bits : kHighBits ? 6 : 8;
+  static constexpr int kBits = kAsStored ? kType.lane_bits : kType.centre <= 64 ? 7 : 8;
   static constexpr int kColumns = 32 / kType.lane_bits;  // One stored vector holds this many.
   U stored[2], more[2];
 

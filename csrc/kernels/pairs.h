@@ -31,8 +31,9 @@ struct ByteDot<4> {
   static QSPEC_INLINE I finish(Sum sum) { return sum.total; }
 };
 
+// A pair of products fits a 16-bit lane (2 * 127 * 128).
 template <>
-struct ByteDot<6> : PlainSum {
+struct ByteDot<7> : PlainSum {
   static constexpr int kSteps = 1;
   static QSPEC_INLINE I unpack(I packed, int) { return packed; }
   static QSPEC_INLINE I add(I sum, I weights, I x) {

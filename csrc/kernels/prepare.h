@@ -21,7 +21,7 @@ void hadamard(float* x, int n, int block) {
 
 // The rows of a group are interleaved unit by unit, so that a kernel reads them as one stream.
 constexpr int row_unit(int type) {
-  return kWeightTypes[type].only_group == kUnit / 2 ? kUnit / 2 : kUnit;
+  return kWeightTypes[type].half_groups ? kUnit / 2 : kUnit;
 }
 
 size_t prepared_bytes(const Run& run) {

@@ -42,7 +42,6 @@ const Model::Linear& Model::linear_at(int index) const {
 void Model::add_embed(int index, int target, int first_token, bool hints) {
   const Weights& weights = weights_at(index);
   require(!weights.gated() && first_token >= 0 && !picked_, "an embedding needs every row's token");
-  require(!weights.packed().second_bytes, "an embedding has one plane");
   require_width(target, weights.packed().inputs);
   ops_.push_back([this, &weights, target, first_token, hints] {
     const Rows out = rows_of(target);

@@ -12,7 +12,7 @@ from qspec_llm.checkpoint.gguf.blocks import EXACT
 from qspec_llm.checkpoint.gguf.file import is_gguf, open_gguf
 from qspec_llm.checkpoint.gguf.model import gguf_config, read_gguf
 from qspec_llm.checkpoint.hf.drafter import DrafterWeights, read_drafter
-from qspec_llm.checkpoint.hf.float_formats import FP8, NVFP4, NVFP4_BITS
+from qspec_llm.checkpoint.hf.float_formats import FP8, NVFP4
 from qspec_llm.checkpoint.hf.folder import read_folder, read_folder_config
 from qspec_llm.checkpoint.hf.mlx_matrix import HELD_BITS
 from qspec_llm.checkpoint.hf.schemes import read_scheme
@@ -28,7 +28,7 @@ from qspec_llm.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 KEPT_TYPES = (*(f"INT{bits}" for bits in HELD_BITS), NVFP4, *EXACT)
 """Imported matrices of any other type are rounded to 8 bits."""
-WIDENED_TYPES = {"INT2": 4, "INT3": 4, "INT6": 8, NVFP4: NVFP4_BITS, "Q2_K": 6, "Q3_K": 6}
+WIDENED_TYPES = {"INT2": 4, "INT3": 4, "INT6": 8, "Q2_K": 6, "Q3_K": 6}
 """These keep their values, in codes of more bits than their file has."""
 
 

@@ -17,7 +17,7 @@ class Model:
     def __init__(self, isa: str, threads: int, widths: list[int], eps: float, /) -> None: ...
     def define_weights(
         self,
-        runs: list[tuple[str, int, int, bool, bool, list[_Bytes]]],
+        runs: list[tuple[str, int, int, int, bool, list[_Bytes]]],
         outputs: int,
         gated: bool,
         whole: bool,

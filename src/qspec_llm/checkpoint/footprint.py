@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from qspec_llm.checkpoint.gguf.blocks import EXACT
-from qspec_llm.checkpoint.hf.float_formats import FP8, NVFP4, NVFP4_BITS, NVFP4_GROUP
+from qspec_llm.checkpoint.hf.float_formats import FP8, NVFP4, NVFP4_GROUP
 from qspec_llm.checkpoint.hf.mlx_matrix import HELD_BITS
 from qspec_llm.checkpoint.hf.schemes import Scheme
 from qspec_llm.core.allocation import table_group, zero_point_share
@@ -32,7 +32,7 @@ def packed_bytes(program: Program, scheme: Scheme) -> int:
     if scheme.floats == FP8:
         return _with_wide_ends(program, _rounded, _rounded)
     if scheme.floats == NVFP4:
-        return _with_wide_ends(program, lambda inputs: NVFP4_BITS + 16 / NVFP4_GROUP, _rounded)
+        return _with_wide_ends(program, lambda inputs: 4 + 16 / NVFP4_GROUP, _rounded)
     extra = 16 if scheme.symmetric else 64
     return _with_wide_ends(
         program, lambda n: scheme.bits[0] + extra / (scheme.group or n), _rounded
@@ -42,8 +42,9 @@ def packed_bytes(program: Program, scheme: Scheme) -> int:
 def _mlx_bytes(program: Program, scheme: Scheme) -> int:
     """MLX packs every matrix whose width its group divides, the embedding and the head too."""
     bits, group = HELD_BITS[scheme.bits[0]], scheme.group or UNIT
-    floats = 1 if scheme.symmetric else 2
-    held = bits + floats * (32 if bits == 8 else 16) / ONLY_GROUP.get(bits, group)
+    # Only MXFP4 is symmetric, and its scale is a byte. The others have a scale and a bias.
+    beside = 8 if scheme.symmetric else 2 * (32 if bits == 8 else 16)
+    held = bits + beside / ONLY_GROUP.get(bits, group)
     return _total(program, lambda _, inputs: _rounded(inputs) if inputs % group else held)
 
 

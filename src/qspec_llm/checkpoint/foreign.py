@@ -20,6 +20,8 @@ CHUNK_WEIGHTS = 1 << 20
 MAX_THREADS = 4
 FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 """Twice the value of each 4-bit float."""
+LARGEST_FP4_EXPONENT = 252
+"""With a larger one, the largest 4-bit float overflows 32 bits."""
 
 
 class ForeignWeights(ABC):
@@ -71,12 +73,14 @@ def exact_run(
     codes: NDArray[np.uint8],
     scales: Floats,
     zero_points: Floats | None = None,
+    levels: tuple[int, ...] = (),
 ) -> Run:
     """A run with the given values, in as few bytes as hold them all."""
     arrays = [scales] if zero_points is None or not zero_points.any() else [scales, zero_points]
     with np.errstate(over="ignore"):
         narrow = [finite(name, array).astype(np.float16) for array in arrays]
-    return Run(bits, codes, *(narrow if all(map(np.array_equal, arrays, narrow)) else arrays))
+    first, *rest = narrow if all(map(np.array_equal, arrays, narrow)) else arrays
+    return Run(bits, codes, first, rest[0] if rest else None, levels=levels)
 
 
 def affine_run(
@@ -92,10 +96,13 @@ def affine_run(
 
 def fp4_run(name: str, codes: NDArray[np.uint8], exponents: NDArray[np.uint8]) -> Run:
     """MXFP4: each group of 4-bit floats is scaled by `2 ** (exponent - 127)`."""
-    scales = np.ldexp(np.float32(0.5), exponents.astype(np.int32) - 127)
-    with np.errstate(over="ignore"):
-        finite(name, scales * max(FP4_LEVELS))
-    return replace(exact_run(name, 4, codes, scales), levels=FP4_LEVELS)
+    return Run(4, codes, finite_exponents(name, exponents), levels=FP4_LEVELS)
+
+
+def finite_exponents(name: str, exponents: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    if exponents.max() > LARGEST_FP4_EXPONENT:
+        raise ModelError(f"{name} holds values that are not finite")
+    return exponents
 
 
 def rounded_run(

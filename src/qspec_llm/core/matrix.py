@@ -11,8 +11,12 @@ from qspec_llm.core.errors import ModelError
 
 Floats = NDArray[np.float32]
 UNIT = 32
-"""Every width is a multiple of this, and so is every group but those of 6-bit codes."""
-ONLY_GROUP = {5: 32, 6: 16}
+"""Every width is a multiple of this, and so is every group but those of HALF_GROUP."""
+HALF_GROUP = 16
+"""Only 6-bit codes and small levels can have groups of this size."""
+SMALL_LEVELS = range(-64, 64)
+EXPONENT_BIAS = 128
+ONLY_GROUP = {5: UNIT, 6: HALF_GROUP}
 """Codes of 5 and 6 bits exist to hold GGUF's, and have only its group sizes."""
 STEPPED_COLUMNS = 256
 SECOND_PLANE_STEPS = 8
@@ -67,7 +71,7 @@ class Run:
     codes: NDArray[Any]
     """[outputs, columns]; at 4 bits two columns share a byte, the first in the low half."""
     scales: NDArray[Any] | None = None
-    """[outputs, groups], float16 or float32."""
+    """[outputs, groups], float16 or float32. Levels may have uint8: `2**(scale - 128)`."""
     zero_points: NDArray[Any] | None = None
     """These are floats shaped as the scales, and are added after scaling."""
     steps: NDArray[np.int8] | None = None
@@ -81,7 +85,7 @@ class Run:
     split: bool = False
     """Whether the halves of 8-bit codes are held as two planes, so that the high one can draft."""
     from_zero: bool = False
-    """Codes count from zero, as they do with `zero_point_steps`. 8 bits and planes never do."""
+    """Codes count from zero, as they do with `zero_point_steps`. Only plain codes can."""
 
     def __post_init__(self) -> None:
         codes, scales, zero_points = self.codes, self.scales, self.zero_points
@@ -93,8 +97,8 @@ class Run:
         elif (
             codes.dtype != np.uint8
             or scales is None
-            or scales.dtype not in (np.float16, np.float32)
-            or not self._divides_rows(scales, UNIT if self.bits != 6 else ONLY_GROUP[6])
+            or not (scales.dtype in (np.float16, np.float32) or self.has_exponents)
+            or not self._divides_rows(scales)
             or self.group != ONLY_GROUP.get(self.bits, self.group)
         ):
             raise ModelError(f"codes of shape {codes.shape} do not match their scales")
@@ -106,10 +110,12 @@ class Run:
         self._check_steps()
         self._check_planes()
 
-    def _divides_rows(self, array: NDArray[Any], unit: int) -> bool:
+    def _divides_rows(self, array: NDArray[Any]) -> bool:
         if array.ndim != 2 or len(array) != len(self.codes) or not array.size:
             return False
-        return not self.columns % (unit * array.shape[1])
+        if self.columns == HALF_GROUP * array.shape[1]:
+            return self.weight_type in ("int6", "small_levels")
+        return not self.columns % (UNIT * array.shape[1])
 
     def _check_steps(self) -> None:
         steps, others = self.steps, self.zero_point_steps
@@ -120,7 +126,7 @@ class Run:
         assert self.scales is not None
         if (
             steps.dtype != np.int8
-            or not self._divides_rows(steps, ONLY_GROUP.get(self.bits, UNIT))
+            or not self._divides_rows(steps)
             or self.scales.shape[1] * STEPPED_COLUMNS != self.columns
             or STEPPED_COLUMNS % self.group
             or (others is not None and (others.shape, others.dtype) != (steps.shape, steps.dtype))
@@ -131,6 +137,8 @@ class Run:
         second, plain = self.second, self.steps is None and not self.levels
         if self.levels and (self.bits != 4 or len(self.levels) != 16):
             raise ModelError("only 4-bit codes have levels, and they have 16")
+        if self.has_exponents and not (self.levels and len(self.arrays()) == 2):
+            raise ModelError("only plain levels can have exponents for scales")
         if self.counts_from_zero and (self.bits >= 8 or self.levels or second is not None):
             raise ModelError("only plain codes of fewer than 8 bits can count from zero")
         if self.split and not (self.bits == 8 and plain):
@@ -148,7 +156,7 @@ class Run:
         if self.has_planes:
             return "halves" if self.split else "planes"
         if self.levels:
-            return "levels"
+            return "small_levels" if all(x in SMALL_LEVELS for x in self.levels) else "levels"
         return f"int{self.bits}" if self.bits < 16 else self.codes.dtype.name
 
     @property
@@ -167,7 +175,11 @@ class Run:
 
     @property
     def counts_from_zero(self) -> bool:
-        return self.from_zero or self.zero_point_steps is not None
+        return self.from_zero or (self.zero_point_steps is not None and not self.levels)
+
+    @property
+    def has_exponents(self) -> bool:
+        return self.scales is not None and self.scales.dtype == np.uint8
 
     @property
     def has_planes(self) -> bool:
@@ -219,6 +231,8 @@ class Run:
 
     def group_scales(self) -> Floats:
         assert self.scales is not None
+        if self.has_exponents:
+            return np.ldexp(np.float32(1), self.scales.astype(np.int32) - EXPONENT_BIAS)
         scales = _by_group(self.scales, self.steps)
         return scales if self.second is None else scales / np.float32(SECOND_PLANE_STEPS)
 

@@ -22,7 +22,7 @@ def rows(backend, tokens, bits, first_plane=False):
     return backend.logits([Segment(list(tokens), 0, range(8), len(tokens))], bits, first_plane)
 
 
-@pytest.mark.parametrize("index", range(13))
+@pytest.mark.parametrize("index", range(14))
 def test_every_format_matches_the_reference_at_every_width(any_backend, index):
     random = np.random.default_rng(index)
     model = one_linear(random, matrices(random)[index])
@@ -44,7 +44,7 @@ def test_a_draft_reads_the_first_plane_as_if_there_were_no_other(any_backend, in
         assert relative_error(actual, rows(backend, range(5), bits)) > 1e-2
 
 
-@pytest.mark.parametrize("index", [0, 4, 6, 7, 11])
+@pytest.mark.parametrize("index", [0, 4, 6, 7, 11, 13])
 def test_a_row_has_the_same_bits_in_a_batch_of_any_size(native, index):
     random = np.random.default_rng(index)
     model = one_linear(random, matrices(random)[index])
@@ -87,7 +87,7 @@ def test_gating_and_the_residual(any_backend, gate, up):
     assert relative_error(actual, wanted) < 1e-5
 
 
-@pytest.mark.parametrize("index", [1, 3, 10, 11, 12])
+@pytest.mark.parametrize("index", [1, 3, 8, 9, 10, 11, 12, 13])
 def test_an_embedding_is_read_back_from_its_packed_form(any_backend, index):
     model, tensors = identity_model(np.eye(WIDTH))
     tensors["rows"] = Matrix(matrices(np.random.default_rng(0), WIDTH)[index].runs)

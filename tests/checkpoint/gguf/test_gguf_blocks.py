@@ -32,7 +32,7 @@ def test_values_are_the_librarys_in_the_stated_bits(tmp_path, monkeypatch, kind,
     assert 8 * run_bytes(run) == EXACT[kind].bits * expected.size
 
 
-def test_mxfp4_scales_beyond_sixteen_bits_widen_the_whole_matrix(tmp_path, monkeypatch):
+def test_mxfp4_scales_beyond_sixteen_bits_keep_their_values(tmp_path, monkeypatch):
     monkeypatch.setattr(foreign, "CHUNK_WEIGHTS", SHAPE[1])
     blocks = random_blocks("MXFP4", SHAPE)
     blocks[3:6, 0] = 0, 1, 200

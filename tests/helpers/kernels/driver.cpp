@@ -52,7 +52,7 @@ void define_weights(Model& model) {
   const auto bytes = [&] { return Bytes(arrays.emplace_back(list<char>())); };
   std::vector<StoredRun> runs;
   for (int count = integer(); count; count--)
-    runs.push_back({word(), integer(), integer(), bool(integer()), bool(integer()),
+    runs.push_back({word(), integer(), integer(), integer(), bool(integer()),
                     bytes(), bytes(), bytes(), bytes(), bytes(), bytes(), bytes()});
   const int outputs = integer(), gated = integer(), whole = integer();
   reply(std::vector{model.define_weights(runs, outputs, gated, whole)});

@@ -18,6 +18,7 @@ from qspec_llm.core.ops import Embed, Linear, PickRows
 
 WIDTH, OUTPUTS = 576, 75
 LEVELS = (-128, -90, -61, -40, -23, -10, -3, 0, 1, 7, 18, 33, 52, 74, 99, 127)
+SMALL_LEVELS = tuple(level >> 1 for level in LEVELS)
 
 
 def matrices(random, outputs=OUTPUTS):
@@ -25,6 +26,12 @@ def matrices(random, outputs=OUTPUTS):
 
     def run(*arguments, **options):
         return random_run(random, outputs, *arguments, **options)
+
+    def small(columns, group, scales=None):
+        codes = random.integers(256, size=(outputs, columns // 2), dtype=np.uint8)
+        shape = (outputs, columns // group)
+        drawn = random.choice(scales, shape) if scales else random.normal(0, 0.01, shape)
+        return Run(4, codes, drawn.astype(np.uint8 if scales else np.float16), levels=SMALL_LEVELS)
 
     scale = random.uniform(0.5, 2, WIDTH).astype(np.float32)
     order = random.permutation(WIDTH).astype(np.int32)
@@ -52,6 +59,7 @@ def matrices(random, outputs=OUTPUTS):
             (run(256, 5, 32, np.float32, True, True), run(256, 6, 16, steps=True), run(64, 6, 16))
         ),
         Matrix(tuple(replace(r, levels=LEVELS) for r in (run(512, 4, 32, steps=True), run(64, 4)))),
+        Matrix((small(288, 32, (0, 1, 120, 121, 122)), small(160, 16), small(128, 64))),
     ]
 
 

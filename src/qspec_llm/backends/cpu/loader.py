@@ -191,11 +191,11 @@ def _integers(values: Iterable[Any]) -> NDArray[np.int32]:
     return np.array(values, np.int32)
 
 
-def _native_run(run: Run) -> tuple[str, int, int, bool, bool, list[NDArray[np.uint8]]]:
+def _native_run(run: Run) -> tuple[str, int, int, int, bool, list[NDArray[np.uint8]]]:
     """Gives the fields of `StoredRun` in csrc/weights.h."""
-    wide = run.scales is not None and run.scales.dtype == np.float32
+    scale_bytes = 0 if run.scales is None else run.scales.itemsize
     arrays = map(_bytes, [*(getattr(run, n) for n in RUN_ARRAYS), np.array(run.levels, np.int8)])
-    return run.weight_type, run.columns, run.group, wide, run.counts_from_zero, list(arrays)
+    return run.weight_type, run.columns, run.group, scale_bytes, run.counts_from_zero, list(arrays)
 
 
 def _bytes(array: NDArray[Any] | None) -> NDArray[np.uint8]:

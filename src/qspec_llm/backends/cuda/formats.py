@@ -31,7 +31,7 @@ def widen(run: Run) -> Widened:
     scales, zero_points = run.scales, run.zero_points
     if run.bits == 16:
         return Widened(FLOATS, run.codes)
-    if run.steps is not None:
+    if run.steps is not None or run.has_exponents:
         scales, zero_points = run.group_scales(), run.group_zero_points()
     if run.split:
         high, low = pack_nibbles(run.codes >> 4), pack_nibbles(run.codes & 15)

@@ -157,7 +157,7 @@ EXACT = {
     "Q6_K": Exact(210, _q6_k, 6.5625),
     "IQ4_NL": Exact(18, _iq4_nl, 4.5),
     "IQ4_XS": Exact(136, _iq4_xs, 4.3125),
-    "MXFP4": Exact(17, _mxfp4, 4.5),
+    "MXFP4": Exact(17, _mxfp4, 4.25),
 }
 
 

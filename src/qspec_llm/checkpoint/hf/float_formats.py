@@ -17,13 +17,11 @@ import numpy as np
 from qspec_llm.checkpoint.foreign import FP4_LEVELS, exact_run, finite, in_chunks, rounded_run
 from qspec_llm.checkpoint.tensors import FLOATS, Entry, TensorFiles
 from qspec_llm.core.errors import ModelError
-from qspec_llm.core.matrix import UNIT, Floats, Matrix, Run, unpack_nibbles
+from qspec_llm.core.matrix import UNIT, Floats, Matrix, Run
 
 FP8, NVFP4 = "FP8", "NVFP4"
 E4M3, E8M0 = "F8_E4M3", "F8_E8M0"
 NVFP4_GROUP = 16
-NVFP4_BITS = 6
-"""Only runs of 6 bits have groups of 16. Their codes hold twice any 4-bit float."""
 NVFP4_SHIFT = 256
 """This factor moves from the groups' scales to the matrix's, which would leave inputs tiny.
 
@@ -103,13 +101,12 @@ class Nvfp4Matrix:
         # The matrix's factor goes on its inputs, so that the groups' scales fit in 16 bits.
         # An embedding has no inputs, and an output head is read as one.
         is_table = self._name == "lm_head" or "embed_tokens" in self._name
-        codes = (np.array(FP4_LEVELS) + 2 ** (NVFP4_BITS - 1)).astype(np.uint8)
 
         def convert(rows: range) -> Run:
-            floats = unpack_nibbles(self._tensors.read(self._floats, rows=rows))
+            codes = self._tensors.read(self._floats, rows=rows)
             scales = _byte_floats(self._scales, rows) / np.float32(2 * NVFP4_SHIFT)
             scales = scales * factor if is_table else scales
-            return exact_run(f"{self._name}.weight_scale", NVFP4_BITS, codes[floats], scales)
+            return exact_run(f"{self._name}.weight_scale", 4, codes, scales, levels=FP4_LEVELS)
 
         input_scale = None if is_table else np.repeat(factor, self._shape[1])
         return Matrix((in_chunks(self._shape, convert),), input_scale=input_scale)

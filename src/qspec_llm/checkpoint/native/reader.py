@@ -81,7 +81,8 @@ class CheckpointWeights:
                 codes = self._read(prefix + "codes")
                 scales = self._optional(prefix + "scales")
                 zero_points = self._optional(prefix + "offsets")
-                runs.append(Run(bits, codes, scales, zero_points))
+                levels = tuple(entry["levels"][index]) if "levels" in entry else ()
+                runs.append(Run(bits, codes, scales, zero_points, levels=levels))
             matrix = Matrix(
                 tuple(runs),
                 self._optional(f"{name}.permutation"),

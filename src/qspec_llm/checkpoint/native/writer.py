@@ -29,6 +29,8 @@ class CheckpointWriter:
 
     def add_matrix(self, name: str, matrix: Matrix) -> None:
         self._matrices[name] = {"bits": [r.bits for r in matrix.runs], "hadamard": matrix.hadamard}
+        if any(run.levels for run in matrix.runs):
+            self._matrices[name]["levels"] = [list(run.levels) for run in matrix.runs]
         for index, run in enumerate(matrix.runs):
             for part, array in run.stored_arrays().items():
                 self._add(f"{name}.{index}.{part}", array)
