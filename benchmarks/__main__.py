@@ -32,7 +32,7 @@ MODULES = {
     "scaling": ("scaling",),
     "cluster": ("cluster",),
     "page": ("page",),
-    "released": ("released",),
+    "released": ("released", "kernel-sets"),
 }
 """The cases of each module. Only the one that runs is imported, so that this process stays small:
 a child's peak memory starts from its parent's."""

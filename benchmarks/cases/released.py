@@ -1,7 +1,8 @@
-"""This checkout beside another, such as the last release: the same output, and no less speed."""
+"""This checkout beside another, such as the last release, and its kernel sets beside each other."""
 
 import itertools
 import json
+import operator
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
@@ -13,7 +14,8 @@ from benchmarks.models import hub_id
 from benchmarks.processes import first_output_seconds, serving, streaming
 from benchmarks.speed import Work
 from benchmarks.tables import Table
-from benchmarks.turns import ratio_and_range, take_turns, typical
+from benchmarks.turns import listed, ratio_and_range, take_turns, typical
+from qspec_llm.backends.cpu.backend import chosen_instruction_set, instruction_sets
 
 QUESTIONS = (
     "Why is the sky blue?",
@@ -29,10 +31,10 @@ BATCH = 16
 
 
 @contextmanager
-def worker(python, model, **options):
+def worker(python, model, isa, **options):
     """Yields a function that calls one of `speed`'s on an `LLM` in that Python."""
     options |= {"enable_prefix_caching": False}
-    command = [*python, "-P", speed.__file__, model, json.dumps(options)]
+    command = ["env", f"QSPEC_ISA={isa}", *python, "-P", speed.__file__, model, json.dumps(options)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, text=True, **pipes) as process:
 
@@ -57,36 +59,30 @@ def released(
     turns: int = 7,
     tokens: int = 48,
     context: int = 512,
+    kernels: str = "",
+    server: bool = True,
 ):
-    """Takes turns with another checkout's Python, and fails if a token or log-probability differs.
+    """Takes turns with another checkout's Python.
 
-    CACHE is the other's model cache, by default this one's. Both must round the model alike, so
-    name a checkpoint's folder as MODEL if the quantizer has changed.
+    CACHE is the other's model cache, by default this one's. KERNELS lists the kernel sets on which
+    both decode and prefill, by default the best. --no-server leaves out HTTP and start-up.
     """
     other = ["env", f"QSPEC_CACHE={cache}", str(python)] if cache else [str(python)]
     pythons, model = [[sys.executable], other], hub_id(model)
     commands = [[*each, "-m", "qspec_llm"] for each in pythons]
-    conversations, differing = list(map(workloads.user, QUESTIONS)), 0
     yield Table("released", "Work", "This checkout", "The other", "Ratio (range)")
 
-    for draft in ("off", "auto"):
+    for isa in listed(kernels or chosen_instruction_set()):
         with ExitStack() as stack:
-            opened = (worker(each, model, draft=draft, precision=precision) for each in pythons)
+            opened = (
+                worker(each, model, isa, draft="off", precision=precision) for each in pythons
+            )
             asks = list(map(stack.enter_context, opened))
-            answers = [[], []]
-            for (ask, found), sampling in itertools.product(
-                zip(asks, answers, strict=True), SAMPLINGS
-            ):
-                settings = sampling | {"max_tokens": tokens, "logprobs": 5}
-                found += ask(speed.exact_answers, conversations, settings)
-            same = sum(a == b for a, b in itertools.zip_longest(*answers))
-            differing += max(map(len, answers)) - same
-            label = f"Tokens with five log-probabilities, drafts `{draft}`"
-            yield label, *map(len, answers), f"{same} identical"
-            timed = Work(1, 1, tokens), Work(BATCH, 1, tokens // 2), Work(1, context, 0)
-            for work in timed if draft == "off" else ():
+            for work in Work(1, 1, tokens), Work(BATCH, 1, tokens // 2), Work(1, context, 0):
                 sides = [partial(ask, speed.tokens_a_second, *work) for ask in asks]
-                yield compare(f"{work.label}, tokens/s", sides, turns)
+                yield compare(f"{work.label}, `{isa}`, tokens/s", sides, turns)
+    if not server:
+        return
 
     flags = ("--precision", precision, "--draft", "off", "--no-enable-prefix-caching")
     with ExitStack() as stack:
@@ -102,5 +98,29 @@ def released(
 
     sides = [partial(first_output_seconds, model, *flags[:2], qspec=each) for each in commands]
     yield compare("Start-up, seconds (less is better)", sides, turns)
+
+
+def kernel_sets(model: str = "135M", precisions: str = "w4a16,w4a8", tokens: int = 48):
+    """Answers on every kernel set at hand, and fails if a token or log-probability differs."""
+    conversations, (best, *others) = list(map(workloads.user, QUESTIONS)), instruction_sets()
+
+    def answers(isa, precision):
+        with worker([sys.executable], hub_id(model), isa, draft="off", precision=precision) as ask:
+            settings = (sampling | {"max_tokens": tokens, "logprobs": 5} for sampling in SAMPLINGS)
+            return [
+                row for each in settings for row in ask(speed.exact_answers, conversations, each)
+            ]
+
+    yield Table(
+        "kernel-sets",
+        "Precision",
+        f"Tokens on `{best}`",
+        *(f"The same on `{isa}`" for isa in others),
+    )
+    differing = 0
+    for precision in listed(precisions):
+        wanted, *found = (answers(isa, precision) for isa in (best, *others))
+        differing += sum(rows != wanted for rows in found)
+        yield precision, len(wanted), *(sum(map(operator.eq, rows, wanted)) for rows in found)
     if differing:
-        raise SystemExit(f"FAILED: {differing} tokens or their log-probabilities differ")
+        raise SystemExit(f"FAILED: {differing} runs gave other tokens or log-probabilities")
