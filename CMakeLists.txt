@@ -8,6 +8,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 find_package(Threads REQUIRED)
 
 add_library(core STATIC
+  csrc/arithmetic.cpp
   csrc/cache.cpp csrc/dispatch.cpp csrc/model.cpp csrc/pool.cpp csrc/sampler.cpp csrc/states.cpp
   csrc/weights.cpp csrc/weights_row.cpp
   csrc/ops/attention.cpp csrc/ops/experts.cpp csrc/ops/linear.cpp csrc/ops/rows.cpp
@@ -34,7 +35,11 @@ function(add_instruction_set name)
   target_sources(core PRIVATE csrc/isa/${name}/kernels.cpp)
   set_source_files_properties(csrc/isa/${name}/kernels.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
 endfunction()
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+option(QSPEC_EVERY_WIDTH "Build only the portable kernels, at 4, 8 and 16 lanes, to test them" OFF)
+if(QSPEC_EVERY_WIDTH)
+  target_sources(core PRIVATE tests/helpers/kernels/portable8.cpp tests/helpers/kernels/portable16.cpp)
+  set_property(SOURCE csrc/dispatch.cpp APPEND PROPERTY COMPILE_DEFINITIONS QSPEC_EVERY_WIDTH)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx2 -mavx2 -mfma -mf16c)
   add_instruction_set(avxvnni -mavx2 -mfma -mf16c)
   add_instruction_set(avx512bw -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c)

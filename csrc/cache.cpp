@@ -119,6 +119,7 @@ void Cache::attend(const std::vector<Part>& parts, int cache, const AttendJob& c
       job.cache = head(cache, kv_head);
       job.queries = qkv.from(part.first_row, kv_head * group * heads.dim);
       job.target = target.from(part.first_row, kv_head * group * heads.dim);
+      job.sinks = common.sinks ? common.sinks + kv_head * group : nullptr;
       job.start = part.start();
       job.seen_by_all = causal ? 0 : segment.end() - 1;
       job.window = window;

@@ -24,7 +24,7 @@ class Cache {
   // `rotations` holds each row's cosines, then its sines.
   void store(const std::vector<Part>& parts, int cache, const StoreJob& job, Rows qkv,
              const float* rotations);
-  // `common` has the heads, the factor and the first position.
+  // `common` has the heads, the factor, the first position and the sinks of all heads.
   void attend(const std::vector<Part>& parts, int cache, const AttendJob& common, bool causal,
               Rows qkv, Rows target);
 

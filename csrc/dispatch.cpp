@@ -24,7 +24,10 @@ static bool has_avx_vnni() {
 
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> found;
-#if defined(__x86_64__)
+#if defined(QSPEC_EVERY_WIDTH)
+  extern const Kernels kPortable8, kPortable16;
+  found = {&kPortable16, &kPortable8};
+#elif defined(__x86_64__)
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
       __builtin_cpu_supports("avx512dq")) {
     if (__builtin_cpu_supports("avx512vnni")) found.push_back(&kAvx512);

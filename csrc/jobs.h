@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "arithmetic.h"
 #include "weight_types.h"
 
 namespace qspec {
@@ -15,6 +16,7 @@ constexpr int kUnit = 32;       // Columns in the smallest group, but for half g
 constexpr int kSteppedColumns = 256;  // As STEPPED_COLUMNS in matrix.py.
 constexpr int kMaxHeadDim = 512;
 constexpr int kJobQueries = 96;  // Queries that share one reading of a head's keys and values.
+constexpr int kIndexQueries = 16, kIndexKeys = 8;  // What index_products takes at a time.
 constexpr int kUncommittedRows = 16;  // As UNCOMMITTED_ROWS in rows.py.
 constexpr int kDeltaRows = 32;      // Rows that one block of a state serves while it is in cache.
 constexpr int kDeltaVectors = 4;    // The width of such a block.
@@ -99,6 +101,16 @@ struct HeadCache {
 };
 constexpr int kPageScaleBytes = 2 * kPageTokens * sizeof(uint16_t);
 
+__attribute__((always_inline)) inline char* key_page(const HeadCache& cache, int page) {
+  return cache.codes + page / kSlabPages * cache.slab_stride + page % kSlabPages * cache.page_bytes;
+}
+__attribute__((always_inline)) inline char* value_page(const HeadCache& cache, int page) {
+  return key_page(cache, page) + kSlabPages * cache.page_bytes;
+}
+__attribute__((always_inline)) inline char* page_scales(const HeadCache& cache, int page) {
+  return cache.scales + page / kSlabPages * cache.scale_stride + page % kSlabPages * kPageScaleBytes;
+}
+
 struct StoreJob {
   Heads heads;
   int rotary_dim;
@@ -115,10 +127,14 @@ struct AttendJob {
   int first_query, query_count, start, window, first_position;
   int seen_by_all;  // Without a causal mask every query sees up to this position. With one it is 0.
   float factor;  // Turns a product of query and key into an exponent of two.
+  // For each head of the group, a logit that joins the softmax and has no value. It may be null.
+  const float* sinks;
   const int32_t* pages;
   // The pages read are `blocks`, then every page from `tail` on.
   const int32_t* blocks;
   int block_count, tail, first_span, span_count;
+  // Bit t of a word lets the queries see token t of a page read. Null hides nothing.
+  const uint16_t* visible;
   float* partials;  // [span][query][padded_dim + kPartialExtra]
   float* scores;    // Per page, or null.
   int first_scored_query;
@@ -143,6 +159,7 @@ struct DeltaJob {
   const float* taps;  // [tap][channels]
   const float *decay_rates, *decay_biases, *norm;
   float eps;
+  Activation gate;  // It gates the output.
   Rows source, rates, target;
   float *memory, *scratch;
   int folded, start, committed, end;
@@ -180,6 +197,8 @@ struct Kernels {
                    const HeadCache&, int page, int slot);
   void (*attend)(const AttendJob&, int first_span, int end_span);
   void (*merge)(const AttendJob&);
+  void (*index_products)(const int16_t* queries, const int16_t* const* keys, int dim,
+                         float* products, size_t stride);
   void (*delta)(const DeltaJob&);
   void (*norm)(const float* x, const float* weight, int n, float eps, Epilogue, float* out);
   void (*gate)(const float* gates, bool one_gate, Activation, int n, float* x);
@@ -188,6 +207,8 @@ struct Kernels {
   TopTwo (*top_two)(const float* x, int n);
   int (*next_above)(const float* x, int from, int n, float threshold);
   float (*exponentiate)(const float* x, int n, float maximum, float temperature, float* out);
+  // The first token from `from` on whose weight and noise may give it more than `score` in the race.
+  int (*next_in_race)(const float* weights, int from, int n, float score, uint64_t key);
   TopTwo (*race)(const float* weights, int n, float cutoff, uint64_t key);
   void (*search_grids)(const GridJob&);
   float (*read)(const char* data, size_t bytes);

@@ -90,6 +90,8 @@ class Model {
     float scale;
     Scratch<float> rotations;
     bool current = false;  // Whether `rotations` are those of the rows now in the pass.
+    // Writes the cosines, then the sines.
+    void rotation_at(int position, float* rotation) const;
   };
   struct Experts;
 

@@ -117,13 +117,13 @@ Choice Sampler::choose(float* logits, const Draw& draw) {
         cutoff = std::max(cutoff, weights[largest(x, s.top_k).back().first]);
       if (s.top_p < 1) cutoff = nucleus_cutoff(cutoff, s.top_p);
       top = kernels_.race(weights, padded_, cutoff, noise_key(s.stream, draw.position));
-      choice.margin = std::log(top.best / top.second) * s.temperature;
+      choice.margin = float(log_of(top.best / top.second)) * s.temperature;
     }
     choice.token = top.index;
   }
   if (draw.logprobs >= 0 && choice.token >= 0) {
     const float maximum = kernels_.top_two(logits, padded_).best;
-    const float log_sum = std::log(kernels_.exponentiate(logits, padded_, maximum, 1, weights));
+    const float log_sum = float(log_of(kernels_.exponentiate(logits, padded_, maximum, 1, weights)));
     choice.logprob = logits[choice.token] - maximum - log_sum;
     const float own = logits[choice.token];
     int ahead = 0;

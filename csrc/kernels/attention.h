@@ -21,6 +21,7 @@ struct Span {
   alignas(64) float key_scales[kSpanTokens], value_scales[kSpanTokens];
   int skipped, count, next_count;  // Skipped pages lie behind the window, and may have been freed.
   int first_token[kSpanPages];
+  const uint16_t* visible;
   // In the order in which they are read: keys, values, and the keys of the next span.
   const char* pages[3 * kSpanPages];
   const char* const* values() const { return pages + count; }
@@ -128,6 +129,10 @@ QSPEC_INLINE float mask_scores(const AttendJob& job, const Span& span, int pages
   for (int page = 0; page < pages && span.first_token[page] < first; page++) hide(page);
   for (int page = pages - 1; page >= 0 && span.first_token[page] + kPageTokens > last + 1; page--)
     hide(page);
+  for (int i = 0; span.visible && i < pages * kPageTokens; i += kLanes) {
+    const I seen = splat(span.visible[i / kPageTokens] >> i % kPageTokens) >> lane_numbers(Lanes{}) & 1;
+    store(scores + i, seen != 0 ? load<F>(scores + i) : splat(-kInfinity));
+  }
   F top = splat(-kInfinity);
   for (int i = 0; i < pages * kPageTokens; i += kLanes) top = greater(top, load<F>(scores + i));
   return greater(max_of(top), -3e38f);
@@ -138,24 +143,26 @@ QSPEC_INLINE float mask_scores(const AttendJob& job, const Span& span, int pages
 QSPEC_INLINE float weigh(const Span& span, int pages, float maximum, float factor, bool scored,
                          float* scores, float* extra) {
   for (int page = 0; scored && page < kSpanPages; page++) extra[page] = 0;
-  F total{}, scaled_total{}, largest{};
+  static_assert(kPageTokens == kSumLanes);
+  PartialSums total, scaled_total;
+  F largest{};
   for (int page = 0; page < pages; page++) {
-    F mass{};
-    for (int i = page * kPageTokens; i < (page + 1) * kPageTokens; i += kLanes) {
+    PartialSums mass;
+    for_terms(kPageTokens, [&](int lane, int v) {
+      const int i = page * kPageTokens + lane;
       const F exponent = (load<F>(scores + i) - maximum) * factor, weight = rough_exp2_of(exponent);
       // Hidden slots may hold any scale, even NaN.
       const F scaled = exponent < kLeastExponent ? F{} : weight * load<F>(span.value_scales + i);
       store(scores + i, scaled);
-      mass = i % kPageTokens ? mass + weight : weight;
-      scaled_total += scaled;
+      total.at[v] += mass.at[v] = weight;
+      scaled_total.at[v] += scaled;
       largest = greater(largest, scaled);
-    }
-    total += mass;
-    if (scored) extra[span.skipped + page] = sum_of(mass);
+    });
+    if (scored) extra[span.skipped + page] = mass.total();
   }
   extra[kMaximumAt] = maximum * factor;
-  extra[kSumAt] = sum_of(total);
-  const float step = greater(max_of(largest) * (1 / kLargestWeight), sum_of(scaled_total) * (1 / kSpanWeight));
+  extra[kSumAt] = total.total();
+  const float step = greater(max_of(largest) * (1 / kLargestWeight), scaled_total.total() * (1 / kSpanWeight));
   return greater(1e-35f, step);
 }
 
@@ -233,6 +240,7 @@ void find_span(const AttendJob& job, int index, Span& span) {
   span.count = lesser(kSpanPages, entries - first);
   for (span.skipped = 0; span.count && listed_page(job, first) < oldest_page; first++)
     span.skipped++, span.count--;
+  span.visible = job.visible ? job.visible + first : nullptr;
   for (int i = 0; i < span.count; i++) {
     const int page = listed_page(job, first + i);
     span.first_token[i] = page * kPageTokens;
@@ -275,9 +283,12 @@ void attend(const AttendJob& job, int first_span, int end_span) {
 void merge(const AttendJob& job) {
   const int width = job.heads.padded_dim;
   for (int query = 0; query < job.query_count; query++) {
-    float maximum = -kInfinity, total = 0;
+    const int group = job.heads.count / job.heads.kv_count;
+    const float sink = job.sinks ? job.sinks[(job.first_query + query) % group] * kLog2e : -kInfinity;
+    float maximum = sink;
     for (int span = 0; span < job.span_count; span++)
       maximum = greater(maximum, partial_of(job, span, query)[width + kMaximumAt]);
+    float total = job.sinks ? exp2_of(splat(sink - maximum))[0] : 0;
     for (int span = 0; span < job.span_count; span++) {
       float* extra = partial_of(job, span, query) + width;
       extra[kMaximumAt] = exp2_of(splat(extra[kMaximumAt] - maximum))[0];

@@ -112,10 +112,10 @@ void advance_head(const DeltaJob& job, int head, float* state, int first, int co
   float strengths[kDeltaRows], decays[kDeltaRows];
   for (int r = 0; r < count; r++) {
     const float* rates = job.rates[first - job.start + r];
-    strengths[r] = 1.0f / (1.0f + __builtin_expf(-rates[index]));
+    strengths[r] = float(sigmoid_of(rates[index]));
     const float x = rates[heads + index] + job.decay_biases[index];
-    const float softplus = greater(x, 0.0f) + __builtin_log1pf(__builtin_expf(-__builtin_fabsf(x)));
-    const float decay = __builtin_expf(-job.decay_rates[index] * softplus);
+    const double softplus = greater(x, 0.0f) + log1p_of(exp_of(-__builtin_fabsf(x)));
+    const float decay = float(exp_of(-job.decay_rates[index] * softplus));
     decays[r] = decay < kLeastDecay ? 0.0f : decay;
   }
   for (int column = 0; column < at.padded_values; column += kBlockColumns) {
@@ -133,7 +133,7 @@ void advance_head(const DeltaJob& job, int head, float* state, int first, int co
     const size_t row = first - job.start + r;
     float* out = job.target[row] + index * at.value_dim;
     norm(outputs + r * at.padded_values, job.norm, at.value_dim, job.eps, Epilogue::kStore, out);
-    gate(job.source[row] + gates_at, false, Activation::kSilu, at.value_dim, out);
+    gate(job.source[row] + gates_at, false, job.gate, at.value_dim, out);
     if (first < job.committed) continue;
     const Update update = update_of(job, head, first + r);
     __builtin_memcpy(update.key, rows + r * at.channels + key_at, 4 * at.padded_keys);

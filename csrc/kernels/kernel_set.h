@@ -4,7 +4,8 @@
 //   kTurnPairs, kEightStreams    how far linear.h unrolls its loop, and how fetch.h prefetches
 //   fused, widen, widen_bfloat, any_above, bytes_to_lanes, bytes_to_words, look_up
 //   WordPairs for attention, and store_wide with a Dot, as DotProduct in linear.h describes
-// isa/portable/kernels.cpp has the plainest form of each.
+// isa/portable/kernels.cpp has the plainest form of each. All of them keep to arithmetic.h.
+#include "sums.h"
 #include "exp.h"
 #include "fetch.h"
 #include "crossed.h"
@@ -14,6 +15,7 @@
 #include "linear.h"
 #include "store_kv.h"
 #include "attention.h"
+#include "index.h"
 #include "delta.h"
 #include "logits.h"
 #include "grids.h"
@@ -26,14 +28,15 @@ float read(const char* data, size_t bytes) {
     ahead.advance<true>();
     seen ^= load<I>(at) ^ load<I>(at + sizeof(I));
   }
-  return sum_of(to_float(seen));
+  return float(sum_of(seen));
 }
 
 // A set with linear kernels of its own passes those in place of kDotKernels. They can build on
 // transform_row and store_outputs, and leave any job to kDotKernels' prepare and multiply.
 constexpr Kernels kernel_set(LinearKernels linear) {
   return {.name = kName, .lanes = kLanes, .linear = linear, .store_kv = store_kv, .attend = attend,
-          .merge = merge, .delta = delta, .norm = norm, .gate = gate, .soft_cap = soft_cap,
-          .top_two = top_two, .next_above = next_above, .exponentiate = exponentiate, .race = race,
+          .merge = merge, .index_products = index_products, .delta = delta, .norm = norm,
+          .gate = gate, .soft_cap = soft_cap, .top_two = top_two, .next_above = next_above,
+          .exponentiate = exponentiate, .next_in_race = next_in_race, .race = race,
           .search_grids = search_grids, .read = read};
 }

@@ -21,14 +21,12 @@ TopTwo top_two(const float* x, int n) {
 }
 
 float exponentiate(const float* x, int n, float maximum, float temperature, float* out) {
-  F total{};
   const float factor = kLog2e / temperature;
-  for (int i = 0; i < n; i += kLanes) {
+  return ordered_sum(n, [&](int i, F partial) {
     const F weight = exp2_of((load<F>(x + i) - maximum) * factor);
     store(out + i, weight);
-    total += weight;
-  }
-  return sum_of(total);
+    return partial + weight;
+  });
 }
 
 QSPEC_INLINE U scramble(U x) {
@@ -37,20 +35,35 @@ QSPEC_INLINE U scramble(U x) {
   return x ^ x >> 16;
 }
 
-// The Gumbel draw as a race: the largest weight / E wins, with E = -log(1 - u) exponential.
+// 31 uniform bits for each token.
+QSPEC_INLINE I noise_of(I tokens, uint64_t key) {
+  return I(scramble(scramble(U(tokens) + uint32_t(key)) ^ uint32_t(key >> 32)) >> 1);
+}
+
+// The Gumbel draw is a race: the largest weight / E wins, with E = -log(1 - u) exponential.
 // E is at least u, which rules out nearly every token before a logarithm is taken.
-TopTwo race(const float* weights, int n, float cutoff, uint64_t key) {
-  TopTwo top{-1, 0, 0};
-  for (int i = 0; i < n; i += kLanes) {
+QSPEC_INLINE int next_contender(const float* weights, int from, int n, float cutoff, float score,
+                                uint64_t key) {
+  for (int i = from & -kLanes; i < n; i += kLanes) {
     F weight = load<F>(weights + i);
     weight = weight >= cutoff ? weight : F{};
-    const U ids = U(i + lane_numbers(Lanes{}));
-    const I noise = I(scramble(scramble(ids + uint32_t(key)) ^ uint32_t(key >> 32)) >> 1);
-    const F bound = to_float(noise) * (top.second * 0x0.ffp-31f);
+    const F bound = to_float(noise_of(i + lane_numbers(Lanes{}), key)) * (score * 0x0.ffp-31f);
     if (!any_above(weight, bound)) continue;
-    for (int lane = 0; lane < kLanes; lane++)
-      if (weight[lane] > bound[lane])
-        offer(top, i + lane, float(weight[lane] / -__builtin_log1p((noise[lane] + 0.5) * -0x1p-31)));
+    for (int lane = greater(from - i, 0); lane < kLanes; lane++)
+      if (weight[lane] > bound[lane]) return i + lane;
+  }
+  return n;
+}
+
+int next_in_race(const float* weights, int from, int n, float score, uint64_t key) {
+  return next_contender(weights, from, n, 0, score, key);
+}
+
+TopTwo race(const float* weights, int n, float cutoff, uint64_t key) {
+  TopTwo top{-1, 0, 0};
+  for (int i = 0; (i = next_contender(weights, i, n, cutoff, top.second, key)) < n; i++) {
+    const double uniform = (noise_of(splat(i), key)[0] + 0.5) * 0x1p-31;
+    offer(top, i, float(weights[i] / -log_of(1 - uniform)));
   }
   return top;
 }

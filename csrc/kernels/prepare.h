@@ -37,14 +37,8 @@ void quantize(const Run& run, const float* x, float factor, float limit, char* o
   const bool crossing = crosses(run.type, rows, Wide);
   const int unit = row_unit(run.type);
   for (int first = 0; first < run.columns; first += run.block) {
-    F high = load<F>(x + first), low = high;
-    for (int i = first + kLanes; i < first + run.block; i += kLanes) {
-      high = greater(high, load<F>(x + i));
-      low = lesser(low, load<F>(x + i));
-    }
     // The largest value takes the most negative code, the one that has no positive twin.
-    const float top = max_of(high), bottom = -max_of(-low);
-    const float peak = top > -bottom ? top : bottom;
+    const float peak = extreme_of(x + first, run.block);
     const float inverse = __builtin_fabsf(peak) > 1e-30f ? -limit / peak : 0.0f;
     I total{};
     U crossed{};

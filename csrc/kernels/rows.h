@@ -1,16 +1,5 @@
 // Activations, norms and the other work on one row at a time.
 
-QSPEC_INLINE F load_some(const float* from, int count) {
-  if (count >= kLanes) return load<F>(from);
-  F values{};
-  for (int i = 0; i < count; i++) values[i] = from[i];
-  return values;
-}
-QSPEC_INLINE void store_some(float* to, F values, int count) {
-  if (count >= kLanes) store(to, values);
-  else for (int i = 0; i < count; i++) to[i] = values[i];
-}
-
 // factor * sigmoid(x)
 QSPEC_INLINE F times_sigmoid(F factor, F x) {
   return factor / (1.0f + exp2_of(lesser(splat(64.0f), x * -kLog2e)));
@@ -21,15 +10,6 @@ QSPEC_INLINE F activate(Activation activation, F x) {
   if (activation == Activation::kGelu)
     return times_sigmoid(x, x * 1.59576912f * (1.0f + 0.044715f * x * x));
   return times_sigmoid(activation == Activation::kSilu ? x : splat(1.0f), x);
-}
-
-float sum_of_squares(const float* x, int n) {
-  F squares{};
-  int i = 0;
-  for (; i + kLanes <= n; i += kLanes) squares = fused(load<F>(x + i), load<F>(x + i), squares);
-  float total = sum_of(squares);
-  for (; i < n; i++) total += x[i] * x[i];
-  return total;
 }
 
 float inverse_rms(const float* x, int n, float eps) {

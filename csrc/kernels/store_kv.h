@@ -6,16 +6,6 @@ constexpr float kLongest = 32767;
 constexpr float kLargestValue = 8191, kLargestByte = 127;
 constexpr float kLeastScale = 1e-20f;
 
-QSPEC_INLINE char* key_page(const HeadCache& cache, int page) {
-  return cache.codes + page / kSlabPages * cache.slab_stride + page % kSlabPages * cache.page_bytes;
-}
-QSPEC_INLINE char* value_page(const HeadCache& cache, int page) {
-  return key_page(cache, page) + kSlabPages * cache.page_bytes;
-}
-QSPEC_INLINE char* page_scales(const HeadCache& cache, int page) {
-  return cache.scales + page / kSlabPages * cache.scale_stride + page % kSlabPages * kPageScaleBytes;
-}
-
 void rotate(const StoreJob& job, float* __restrict x, const float* __restrict norm,
             const float* __restrict rotation) {
   if (norm) {
@@ -46,16 +36,7 @@ QSPEC_INLINE int spread(const Heads& heads, float* x) {
 
 QSPEC_INLINE float length_of(const float* x, int n) { return __builtin_sqrtf(sum_of_squares(x, n)); }
 
-// NaN if any is.
-QSPEC_INLINE float peak_of(const float* x, int n) {
-  F peak{}, zero{};
-  for (int i = 0; i < n; i += kLanes) {
-    const F values = load<F>(x + i);
-    peak = greater(peak, greater(values, -values));
-    zero += values * 0.0f;
-  }
-  return max_of(peak) + sum_of(zero);
-}
+QSPEC_INLINE float peak_of(const float* x, int n) { return __builtin_fabsf(extreme_of(x, n)); }
 
 QSPEC_INLINE H to_words(F x) { return __builtin_convertvector(U(x + kRounder), H); }
 

@@ -31,6 +31,17 @@ QSPEC_INLINE T lesser(T a, T b) { return a < b ? a : b; }
 template <class T>
 QSPEC_INLINE T greater(T a, T b) { return a > b ? a : b; }
 
+QSPEC_INLINE F load_some(const float* from, int count) {
+  if (count >= kLanes) return load<F>(from);
+  F values{};
+  for (int i = 0; i < count; i++) values[i] = from[i];
+  return values;
+}
+QSPEC_INLINE void store_some(float* to, F values, int count) {
+  if (count >= kLanes) store(to, values);
+  else for (int i = 0; i < count; i++) to[i] = values[i];
+}
+
 QSPEC_INLINE F splat(float x) { return x - F{}; }
 QSPEC_INLINE I splat(int32_t x) { return x + I{}; }
 QSPEC_INLINE F to_float(I x) { return __builtin_convertvector(x, F); }
@@ -57,6 +68,21 @@ QSPEC_INLINE auto reduce(V v, Combine combine) {
   if constexpr (Distance > 1) return reduce<Distance / 2>(v, combine);
   else return v[0];
 }
-template <class V>
-QSPEC_INLINE auto sum_of(V v) { return reduce(v, [](V a, V b) { return a + b; }); }
+// A sum of floats would depend on kLanes, so those have sums.h.
+QSPEC_INLINE uint32_t sum_of(U v) { return reduce(v, [](U a, U b) { return a + b; }); }
+QSPEC_INLINE int32_t sum_of(I v) { return int32_t(sum_of(U(v))); }
+// Whether a NaN among the lanes comes out depends on its place, so no result may rest on that.
 QSPEC_INLINE float max_of(F v) { return reduce(v, [](F a, F b) { return greater(a, b); }); }
+
+// The value farthest from zero, or the negative one of two such, or NaN if any is. With the sign
+// rotated to the last place, that is the largest integer, whichever way the lanes are taken.
+QSPEC_INLINE float extreme_of(const float* x, int n) {
+  U most{};
+  for (int i = 0; i < n; i += kLanes) {
+    const U bits = load<U>(x + i);
+    most = greater(most, bits << 1 | bits >> 31);
+  }
+  const uint32_t rotated = reduce(most, [](U a, U b) { return greater(a, b); });
+  const uint32_t bits = rotated >> 1 | rotated << 31;
+  return load<float>(&bits);
+}

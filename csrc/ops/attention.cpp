@@ -1,6 +1,4 @@
 // The ops that look at other positions: attention over a cache, and the recurrent delta net.
-#include <cmath>
-
 #include "../model.h"
 #include "../require.h"
 
@@ -61,19 +59,22 @@ Heads Model::heads_of(int cache, int count) const {
   return {count, shape.kv_heads, shape.dim, padded_dim(shape.dim)};
 }
 
+void Model::Rope::rotation_at(int position, float* rotation) const {
+  const size_t half = frequencies.size();
+  for (size_t i = 0; i < half; i++) {
+    const auto [sine, cosine] = sine_and_cosine_of(float(position) * frequencies[i]);
+    rotation[i] = float(cosine) * scale;
+    rotation[half + i] = float(sine) * scale;
+  }
+}
+
 const float* Model::rotations(Rope& rope) {
-  const size_t half = rope.frequencies.size();
-  float* rotation = rope.rotations.reserve(2 * half * rows_ + 1);
+  const size_t width = 2 * rope.frequencies.size();
+  float* rotation = rope.rotations.reserve(width * rows_ + 1);
   if (rope.current) return rotation;
   for (const Part& part : parts_)
-    for (int position = part.start(); position < part.segment->end(); position++) {
-      for (size_t i = 0; i < half; i++) {
-        const float angle = float(position) * rope.frequencies[i];
-        rotation[i] = std::cos(angle) * rope.scale;
-        rotation[half + i] = std::sin(angle) * rope.scale;
-      }
-      rotation += 2 * half;
-    }
+    for (int position = part.start(); position < part.segment->end(); position++, rotation += width)
+      rope.rotation_at(position, rotation);
   rope.current = true;
   return rope.rotations.data();
 }

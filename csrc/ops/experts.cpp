@@ -1,6 +1,5 @@
 // Rows are grouped by expert, so that each expert's weights are read once a pass. A row's products
 // do not depend on its group, and its experts' outputs are added in the order of their scores.
-#include <cmath>
 #include <numeric>
 
 #include "../model.h"
@@ -78,7 +77,7 @@ void Model::route(Experts& e) {
         if (rank < e.active) chosen[rank] = chosen[rank - 1];
       if (rank < e.active) chosen[rank] = expert;
     }
-    const auto weight = [&](int expert) { return std::exp(scores[expert] - scores[chosen[0]]); };
+    const auto weight = [&](int expert) { return float(exp_of(scores[expert] - scores[chosen[0]])); };
     float total = 0;
     for (int i = 0; i < (e.among_chosen ? e.active : e.count); i++)
       total += weight(e.among_chosen ? chosen[i] : i);

@@ -3,15 +3,23 @@
 
 #include "../../jobs.h"
 
+// The tests also build this set with 8 and 16, to show that the width changes no bit.
+#ifndef QSPEC_PORTABLE_LANES
+#define QSPEC_PORTABLE_LANES 4
+#define QSPEC_PORTABLE_NAME "portable"
+#define QSPEC_PORTABLE_KERNELS kPortable
+#endif
+
 namespace qspec {
 namespace {
 
-constexpr char kName[] = "portable";
-constexpr int kLanes = 4, kRegisters = 16, kTileRows = 3, kTurnPairs = 1, kTileQueries = 2;
+constexpr char kName[] = QSPEC_PORTABLE_NAME;
+constexpr int kLanes = QSPEC_PORTABLE_LANES;
+constexpr int kRegisters = 16, kTileRows = 3, kTurnPairs = 1, kTileQueries = 2;
 constexpr bool kEightStreams = false;
 #include "../../kernels/vectors.h"
 
-QSPEC_INLINE F fused(F a, F b, F c) { return a * b + c; }
+#include "fused.h"
 
 QSPEC_INLINE F widen(H x) {
   const U bits = __builtin_convertvector(x, U), rest = (bits & 0x7fff) << 13;
@@ -61,12 +69,15 @@ struct Dot {
       weights.at[i] = to_float(packed >> (8 * i + 4 * step) & ((1 << Bits) - 1));
     return weights;
   }
-  static QSPEC_INLINE F fetch(const char* x) {
+  typedef float Inputs __attribute__((vector_size(16)));
+  static QSPEC_INLINE Inputs fetch(const char* x) {
+    typedef int8_t Bytes __attribute__((vector_size(4)));
     typedef int16_t Shorts __attribute__((vector_size(8)));
-    return to_float(Wide ? __builtin_convertvector(load<Shorts>(x), I)
-                         : __builtin_convertvector(load<B>(x), I));
+    typedef int32_t Ints __attribute__((vector_size(16)));
+    return __builtin_convertvector(Wide ? __builtin_convertvector(load<Shorts>(x), Ints)
+                                        : __builtin_convertvector(load<Bytes>(x), Ints), Inputs);
   }
-  static QSPEC_INLINE I add(I sum, const Four& weights, F x) {
+  static QSPEC_INLINE I add(I sum, const Four& weights, Inputs x) {
     for (int i = 0; i < 4; i += 2)
       sum += __builtin_convertvector(weights.at[i] * x[i] + weights.at[i + 1] * x[i + 1], I);
     return sum;
@@ -77,5 +88,5 @@ struct Dot {
 #include "../../kernels/kernel_set.h"
 
 }  // namespace
-extern const Kernels kPortable = kernel_set(kDotKernels);
+extern const Kernels QSPEC_PORTABLE_KERNELS = kernel_set(kDotKernels);
 }  // namespace qspec

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from qspec_llm.api.prepare import EngineRequest, Preparer
+from qspec_llm.core import arithmetic
 from qspec_llm.core.errors import InputError, QSpecError
 from qspec_llm.core.results import RequestOutput
 from qspec_llm.engine.choices import ChoiceParams, TokenIds
@@ -53,7 +54,8 @@ class Choices:
         if any(map(math.isnan, logprobs)) or not math.isfinite(best := max(logprobs)):
             raise QSpecError("the choices cannot be scored, since the logits are not finite")
         weights = {
-            ids: math.exp(value - best) for ids, value in zip(self._texts, logprobs, strict=True)
+            ids: arithmetic.exp(value - best)
+            for ids, value in zip(self._texts, logprobs, strict=True)
         }
         own = dict(weights)
         for longer, shorter in self._extensions.items():

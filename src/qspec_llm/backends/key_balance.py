@@ -35,7 +35,7 @@ def key_balance(op: StoreKV, program: Program, weights: Weights) -> KeyBalance:
     queries = keys = np.ones(shape, np.float32)  # Mean squares.
     if op.key_norm and op.query_norm:
         queries, keys = (
-            keys * program.norm_weight(weights, name, cache.head_dim) ** 2
+            keys * np.square(program.norm_weight(weights, name, cache.head_dim))
             for name in (op.query_norm, op.key_norm)
         )
     elif not op.key_norm and (bias := _bias(op, program, weights)) is not None:
@@ -48,7 +48,7 @@ def key_balance(op: StoreKV, program: Program, weights: Weights) -> KeyBalance:
         keys = keys + np.square(own * np.where(slow, speeds * USUAL_POSITION, 1))
         queries = queries + np.square(heads[: op.heads]).reshape(len(own), -1, shape[1]).mean(1)
     # This split of a channel's size between the two gives a score the least rounding error.
-    sizes = (_evened(keys, half) / _evened(queries, half)) ** 0.25
+    sizes = np.sqrt(np.sqrt(_evened(keys, half) / _evened(queries, half)))
     return KeyBalance(shift.astype(np.float32), sizes.astype(np.float32))
 
 
@@ -65,5 +65,6 @@ def _evened(squares: Floats, half: int) -> Floats:
     """The two channels that turn into each other are of one size."""
     squares = squares.copy()
     squares[:, : 2 * half] = np.tile((squares[:, :half] + squares[:, half : 2 * half]) / 2, 2)
-    floored: Floats = np.maximum(squares, max(LEAST_SIZE**2 * float(np.median(squares)), 1e-20))
+    least = LEAST_SIZE * LEAST_SIZE * float(np.median(squares))
+    floored: Floats = np.maximum(squares, max(least, 1e-20))
     return floored

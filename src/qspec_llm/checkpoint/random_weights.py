@@ -1,5 +1,6 @@
 """Quantized weights with random values, for timing a model that is not at hand."""
 
+import math
 import zlib
 from collections.abc import Container
 from dataclasses import replace
@@ -20,12 +21,14 @@ class RandomWeights:
         outputs, inputs = shape
         random = np.random.default_rng(zlib.crc32(name.encode()))
         if name in self._floats:
-            return Matrix((Run(16, random.normal(0, inputs**-0.5, shape).astype(np.float16)),))
+            return Matrix(
+                (Run(16, random.normal(0, 1 / math.sqrt(inputs), shape).astype(np.float16)),)
+            )
         is_table = outputs == self._vocab or "embed_tokens" in name
         bits, group = 8 if is_table else 4, block_for(inputs)
         words = random.integers(2**64, size=(outputs, inputs * bits // 64), dtype=np.uint64)
         # Both signs, as in real scales, so that the codes' lopsided range averages out.
-        size = 3 / 2**bits / inputs**0.5
+        size = 3 / 2**bits / math.sqrt(inputs)
         scales = random.choice(np.array([-size, size], np.float16), (outputs, inputs // group))
         run = Run(bits, words.view(np.uint8), scales)
         if bits == 8:

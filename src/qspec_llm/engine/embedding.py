@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qspec_llm.chat.turns import Chat
-from qspec_llm.core import checks
+from qspec_llm.core import arithmetic, checks
 from qspec_llm.core.errors import InputError, QSpecError
 from qspec_llm.core.matrix import Floats
 from qspec_llm.core.params import SamplingParams
@@ -116,12 +116,13 @@ class Pooler:
         self._weight += weight
 
     def vector(self) -> list[float]:
-        divisor = max(self._weight, 1) ** (0.5 if self._mode == "mean_sqrt_len_tokens" else 1)
+        weight = max(self._weight, 1)
+        divisor = math.sqrt(weight) if self._mode == "mean_sqrt_len_tokens" else weight
         vector = self._total[: self._params.dimensions] / divisor
         if not np.isfinite(vector).all():
             raise QSpecError("the embedding holds values that are not finite")
         if self._params.pooling.normalize:
-            vector /= max(math.hypot(*vector), LEAST_NORM)
+            vector /= max(arithmetic.length(vector.tolist()), LEAST_NORM)
         values: list[float] = vector.astype(np.float32).tolist()
         return values
 

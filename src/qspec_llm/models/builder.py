@@ -1,5 +1,6 @@
 """Collects the ops of a model, and numbers the buffers and caches that they use."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -130,7 +131,7 @@ class Builder:
         target = self.buffer("attended", heads.queries)
         self.add(
             StoreKV(cache, source, heads.count, rope, **options),
-            Attend(cache, source, target, heads.count, divisor or heads.dim**0.5, first),
+            Attend(cache, source, target, heads.count, divisor or math.sqrt(heads.dim), first),
         )
         return target
 

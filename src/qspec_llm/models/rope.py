@@ -4,8 +4,9 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from qspec_llm.core import arithmetic
+from qspec_llm.core.arithmetic import Doubles
 from qspec_llm.core.assets import ROPE_GAIN
 from qspec_llm.core.errors import ModelError
 from qspec_llm.core.ops import Rope
@@ -27,7 +28,6 @@ FIELDS = {
 SHARED_FIELDS = ("type", "rope_type", "rope_theta", "partial_rotary_factor", ORIGINAL, ROPE_GAIN)
 SECTION_FIELDS = ("mrope_section", "mrope_interleaved")
 QUERY_SCALING = "llama_4_scaling_beta"
-Doubles = NDArray[np.float64]
 
 
 class Rotary(NamedTuple):
@@ -51,7 +51,7 @@ def rotary(
             f"the model's rope_theta ({theta:g}) must be above 1, and its partial_rotary_factor "
             f"must leave an even part of a head ({width} of {head_dim})"
         )
-    frequencies, scale = theta ** (-np.arange(0, width, 2) / width), 1.0
+    frequencies, scale = _frequencies(theta, width), 1.0
     positions = config.size("max_position_embeddings", limit=MAX_POSITIONS)
     original = rope.size(ORIGINAL, positions, MAX_POSITIONS, least=2) if kind in STRETCHED else 0
     with np.errstate(all="ignore"):
@@ -60,7 +60,7 @@ def rotary(
             positions = max(positions, int(positions * rope.number("factor")))
         elif kind == "proportional":
             # Pairs lie half a whole head apart, and only the fastest of them turn.
-            frequencies = theta ** (-np.arange(0, head_dim, 2) / head_dim)
+            frequencies = _frequencies(theta, head_dim)
             frequencies /= rope.number("factor", 1)
             frequencies[width // 2 :] = 0
         elif kind == "llama3":
@@ -74,7 +74,8 @@ def rotary(
             long = (max_model_len or positions) > original
             frequencies /= rope.numbers("long_factor" if long else "short_factor", width // 2)
             factor = max(rope.number("factor", positions / original), 1)
-            scale = rope.number("attention_factor", math.sqrt(1 + math.log(factor, original)))
+            growth = arithmetic.log(factor) / arithmetic.log(original)
+            scale = rope.number("attention_factor", math.sqrt(1 + growth))
     scale *= rope.number(ROPE_GAIN, 1)
     if not (np.all(frequencies < 1e6) and scale < 1e6):
         raise ModelError(f"the model's {kind} rope_scaling gives rotations that are out of range")
@@ -121,6 +122,10 @@ def _by_layer(given: object) -> bool:
     return isinstance(given, dict) and any(isinstance(value, dict) for value in given.values())
 
 
+def _frequencies(theta: float, width: int) -> Doubles:
+    return arithmetic.power(theta, -np.arange(0, width, 2) / width)
+
+
 def _llama3(rope: Config, frequencies: Doubles, original: int) -> Doubles:
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
     if high < low:
@@ -135,7 +140,9 @@ def _yarn(
     pairs = len(frequencies)
     # The pairs that turn beta_fast and beta_slow times over the original context.
     first, last = (
-        pairs * (math.log(original / (2 * math.pi), theta) - math.log(turns, theta))
+        pairs
+        * (arithmetic.log(original / (2 * math.pi)) - arithmetic.log(turns))
+        / arithmetic.log(theta)
         for turns in (rope.number("beta_fast", 32), rope.number("beta_slow", 1))
     )
     if rope.flag("truncate", True):
@@ -143,7 +150,7 @@ def _yarn(
     first, last = max(first, 0.0), min(last, 2.0 * pairs - 1)
     share = (np.arange(pairs) - float(first)) / float(last - first or 0.001)
 
-    growth = 0.1 * math.log(max(factor, 1))
+    growth = 0.1 * arithmetic.log(max(factor, 1))
     scale = 1 + growth
     if rope.fields.get("mscale") and rope.fields.get("mscale_all_dim"):
         scale = (1 + growth * rope.number("mscale")) / (1 + growth * rope.number("mscale_all_dim"))

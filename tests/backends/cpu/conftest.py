@@ -11,6 +11,12 @@ if VNNI_AS_AVX512:
     BUILDS.append(("sanitized", "avxvnni"))
 if platform.machine() == "x86_64":
     BUILDS.append(("arm", "neon"))
+WIDTHS = [("widths", f"portable{lanes}") for lanes in ("", 8, 16)]
+# The sanitized builds are slow, so they come in only for a set that can run in no other.
+INSTALLED = cpu.instruction_sets()
+KERNEL_SETS = [b for b in BUILDS if b[0] == "installed" or b[1] not in INSTALLED] + WIDTHS
+if ("arm", "neon") in BUILDS:
+    KERNEL_SETS.append(("arm", "portable"))
 CUDA = ("cuda", "gpu" if cuda.gpu() else "interpreter")
 # The interpreter takes minutes over most tests, so it must be asked for: TRITON_INTERPRET=1.
 USUAL = [*BUILDS, CUDA] if cuda.gpu() or cuda.INTERPRETER_ASKED_FOR else BUILDS
@@ -34,6 +40,12 @@ def any_backend(request, monkeypatch):
     yield from opener(request, monkeypatch)
 
 
+@pytest.fixture(params=list(map(marked, KERNEL_SETS)))
+def kernel_set(request, monkeypatch):
+    """This is `native` for all that must keep to the one arithmetic."""
+    yield from opener(request, monkeypatch)
+
+
 def opener(request, monkeypatch):
     kind, isa = request.param
     if kind == "cuda":
@@ -47,11 +59,11 @@ def opener(request, monkeypatch):
         driven.append(DrivenModel(kind, *arguments))
         return driven[-1]
 
-    if kind != "installed":
-        monkeypatch.setattr(cpu._native, "Model", drive)
-
     def open_backend(program, weights, pages=8, threads=2, states=1):
-        backend = cpu.CpuBackend(program, weights, threads, isa)
+        with monkeypatch.context() as patch:
+            if kind != "installed":
+                patch.setattr(cpu._native, "Model", drive)
+            backend = cpu.CpuBackend(program, weights, threads, isa)
         backend.allocate_cache(pages, states=states)
         if kind == "installed":
             backend.model.cache().fill(0xFF)

@@ -24,7 +24,7 @@ SANITIZE = (
 
 @functools.cache
 def command(kind):
-    """What runs the "sanitized" or the "arm" build."""
+    """What runs the "sanitized" or the "arm" build, or the portable kernels at all "widths"."""
     # The installed and the Arm build use what only Linux has, so this one takes the other side.
     runner, settings = [], [f"-DCMAKE_CXX_FLAGS={SANITIZE}", "-DQSPEC_POSIX_ONLY=ON"]
     settings.append(f"-DQSPEC_VNNI_AS_AVX512={'ON' if VNNI_AS_AVX512 else 'OFF'}")
@@ -37,6 +37,8 @@ def command(kind):
             "-DCMAKE_EXE_LINKER_FLAGS=-static",
             "-DCMAKE_BUILD_TYPE=Release",
         ]
+    if kind == "widths":
+        settings = ["-DQSPEC_EVERY_WIDTH=ON", "-DCMAKE_CXX_FLAGS=-O1"]
     folder = ROOT / "build" / f"{kind}-on-{platform.machine()}"
     with FileLock(f"{folder}.lock"):  # Each of pytest's workers comes here.
         for step in (

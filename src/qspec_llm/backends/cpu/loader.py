@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from qspec_llm.backends import _native
 from qspec_llm.backends.key_balance import key_balance
-from qspec_llm.core import ops
+from qspec_llm.core import arithmetic, ops
 from qspec_llm.core.errors import ModelError
 from qspec_llm.core.matrix import RUN_ARRAYS, UNIT, Floats, Matrix, Run, Weights, stacked
 from qspec_llm.core.ops import Buffer, Epilogue, Linear, Op, Rope
@@ -130,7 +130,7 @@ class Loader:
             op.rates,
             op.target,
             vector(op.taps, shape.channels * shape.taps),
-            np.exp(vector(op.log_decay, shape.value_heads)),
+            arithmetic.exp(vector(op.log_decay, shape.value_heads)).astype(np.float32),
             vector(op.decay_bias, shape.value_heads),
             vector(op.norm, shape.value_dim),
         )

@@ -1,5 +1,6 @@
 """What sets each GGUF architecture apart: its own fields, and how its tensors are stored."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -57,7 +58,8 @@ def _granite(data: Metadata, config: Fields) -> Fields:
     data.require("rope.scaling.finetuned", True)  # Granite's files switch rotation off with it.
     multipliers = {
         "embedding_multiplier": data.get("embedding_scale") or None,
-        "attention_multiplier": data.get("attention.scale") or max(config["head_dim"], 1) ** -0.5,
+        "attention_multiplier": data.get("attention.scale")
+        or 1 / math.sqrt(max(config["head_dim"], 1)),
         "residual_multiplier": data.get("residual_scale") or None,
         "logits_scaling": data.get("logit_scale") or None,
     }

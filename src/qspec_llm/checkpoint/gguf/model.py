@@ -18,6 +18,7 @@ from qspec_llm.checkpoint.gguf.metadata import ROPE_TENSORS, Metadata, common_co
 from qspec_llm.checkpoint.gguf.names import StoredName
 from qspec_llm.checkpoint.gguf.tokenizer import gguf_text_assets
 from qspec_llm.checkpoint.tensors import FLOATS
+from qspec_llm.core import arithmetic
 from qspec_llm.core.assets import ModelAssets
 from qspec_llm.core.errors import ModelError
 from qspec_llm.core.matrix import Floats, Matrix, Run
@@ -130,7 +131,8 @@ class GgufWeights(ForeignWeights):
         is_norm = stored.module.endswith("norm") and stored.module != "ssm_norm"
         with np.errstate(all="ignore"):  # What is not finite is refused by `check`.
             if stored.module == "ssm_a":
-                values = np.log(-values)  # The file has the rate of decay itself, negated.
+                # The file has the rate of decay itself, negated.
+                values = arithmetic.log(-values).astype(np.float32)
             elif is_norm and self._layout.architecture.norms_plus_one:
                 values -= 1
         order = self._layout.row_order(stored, length)

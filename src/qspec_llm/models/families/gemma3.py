@@ -1,5 +1,6 @@
 """Gemma 3: norms before and after each block, and a window in five layers of six."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -45,7 +46,7 @@ def gemma3(config: Config, max_model_len: int | None) -> Program:
             heads,
             model.cache(heads, window_of(config, kind)),
             full if kind == FULL else sliding,
-            config.factor("query_pre_attn_scalar", 256) ** 0.5,
+            math.sqrt(config.factor("query_pre_attn_scalar", 256)),
             query_norm=f"{attention}q_norm.weight",
             key_norm=f"{attention}k_norm.weight",
         )
@@ -60,7 +61,7 @@ def gemma3(config: Config, max_model_len: int | None) -> Program:
 
 def start(config: Config) -> Builder:
     model = Builder(config, activation_of(config, "hidden_activation", "gelu_pytorch_tanh"))
-    model.embed(model.hidden**0.5)
+    model.embed(math.sqrt(model.hidden))
     return model
 
 

@@ -1,5 +1,7 @@
 """Gemma 4: two head shapes, and by size shared caches, embeddings for each layer, or experts."""
 
+import math
+
 from qspec_llm.core.errors import ModelError
 from qspec_llm.core.matrix import table_parts
 from qspec_llm.core.ops import Embed, Epilogue, Gate, Gather, Norm, Scale, Span
@@ -129,7 +131,7 @@ def _with_experts(model: Builder, at: str, dense: int) -> int:
     config, both = model.config, model.buffer("both", model.hidden)
     model.add(Norm(dense, both, f"{at}post_feedforward_layernorm_1.weight"))
     router = {"proj": config.size("num_experts", limit=MAX_EXPERTS)}
-    options = {"norm": f"{at}router.scale", "scale": model.hidden**-0.5, "delicate": True}
+    options = {"norm": f"{at}router.scale", "scale": 1 / math.sqrt(model.hidden), "delicate": True}
     model.experts(
         f"{at}experts.",
         model.linear(f"{at}router.", router, HIDDEN, "scores", **options),
@@ -152,12 +154,12 @@ def _add_layer_inputs(model: Builder, width: int) -> int:
     inputs = model.buffer("layer inputs", total)
     for name, tokens in table_parts("model.embed_tokens_per_layer", (model.vocab, total)).items():
         model.add(Embed(name, inputs, tokens))
-    model.add(Scale(inputs, width**0.5))
+    model.add(Scale(inputs, math.sqrt(width)))
     projection = {"per_layer_model_projection": total}
-    viewed = model.linear("model.", projection, HIDDEN, "views", scale=model.hidden**-0.5)
+    viewed = model.linear("model.", projection, HIDDEN, "views", scale=1 / math.sqrt(model.hidden))
     model.add(
         Norm(viewed, inputs, "model.per_layer_projection_norm.weight", Epilogue.ADD, width),
-        Scale(inputs, 0.5**0.5),
+        Scale(inputs, math.sqrt(0.5)),
     )
     return inputs
 

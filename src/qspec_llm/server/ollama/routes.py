@@ -3,10 +3,10 @@
 import time
 from typing import TypeVar
 
-import numpy as np
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
+from qspec_llm.core import arithmetic
 from qspec_llm.core.matrix import Floats
 from qspec_llm.engine.embedding import LEAST_NORM
 from qspec_llm.server.bodies import ModelBody
@@ -42,7 +42,7 @@ class OllamaEmbeddings(Embeddings):
         """Ollama's vectors have a length of 1, whatever the model's own pooling says."""
         if not self.model.pooling.normalize:
             vectors = [
-                vector / np.maximum(np.linalg.norm(vector), LEAST_NORM) for vector in vectors
+                vector / max(arithmetic.length(vector.tolist()), LEAST_NORM) for vector in vectors
             ]
         return {
             "model": self.model.name,
