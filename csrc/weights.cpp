@@ -110,6 +110,8 @@ struct TileRows {
 
   // In these two eight columns make a word. They are stored as nibbles or as bytes.
   char* nibbles(size_t first, int count, char* to) const {
+    if (count % 4)  // A half group has only two words.
+      return transpose<uint32_t>(first, count, to, [](uint32_t word) { return interleave_nibbles(Words{word})[0]; });
     return words(first, count, to, [](const char* row, size_t i) {
       return interleave_nibbles(load<Words>(row + 4 * i));
     });

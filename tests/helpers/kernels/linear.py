@@ -59,7 +59,7 @@ def matrices(random, outputs=OUTPUTS):
             (run(256, 5, 32, np.float32, True, True), run(256, 6, 16, steps=True), run(64, 6, 16))
         ),
         Matrix(tuple(replace(r, levels=LEVELS) for r in (run(512, 4, 32, steps=True), run(64, 4)))),
-        Matrix((small(288, 32, (0, 1, 120, 121, 122)), small(160, 16), small(128, 64))),
+        Matrix((small(288, 32, (0, 1, 120, 121, 122)), small(128, 64), small(160, 16))),
     ]
 
 
