@@ -25,6 +25,7 @@ MODULES = {
     "quantizing": ("quantize-cost",),
     "footprint": ("start-up", "memory"),
     "library": ("library",),
+    "disk_cache": ("disk-cache",),
     "jobs": ("file-jobs",),
     "server": ("server-speed", "second-client"),
     "soak": ("soak",),

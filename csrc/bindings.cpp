@@ -154,6 +154,17 @@ NB_MODULE(_native, module) {
       QSPEC_PLAIN_METHODS(METHOD)
 #undef METHOD
       .def("share_threads", &Model::share_threads)
+      .def("entry_bytes", &Model::entry_bytes)
+      .def("export_entry",
+           [](const Model& model, int kinds, int entry, Array<uint8_t> out) {
+             nb::gil_scoped_release release;
+             model.export_entry(kinds, entry, {reinterpret_cast<char*>(out.data()), out.size()});
+           })
+      .def("import_entry",
+           [](Model& model, int kinds, int entry, int position, Blob data) {
+             nb::gil_scoped_release release;
+             model.import_entry(kinds, entry, position, bytes_of(data));
+           })
       .def("weight_bytes", &Model::weight_bytes)
       .def("second_plane_bytes", &Model::second_plane_bytes)
       .def(

@@ -56,6 +56,19 @@ HeadCache Cache::head(int cache, int kv_head) const {
           shape.sizes.data() + channel};
 }
 
+void Cache::list_page(bool windowed, int page, std::vector<std::span<char>>& ranges) const {
+  require(page >= 0 && page < kinds_[windowed].pages, "a page is outside the cache");
+  for (int cache = 0; cache < int(shapes_.size()); cache++) {
+    if ((shapes_[cache].window > 0) != windowed) continue;
+    for (int kv_head = 0; kv_head < shapes_[cache].kv_heads; kv_head++) {
+      const HeadCache at = head(cache, kv_head);
+      ranges.emplace_back(key_page(at, page), at.page_bytes);
+      ranges.emplace_back(value_page(at, page), at.page_bytes);
+      ranges.emplace_back(page_scales(at, page), kPageScaleBytes);
+    }
+  }
+}
+
 const std::vector<int32_t>& Cache::pages_of(const Segment& segment, bool windowed) const {
   return windowed && !segment.window_pages.empty() ? segment.window_pages : segment.pages;
 }

@@ -32,6 +32,8 @@ class Cache {
   // speed, yet a short context touches only the first slabs, so memory is taken as it is needed.
   // All the scales follow, as [slab][cache][KV head][page], so that codes keep to memory pages.
   std::span<char> memory() const { return {region_->data(), code_bytes_ + scale_bytes_}; }
+  // Appends where a page's codes and scales lie, in the caches with a window or in those without.
+  void list_page(bool windowed, int page, std::vector<std::span<char>>& ranges) const;
 
  private:
   // The caches with a window, or those without.

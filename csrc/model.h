@@ -57,6 +57,13 @@ class Model {
   void share_threads(const Model& other);
   void allocate_cache(int pages, int window_pages, int states);
 
+  // An entry is what one page or slot number holds of some of these kinds (entries.cpp).
+  enum EntryKind { kFullPage = 1, kWindowPage = 2, kState = 4 };
+  size_t entry_bytes(int kinds) const;
+  // Another thread may call this during a pass.
+  void export_entry(int kinds, int entry, std::span<char> out) const;
+  void import_entry(int kinds, int entry, int position, std::span<const char> data);
+
   // Leaves one row of logits for each of the segments' outputs, and returns how many there are.
   int forward(const std::vector<Segment>& segments, int bits, bool first_plane);
   // One choice for each row that forward() left.
@@ -100,6 +107,7 @@ class Model {
   void require_width(int buffer, int width) const;
   const Weights& weights_at(int index) const;
   const Linear& linear_at(int index) const;
+  std::vector<std::span<char>> entry_ranges(int kinds, int entry) const;
   Heads heads_of(int cache, int count) const;
   void check(const Segment& segment) const;
   void keep_rows(const Integers& buffers, bool with_hidden);

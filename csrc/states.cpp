@@ -113,10 +113,16 @@ void States::run(const std::vector<Part>& parts, int layer, const DeltaJob& comm
   });
 }
 
+std::span<char> States::slot_bytes(int slot) const {
+  require(slot >= 0 && slot < int(progress_.size()), "a state's slot is out of range");
+  const size_t size = slot_size_ * sizeof(float);
+  return {region_->data() + slot * size, size};
+}
+
 void States::finish(const std::vector<Segment>& segments) {
   for (const Segment& segment : segments) {
     progress_[segment.state] = {committed(segment), segment.end()};
-    for (const auto& [position, slot] : segment.saves) progress_[slot] = {position, position};
+    for (const auto& [position, slot] : segment.saves) mark_saved(slot, position);
   }
 }
 

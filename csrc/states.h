@@ -22,6 +22,10 @@ class States {
   // Notes where a pass has left each slot.
   void finish(const std::vector<Segment>& segments);
 
+  // A saved state is all of its slot's bytes, and the position at which it was saved.
+  std::span<char> slot_bytes(int slot) const;
+  void mark_saved(int slot, int position) { progress_[slot] = {position, position}; }
+
  private:
   // The state has taken in the positions before `folded`, and holds updates up to `end`.
   struct Progress {

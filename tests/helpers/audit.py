@@ -6,6 +6,9 @@ from its own tokens, so the check does not trust the pools or their keys.
 
 from typing import NamedTuple
 
+import numpy as np
+
+from qspec_llm.backends.cpu.entries import CacheEntries, Kind
 from qspec_llm.core.rows import PAGE_TOKENS
 from qspec_llm.engine.speculation.draft_model import DraftModel
 
@@ -35,7 +38,7 @@ class Audit:
         """Holds the hash of each sequence's text at each length, as this model last saw it."""
         # A back end may serve one engine after another.
         self.run = getattr(backend, "unaudited_run", backend.run)
-        backend.unaudited_run, backend.run = self.run, self.audited_run
+        backend.unaudited_run, backend.run, backend.audit = self.run, self.audited_run, self
 
     def audited_run(self, segments, bits, first_plane=False):
         exact = self.verifier_bits in (bits, None) and not first_plane
@@ -104,6 +107,38 @@ class Audit:
             for position, saved in segment.saves:
                 assert segment.start <= position <= committed
                 self.states[saved] = {position: text[position]}
+
+
+class LabelledEntries(CacheEntries):
+    """Takes the place of the disk cache's own class, so that labels go to disk with their bytes."""
+
+    def __init__(self, backend, kinds):
+        super().__init__(backend, kinds)
+        self.backend, self.kinds, self.own_size = backend, kinds, self.size
+        self.size += bool(self.size) * 2 * PAGE_TOKENS * 2 * 8
+
+    def places(self, entry, buffer):
+        """Yields each table of labels with a key into it, and the two numbers that hold a label."""
+        audit, rows = self.backend.audit, buffer[self.own_size :].view(np.int64).reshape(2, -1, 2)
+        tables = {Kind.FULL_PAGE: audit.pages, Kind.WINDOW_PAGE: audit.window_pages}
+        for (kind, table), own in zip(tables.items(), rows, strict=True):
+            for place, row in enumerate(own if kind in self.kinds else ()):
+                yield table, (entry, place), row
+
+    def copy_out(self, entry, buffer):
+        super().copy_out(entry, buffer[: self.own_size])
+        buffer[self.own_size :] = 0
+        for table, key, row in self.places(entry, buffer):
+            row[:] = table.get(key, (0, False))
+        if Kind.STATE in self.kinds:
+            buffer[-16:].view(np.int64)[:] = max(self.backend.audit.states[entry].items())
+
+    def copy_in(self, entry, end, buffer):
+        super().copy_in(entry, end, buffer[: self.own_size])
+        for table, key, row in self.places(entry, buffer):
+            table[key] = Label(*row.tolist())
+        if Kind.STATE in self.kinds:
+            self.backend.audit.states[entry] = dict([buffer[-16:].view(np.int64).tolist()])
 
 
 def slot(pages, position):

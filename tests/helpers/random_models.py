@@ -22,7 +22,7 @@ FAMILIES = {
 def random_model(family):
     config = FAMILIES[family]
     weights = Varied(VOCAB, build_program(config).delicate_matrices())
-    return ModelAssets(family, config, weights, None, None)
+    return ModelAssets(family, config, weights, None, None, identity=lambda: family)
 
 
 def random_fitted_head(family):
@@ -42,4 +42,5 @@ def random_fitted_head(family):
 
     config = {"model_type": fitted.MODEL_TYPE, **asdict(shape), "fitted_for": sizes}
     config["layers"] = list(shape.layers)
-    return ModelAssets("fitted head", config, HeadWeights(VOCAB), None, None)
+    weights = HeadWeights(VOCAB)
+    return ModelAssets("fitted head", config, weights, None, None, identity=lambda: "fitted head")

@@ -22,6 +22,7 @@ FREE_OPTIONS = {
     "max_num_seqs",
     "max_num_batched_tokens",
     "enable_prefix_caching",
+    "disk_cache_gb",
     "gpu_memory_utilization",
     "kv_cache_tokens",
     "threads",

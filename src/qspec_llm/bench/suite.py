@@ -97,6 +97,8 @@ def _rows(
 
 def load(model: str, options: EngineOptions, batch: int, random_weights: bool = False) -> Engine:
     """Loads the model and its drafter, for the engines of a race to share."""
+    if options.disk_cache_gb:
+        raise InputError("a hit from disk would spoil the timings; leave out --disk-cache-gb")
     if not random_weights:
         assets = load_model(options.model_ref(model))
         options, drafter = choose_drafter(assets, options)

@@ -11,8 +11,10 @@ import typer
 from qspec_llm.checkpoint.store.cache import DRAFTERS, ModelCache, model_of
 from qspec_llm.checkpoint.store.drafters import Drafters
 from qspec_llm.checkpoint.store.entry import Origin
+from qspec_llm.checkpoint.store.prefixes import PrefixFolder
 from qspec_llm.cli.flags import Json, Lora, Model, Planes, Revision
 from qspec_llm.core import checks
+from qspec_llm.core.errors import InputError
 from qspec_llm.core.model_ref import ModelRef
 from qspec_llm.core.options import PRECISIONS, EngineOptions
 from qspec_llm.core.terminal import say, show, size_text
@@ -50,12 +52,21 @@ def list_models(as_json: Json = False) -> None:
 
 def remove(
     model: Annotated[
-        str, typer.Argument(help="A model, or the id of one entry.", show_default=False)
-    ],
+        str | None, typer.Argument(help="A model, or the id of one entry.", show_default=False)
+    ] = None,
     revision: Annotated[str | None, typer.Option(help="Only the entries of this revision.")] = None,
     lora: Annotated[str | None, typer.Option(help="Only the entries with this adapter.")] = None,
+    disk_cache: Annotated[
+        bool, typer.Option("--disk-cache", help="Clear the prefix cache on disk, of all models.")
+    ] = False,
 ) -> None:
     """Delete a model from the cache. Its own files are never touched."""
+    if disk_cache == (model is not None) or (disk_cache and (revision or lora)):
+        raise InputError("give either a model, or --disk-cache to clear all models' prefix cache")
+    if model is None:
+        folder = PrefixFolder()
+        say(f"Removed {size_text(folder.clear())} of cached prefixes from {folder.path}")
+        return
     from qspec_llm.cli.cache import remove_model
 
     remove_model(ModelRef(model, revision, lora))
@@ -106,6 +117,10 @@ def _listing(cache: ModelCache) -> list[dict[str, Any]]:
             origin = Origin(model=model.name, revision=model.revision, lora=model.lora)
             row = _row(origin, drafters.id, drafters.folder, drafters.size_bytes)
             rows.append(row | {"draft_model": drafters.attached, "kind": "drafter"})
+    if size := (prefixes := PrefixFolder()).size_bytes():
+        # Its id is what `qspec rm` takes, as in every other row.
+        row = _row(Origin(model="(prefix cache)"), "--disk-cache", prefixes.path, size)
+        rows.append(row | {"draft_model": None, "kind": "disk_cache"})
     return rows
 
 

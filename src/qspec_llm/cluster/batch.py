@@ -126,8 +126,11 @@ def _check(
 class _Worker:
     def __init__(self, model: SharedModel, asked: AnswerOptions) -> None:
         engine, self._identity = model.load()
-        self._answerer = EngineAnswerer(engine, asked)
+        self._answerer, self._disk = EngineAnswerer(engine, asked), engine.disk
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         rounds = self._answerer.answers(pickle.loads(row["data"]))
-        return {"data": pickle.dumps((self._identity, [r for done in rounds for r in done]))}
+        results = [result for done in rounds for result in done]
+        if self._disk:  # Ray kills the process after its last block.
+            self._disk.flush()
+        return {"data": pickle.dumps((self._identity, results))}

@@ -62,6 +62,11 @@ class Replica:
         self._outboxes = defaultdict[str, _Outbox](_Outbox)
         sys.setswitchinterval(SWITCH_SECONDS)
 
+    def __del__(self) -> None:
+        """Serve calls this at a clean stop, and then kills the process."""
+        if (engine := getattr(self, "_engine", None)) and engine.disk:
+            engine.disk.flush()
+
     async def run(self, job: Job, route: Route, front: str, key: int) -> AsyncIterator[bytes]:
         """Yields an ApiError, or its name and identity. It takes no job for another identity."""
         greeting = pickle.dumps((self._name, self._identity))

@@ -18,6 +18,7 @@ PRECISIONS = {"w4a16": 16, "w4a8": 8, "w4a4": 4, "w8a16": 16, "w8a8": 8}
 KV_CACHE_TYPES = {"auto": 16, "int8": 8}
 GENERATION_CONFIGS = ("auto", "vllm")
 MAX_SPEC_TOKENS = 32
+MAX_DISK_CACHE_GB = 100_000
 DRAFTS = ("a4", "a8", "sparse", "lookup", "model", "mtp", "w4")
 
 
@@ -68,6 +69,9 @@ class EngineOptions:
     max_num_seqs: int = option(64, "The most sequences that run at once.")
     max_num_batched_tokens: int = option(512, "The most rows in one pass.")
     enable_prefix_caching: bool = option(True, "Reuse the cache of prompts that start alike.")
+    disk_cache_gb: float | None = option(
+        None, "Keep the prefix cache on disk too, up to this size. It holds what users wrote."
+    )
     gpu_memory_utilization: float = option(0.9, "The share of GPU memory to use.")
     revision: str | None = option(None, "The branch, tag or commit of a hub model.")
     kv_cache_tokens: int | None = option(None, "The cache's size. By default, from free memory.")
@@ -114,6 +118,7 @@ class EngineOptions:
         checks.integer("max_num_seqs", self.max_num_seqs, 1, 2**16)
         checks.integer("max_num_batched_tokens", self.max_num_batched_tokens, 1, 2**16)
         checks.flag("enable_prefix_caching", self.enable_prefix_caching)
+        self._check_disk_cache()
         checks.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
         for name, low, high in (
             ("spec_tokens", 1, MAX_SPEC_TOKENS),
@@ -132,6 +137,14 @@ class EngineOptions:
             object.__setattr__(self, name, os.fspath(value))
         elif value == "" or not isinstance(value, str | None):
             raise InputError(f"{name} must be a hub id or a path, got {value!r:.80}")
+
+    def _check_disk_cache(self) -> None:
+        if self.disk_cache_gb is not None:
+            checks.number("disk_cache_gb", self.disk_cache_gb, 0, MAX_DISK_CACHE_GB)
+        if self.disk_cache_gb and not self.enable_prefix_caching:
+            raise InputError(
+                "disk_cache_gb keeps the prefix cache, so it needs enable_prefix_caching"
+            )
 
     def _check_draft(self) -> None:
         if "w4" in self.draft_spec.parts and self.planes == 1:

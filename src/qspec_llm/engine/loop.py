@@ -2,9 +2,10 @@
 
 import itertools
 import secrets
+import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from qspec_llm.backends import Backend
 from qspec_llm.core import checks
@@ -31,9 +32,14 @@ from qspec_llm.engine.speculation.proposer import Drafter
 from qspec_llm.models import build_program
 from qspec_llm.text.tokenizer import PromptTooLong, Tokenizer
 
+if TYPE_CHECKING:
+    from qspec_llm.engine.disk_cache import DiskCache
+
 
 class Engine:
     """Serves one thread at a time, except for `check`, `stats` and `fingerprint`."""
+
+    disk: "DiskCache | None" = None
 
     def __init__(
         self,
@@ -78,12 +84,24 @@ class Engine:
         program = program.with_cache_bits(options.cache_bits)
         longest = options.max_model_len or program.max_positions
         tokenizer = Tokenizer(model.text, longest) if model.text else None
+        disk = None
+        if options.disk_cache_gb:
+            from qspec_llm.engine.disk_cache import DiskCache  # Most runs start without it.
+
+            disk = DiskCache(options, model, draft_model)
         backend, drafters = open_models(model, program, options, draft_model)
         known_as = deferred_fingerprint(model, options, backend)
-        return cls(backend, options, tokenizer, drafters, proposer=proposer, fingerprint=known_as)
+        engine = cls(backend, options, tokenizer, drafters, proposer=proposer, fingerprint=known_as)
+        if disk:
+            disk.attach(engine.fingerprint, backend, engine.cache, drafters)
+            engine.disk = disk
+            weakref.finalize(engine, disk.close)  # This also finishes the writes at exit.
+        return engine
 
     def close(self) -> None:
         """Lets go of the weights and caches, even while a traceback holds the engine."""
+        if self.disk:
+            self.disk.close()
         vars(self).clear()
 
     def reset_prefix_cache(self) -> None:

@@ -83,7 +83,8 @@ class Scheduler:
         self._cache.reserve(admission)
         for other in preemptible[:count]:
             self._preempt(other)
-        self._cache.start(sequence, admission)
+        if not self._cache.start(sequence, admission):
+            return False
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.num_computed_tokens
             self.cached_tokens += sequence.num_computed_tokens

@@ -14,7 +14,7 @@ from qspec_llm.core.errors import InputError
 
 STATE, LOCK = "state.json", "state.lock"
 FORMAT = 1
-SET_BY_THE_STUDY = ("draft", "precision", "spec_tokens", "enable_prefix_caching")
+SET_BY_THE_STUDY = ("draft", "precision", "spec_tokens", "enable_prefix_caching", "disk_cache_gb")
 """The experiments vary these options of the engine, so they are no part of the settings."""
 
 

@@ -1,25 +1,32 @@
 """No sequence reads what another wrote, with any pair of families as model and drafter.
 
+Half of the set-ups have a disk cache, through which they pass to another engine now and then.
+
 QSPEC_TEST_SETUPS=10000 runs that many random set-ups in place of a few.
 """
 
 import os
 import random
+from collections import Counter
 from functools import cache
 
 import pytest
-from helpers.audit import audit
+from helpers import drafters
+from helpers.audit import LabelledEntries, audit
 from helpers.fake import fake_engine, finish
 from helpers.random_models import FAMILIES, VOCAB, random_fitted_head, random_model
 from helpers.support import answers, greedy
 
 from qspec_llm import SamplingParams
+from qspec_llm.api.loading import load_model
+from qspec_llm.checkpoint.random_weights import RandomWeights
+from qspec_llm.core.assets import ModelAssets
 from qspec_llm.core.options import EngineOptions
+from qspec_llm.engine import disk_cache
 from qspec_llm.engine.cache.manager import KVCacheManager
 from qspec_llm.engine.cache.pages import PagePool
 from qspec_llm.engine.cache.pool import PrefixHit
 from qspec_llm.engine.loop import Engine
-from qspec_llm.engine.speculation.loading import open_models
 from qspec_llm.models import build_program
 
 pytestmark = pytest.mark.usefixtures("scripted_clock")
@@ -27,14 +34,32 @@ SETUPS = int(os.environ.get("QSPEC_TEST_SETUPS", 60))
 BATCHES = 2
 LONGEST = 320
 FITTED = "a fitted head"
+PUBLISHED = ["eagle3 authors", "eagle3.1", "dflash authors", "dspark authors", "dspark gated"]
+THEIR_MODEL = "the published drafters' model"
+TOKEN_IDS = min(VOCAB, drafters.VOCAB)
+FEW_TOKENS = {int(token): 30.0 for token in drafters.DRAFT_IDS[:2]}
+"""With this bias even a random drafter is often right."""
 
 
-def open_engine(family, drafter=None, **options):
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("published")
+    return {name: load_model(str(drafters.save(folder / name, name))) for name in PUBLISHED}
+
+
+def model_of(family):
+    if family != THEIR_MODEL:
+        return random_model(family)
+    weights = RandomWeights(drafters.VOCAB)
+    return ModelAssets(family, drafters.MODEL, weights, None, None, identity=lambda: family)
+
+
+def open_engine(family, drafter=None, published=(), **options):
     options = EngineOptions(device="cpu", threads=1, draft_model=drafter, **options)
-    model = random_model(family)
+    if drafter in published:
+        return audit(Engine.load(model_of(family), options, published[drafter]))
     small = random_fitted_head(family) if drafter == FITTED else drafter and random_model(drafter)
-    backend, drafters = open_models(model, build_program(model.config), options, small)
-    return audit(Engine(backend, options, None, drafters))
+    return audit(Engine.load(model_of(family), options, small))
 
 
 @cache
@@ -42,7 +67,7 @@ def plain_engine(family):
     options = EngineOptions(
         device="cpu", threads=1, draft="off", kv_cache_tokens=1024, enable_prefix_caching=False
     )
-    return Engine.load(random_model(family), options)
+    return Engine.load(model_of(family), options)
 
 
 def run(engine, prompt, params):
@@ -55,7 +80,7 @@ def random_request(draw, texts):
     """Goes on from an earlier text, parts from one, or starts a new one."""
     earlier = draw.choice(texts)
     kept = earlier[: draw.choice([len(earlier), draw.randint(0, len(earlier))])]
-    prompt = kept[:180] + [draw.randrange(VOCAB) for _ in range(draw.choice([1, 3, 20, 60, 60]))]
+    prompt = kept[:180] + draw.choices(range(TOKEN_IDS), k=draw.choice([1, 3, 20, 60, 60]))
     params = SamplingParams(
         max_tokens=draw.choice([1, 5, 20, 70, 70]),
         temperature=draw.choice([0, 0, 0.05, 1]),
@@ -63,46 +88,84 @@ def random_request(draw, texts):
         n=draw.choice([1, 1, 3]),
         logprobs=0,
         draft=draw.random() < 0.9,
+        logit_bias=FEW_TOKENS if draw.random() < 0.15 else None,
     )
     return prompt, params
 
 
-def run_setup(seed):
-    draw = random.Random(seed)
-    family, drafter = draw.choice(list(FAMILIES)), draw.choice([None, FITTED, *FAMILIES])
+def random_engine(draw, family, drafter, published, disk_cache_gb):
     drafts = ["auto", "a4+lookup", "a8", "lookup", "off"]
     drafts += ["model", "model+lookup"] * 3 if drafter else []
-    if build_program(FAMILIES[family]).head and drafter != FITTED:
+    if build_program(model_of(family).config).head and drafter != FITTED:
         drafts += ["mtp", "mtp+lookup"] * 2
-    engine = open_engine(
+    return open_engine(
         family,
         drafter,
+        published,
         draft=draw.choice(drafts),
         spec_tokens=draw.choice([None, 2, 5, 20]),
         kv_cache_tokens=draw.choice([LONGEST, LONGEST, 400, 1024]),
         max_num_seqs=draw.choice([1, 2, 8, 8]),
         max_num_batched_tokens=draw.choice([9, 32, 32, 512]),
+        disk_cache_gb=disk_cache_gb,
     )
+
+
+def shut_down(engine):
+    """Returns its totals."""
+    finish(engine)
+    assert not any(pool.entries.in_use for pool in engine.cache.pools)
+    stats = engine.stats()
+    engine.close()
+    return stats
+
+
+def damage(draw, folder):
+    files = sorted(folder.glob("prefixes/*.kv"))
+    for path in draw.sample(files, min(draw.choice([0, 0, 1, 3]), len(files))):
+        data = path.read_bytes()
+        path.write_bytes(draw.choice([b"", data[:-1], data[:99] + b"damage" + data[105:]]))
+
+
+def run_setup(seed, folder, published):
+    draw, totals = random.Random(seed), Counter()
+    family, drafter = draw.choice(list(FAMILIES)), draw.choice([None, FITTED, *FAMILIES])
+    if draw.random() < 0.2:
+        family, drafter = THEIR_MODEL, draw.choice(PUBLISHED)
+    # The smaller limit holds a few entries.
+    kinds = family, drafter, published, draw.choice([None, None, None, 1, 1, 0.0003])
+    engine = random_engine(draw, *kinds)
     texts, added, pauses = [[]], [], draw.choice([[0, 1, 4], [0, 4, 1000], [1000]])
     for _ in range(draw.randint(2, 6)):
+        if restarts := engine.disk and added and draw.random() < 0.5:
+            totals.update(shut_down(engine))
+            damage(draw, folder)
+            engine = random_engine(draw, *kinds)
         prompt, params = random_request(draw, texts)
         added.append((engine.add(prompt, params, cache_salt=draw.choice("aaab")), params))
+        if restarts:
+            engine.step()
+            totals["from disk"] += engine.stats()["cached_tokens"]
         for _ in range(draw.choice(pauses)):
             engine.step()
         texts.append(prompt + added[-1][0].outputs[0].token_ids)
-    finish(engine)
+    totals.update(shut_down(engine))
     for result, params in added:
         expected = run(plain_engine(family), result.prompt_token_ids, params)
         assert answers([result]) == answers([expected]), f"set-up {seed}"
-    assert not any(pool.entries.in_use for pool in engine.cache.pools)
-    return engine.stats()
+    totals["accepted from published drafters"] = totals["accepted"] * (drafter in published)
+    return totals
 
 
 @pytest.mark.parametrize("batch", range(BATCHES))
-def test_random_setups_give_the_bits_of_drafts_off(batch):
-    totals = [run_setup(seed) for seed in range(batch, SETUPS, BATCHES)]
-    for name in ("preemptions", "cached_tokens", "accepted"):
-        assert sum(stats[name] for stats in totals), name
+def test_random_setups_give_the_bits_of_drafts_off(batch, published, tmp_path, monkeypatch):
+    monkeypatch.setattr(disk_cache, "CacheEntries", LabelledEntries)
+    totals = Counter()
+    for seed in range(batch, SETUPS, BATCHES):
+        monkeypatch.setenv("QSPEC_CACHE", str(folder := tmp_path / str(seed)))
+        totals.update(run_setup(seed, folder, published))
+    for name in ("preemptions", "cached_tokens", "from disk", "accepted from published drafters"):
+        assert totals[name], name
 
 
 def continued_answer(engine):

@@ -1,6 +1,6 @@
 """The pages of the layers that attend to the whole context."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from qspec_llm.core.rows import PAGE_TOKENS, pages_for
 from qspec_llm.engine.cache.pages import PagePool
@@ -12,9 +12,9 @@ class FullPages(CachePool):
     def __init__(self, pages: int) -> None:
         self.entries = PagePool(pages)
 
-    def servable(self, sequence: Sequence, limit: int) -> range:
+    def servable(self, has: Callable[[int], bool], limit: int) -> range:
         pages = 0
-        while pages < limit and self.entries.find(sequence.page_key(pages)) is not None:
+        while pages < limit and has(pages):
             pages += 1
         return range(pages + 1)
 
@@ -26,9 +26,11 @@ class FullPages(CachePool):
             for other in running
         )
 
-    def claim(self, sequence: Sequence, pages: int) -> Claim:
-        hits = [self.entries.cached(sequence.page_key(page)) for page in range(pages)]
-        return Claim(hits, pages_for(len(sequence.tokens)) - pages)
+    def needed(self, pages: int) -> range:
+        return range(pages)
+
+    def new_entries(self, sequence: Sequence, pages: int) -> int:
+        return pages_for(len(sequence.tokens)) - pages
 
     def start(self, sequence: Sequence, claim: Claim, hit: PrefixHit) -> None:
         sequence.pages = claim.hits

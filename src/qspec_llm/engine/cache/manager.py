@@ -6,18 +6,21 @@ shortens the verifier's, takes its pages or causes a preemption.
 
 from collections import Counter
 from collections.abc import Collection, Iterable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from qspec_llm.backends import Backend
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.rows import PAGE_TOKENS
 from qspec_llm.engine.cache.full import FullPages
 from qspec_llm.engine.cache.pages import PagePool
-from qspec_llm.engine.cache.pool import CachePool, Claim, PrefixHit
+from qspec_llm.engine.cache.pool import CachePool, Claim, PrefixHit, longest_prefix
 from qspec_llm.engine.cache.size import CacheSize
 from qspec_llm.engine.cache.states import StateSlots
 from qspec_llm.engine.cache.windows import WindowPages
 from qspec_llm.engine.sequence import Sequence
+
+if TYPE_CHECKING:
+    from qspec_llm.engine.cache.disk import DiskPrefixes
 
 
 class Admission(NamedTuple):
@@ -32,6 +35,7 @@ class KVCacheManager:
         backend.allocate_cache(size.pages, size.window_pages, size.states or 1)
         self.size, self._prefix_caching = size, options.enable_prefix_caching
         self.pools: list[CachePool] = [FullPages(size.pages)]
+        self.disk: DiskPrefixes | None = None
         self._counted = self.pools[0].entries
         if size.window_pages:
             windows = WindowPages(size.window_pages, size.window, options.max_num_batched_tokens)
@@ -51,17 +55,13 @@ class KVCacheManager:
         return self._counted.in_use * PAGE_TOKENS
 
     def find_prefix(self, sequence: Sequence) -> PrefixHit:
-        """Finds the longest prefix that every pool can serve.
+        """Finds the longest prefix that every pool can serve from memory."""
 
-        A pool that can serve one length cannot serve every shorter one: a window's earlier pages
-        may be gone, and states are saved only here and there. So lengths are intersected.
-        """
+        def has(pool: CachePool, page: int) -> bool:
+            return pool.entries.find(sequence.page_key(page)) is not None
+
         limit = sequence.max_cached_pages if self._prefix_caching else 0
-        lengths = set(self.pools[0].servable(sequence, limit))
-        matched = max(lengths)
-        for pool in self.pools[1:]:
-            lengths.intersection_update(pool.servable(sequence, matched))
-        return PrefixHit(max(lengths), matched)
+        return longest_prefix(self.pools, has, limit)
 
     def admission(self, sequence: Sequence, running: Collection[Sequence] = ()) -> Admission | None:
         """Returns None if a running sequence is computing its prefix, since waiting is cheaper."""
@@ -83,13 +83,21 @@ class KVCacheManager:
             for entry in claim.hits:
                 pool.entries.share(entry)
 
-    def start(self, sequence: Sequence, admission: Admission) -> None:
-        """Starts a sequence whose admission is reserved and has room."""
+    def start(self, sequence: Sequence, admission: Admission) -> bool:
+        """Starts a sequence whose admission is reserved and has room, from disk if that has more.
+
+        Returns False, with nothing reserved, if a damaged entry has cost it its room.
+        """
+        if self.disk:
+            if (longer := self._with_disk(self.disk, sequence, admission)) is None:
+                return False
+            self.disk.start(sequence, (admission := longer).hit.pages)
         sequence.published = admission.hit.pages
         sequence.num_computed_tokens = admission.hit.pages * PAGE_TOKENS
         for pool, claim in zip(self.pools, admission.claims, strict=True):
             pool.start(sequence, claim, admission.hit)
         self.grow(sequence)
+        return True
 
     def grow(self, sequence: Sequence) -> bool:
         return all(pool.grow(sequence) for pool in self.pools)
@@ -115,6 +123,8 @@ class KVCacheManager:
         sequence.published += len(filled)
         for pool in self.pools:
             pool.advance(sequence, filled)
+        if self.disk and filled:
+            self.disk.advance(sequence, filled)
 
     def can_rewind(self, sequence: Sequence, position: int) -> bool:
         """Tells whether `advance` may go back to this position, after a pass that ran beyond it.
@@ -126,6 +136,8 @@ class KVCacheManager:
         return not self.size.window_pages or sequence.num_computed_tokens <= position
 
     def release(self, sequence: Sequence) -> None:
+        if self.disk:
+            self.disk.release(sequence)
         for pool in self.pools:
             pool.release(sequence)
         sequence.num_computed_tokens = sequence.published = 0
@@ -133,6 +145,24 @@ class KVCacheManager:
     def reset_prefix_cache(self) -> None:
         for pool in self.pools:
             pool.entries.reset_prefix_cache()
+
+    def _with_disk(
+        self, disk: "DiskPrefixes", sequence: Sequence, admission: Admission
+    ) -> Admission | None:
+        """Trades a reserved admission for one that also has what the disk holds.
+
+        This waits for the start, since a sequence with no room asks for admission in every round.
+        """
+        found = disk.find_prefix(sequence)
+        if found.pages > admission.hit.pages:
+            for pool, claim in zip(self.pools, admission.claims, strict=True):
+                pool.entries.release(claim.hits)
+            disk.load(sequence, found.pages)
+            if (longer := self.admission(sequence)) is None or self.preemptions_for(longer):
+                return None
+            self.reserve(admission := longer)
+        # A state is worth saving where the prompt parts from one that only the disk remembers.
+        return admission._replace(hit=PrefixHit(admission.hit.pages, found.matched))
 
 
 def _holders_to_free(entries: PagePool, claim: Claim, holdings: Iterable[list[int]]) -> int:

@@ -3,8 +3,12 @@
 import hashlib
 from array import array
 from collections import OrderedDict
+from typing import TYPE_CHECKING
 
 from qspec_llm.core.rows import PAGE_TOKENS, pages_for
+
+if TYPE_CHECKING:
+    from qspec_llm.engine.cache.disk_writer import PendingWrite
 
 
 def page_key(parent: bytes, tokens: list[int]) -> bytes:
@@ -27,6 +31,8 @@ class PagePool:
         self._by_key: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # Cached and unused, oldest first.
+        self.pending: dict[int, PendingWrite] = {}
+        """These pages have been handed to the disk cache's thread, which may yet read them."""
 
     @property
     def in_use(self) -> int:
@@ -46,6 +52,8 @@ class PagePool:
         else:
             self.withdraw(self._keys[next(iter(self._idle))])
             page = self._free.pop()
+        if page in self.pending:
+            self.pending.pop(page).detach()
         self._users[page] = 1
         return page
 

@@ -1,6 +1,7 @@
 """What the KV cache manager asks of each kind of memory that a sequence needs."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from qspec_llm.engine.cache.pages import PagePool
@@ -29,14 +30,25 @@ class CachePool(Protocol):
 
     entries: PagePool
 
-    def servable(self, sequence: Sequence, limit: int) -> Collection[int]:
-        """Returns every number of pages, up to `limit`, after which it can start the sequence."""
+    def servable(self, has: Callable[[int], bool], limit: int) -> Collection[int]:
+        """Returns every number of pages, up to `limit`, after which it can start a sequence.
+
+        `has` tells whether there is an entry under the key of one of the sequence's pages.
+        """
 
     def awaits(self, sequence: Sequence, hit: PrefixHit, running: Iterable[Sequence]) -> bool:
         """Tells whether a running sequence is about to make the hit longer."""
         return False
 
-    def claim(self, sequence: Sequence, pages: int) -> Claim: ...
+    def needed(self, pages: int) -> range:
+        """Lists the pages whose entries a sequence needs in order to start after so many."""
+
+    def new_entries(self, sequence: Sequence, pages: int) -> int:
+        """Counts the entries that it then needs beside those."""
+
+    def claim(self, sequence: Sequence, pages: int) -> Claim:
+        hits = [self.entries.cached(sequence.page_key(page)) for page in self.needed(pages)]
+        return Claim(hits, self.new_entries(sequence, pages))
 
     def start(self, sequence: Sequence, claim: Claim, hit: PrefixHit) -> None:
         """Is called once `num_computed_tokens` is set and the claim's hits are shared."""
@@ -60,4 +72,27 @@ class CachePool(Protocol):
     def advance(self, sequence: Sequence, filled: range) -> None:
         """Is called once `num_computed_tokens` has moved, with the pages to publish."""
 
+    def lasting(self, sequence: Sequence, filled: range) -> Iterable[int]:
+        """Lists the filled pages whose entries, if it has any, are worth writing to disk."""
+        return filled
+
+    def lasting_at_end(self, sequence: Sequence) -> Iterable[int]:
+        """Lists the pages whose entries become worth that only when the sequence stops."""
+        return ()
+
     def release(self, sequence: Sequence) -> None: ...
+
+
+def longest_prefix(
+    pools: list[CachePool], has: Callable[[CachePool, int], bool], limit: int
+) -> PrefixHit:
+    """Finds the longest prefix that every pool can serve. The full pages come first.
+
+    A pool that can serve one length cannot serve every shorter one: a window's earlier pages
+    may be gone, and states are saved only here and there. So lengths are intersected.
+    """
+    lengths = set(pools[0].servable(partial(has, pools[0]), limit))
+    matched = max(lengths)
+    for pool in pools[1:]:
+        lengths.intersection_update(pool.servable(partial(has, pool), matched))
+    return PrefixHit(max(lengths), matched)

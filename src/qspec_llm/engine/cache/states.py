@@ -4,7 +4,7 @@ A state cannot be taken back to an earlier position, so cached pages serve a pro
 a state was saved. Each is as large as a thousand or two cached tokens, so few are kept.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from qspec_llm.core.rows import PAGE_TOKENS, UNCOMMITTED_ROWS
@@ -40,8 +40,8 @@ class StateSlots(CachePool):
         self._turn_starts: set[int] = set()
         """These slots were saved in the prompt that began a turn."""
 
-    def servable(self, sequence: Sequence, limit: int) -> set[int]:
-        return {0, *self._saved(sequence, limit)}
+    def servable(self, has: Callable[[int], bool], limit: int) -> set[int]:
+        return {0, *(page + 1 for page in range(limit) if has(page))}
 
     def awaits(self, sequence: Sequence, hit: PrefixHit, running: Iterable[Sequence]) -> bool:
         return any(
@@ -51,8 +51,11 @@ class StateSlots(CachePool):
             for position in self._points[other].in_prompt
         )
 
-    def claim(self, sequence: Sequence, pages: int) -> Claim:
-        return Claim([self.entries.cached(sequence.page_key(pages - 1))] if pages else [], 1)
+    def needed(self, pages: int) -> range:
+        return range(pages)[-1:]
+
+    def new_entries(self, sequence: Sequence, pages: int) -> int:
+        return 1
 
     def start(self, sequence: Sequence, claim: Claim, hit: PrefixHit) -> None:
         # Many templates drop a turn's reasoning once it ends, so the next turn parts from this one
@@ -100,6 +103,14 @@ class StateSlots(CachePool):
                 self._turn_starts.add(slot)
         self.entries.release(self._borrowed(sequence))
         sequence.restore, sequence.saves = NONE, []
+
+    def lasting(self, sequence: Sequence, filled: range) -> Iterable[int]:
+        """An answer's states replace one another, so only the last goes to disk."""
+        return range(filled.start, min(filled.stop, sequence.prompt_length // PAGE_TOKENS))
+
+    def lasting_at_end(self, sequence: Sequence) -> Iterable[int]:
+        points = self._points.get(sequence)
+        return self.needed(points.in_answer // PAGE_TOKENS if points else 0)
 
     def release(self, sequence: Sequence) -> None:
         self.entries.release(self.held(sequence))

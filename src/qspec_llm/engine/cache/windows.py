@@ -1,5 +1,7 @@
 """The pages of the layers that have a sliding window. Those that it has passed are freed."""
 
+from collections.abc import Callable
+
 from qspec_llm.core.rows import FREED, PAGE_TOKENS, pages_for
 from qspec_llm.engine.cache.pages import PagePool
 from qspec_llm.engine.cache.pool import CachePool, Claim, PrefixHit
@@ -21,20 +23,20 @@ class WindowPages(CachePool):
         # Where none fit, no sequence is let in that is longer than the pool.
         self._chunk = min(max_rows, fitting) if fitting > 0 else max_rows
 
-    def servable(self, sequence: Sequence, limit: int) -> set[int]:
+    def servable(self, has: Callable[[int], bool], limit: int) -> set[int]:
         lengths, unbroken_from = {0}, 0
         for page in range(limit):
-            if self.entries.find(sequence.page_key(page)) is None:
+            if not has(page):
                 unbroken_from = page + 1
             elif unbroken_from <= self._first_needed((page + 1) * PAGE_TOKENS):
                 lengths.add(page + 1)
         return lengths
 
-    def claim(self, sequence: Sequence, pages: int) -> Claim:
-        start = pages * PAGE_TOKENS
-        needed = range(self._first_needed(start), pages)
-        hits = [self.entries.cached(sequence.page_key(page)) for page in needed]
-        return Claim(hits, pages_for(self._reach(sequence, start)) - pages)
+    def needed(self, pages: int) -> range:
+        return range(self._first_needed(pages * PAGE_TOKENS), pages)
+
+    def new_entries(self, sequence: Sequence, pages: int) -> int:
+        return pages_for(self._reach(sequence, pages * PAGE_TOKENS)) - pages
 
     def start(self, sequence: Sequence, claim: Claim, hit: PrefixHit) -> None:
         sequence.window_pages = [FREED] * (hit.pages - len(claim.hits)) + claim.hits

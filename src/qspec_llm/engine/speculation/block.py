@@ -9,7 +9,7 @@ from qspec_llm.backends import Backend, open_drafter
 from qspec_llm.core.matrix import Floats
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.published_head import BlockHead
-from qspec_llm.core.rows import PAGE_TOKENS, Segment, pages_for
+from qspec_llm.core.rows import PAGE_TOKENS, PassResult, Segment, pages_for
 from qspec_llm.engine.cache.size import CacheSize
 from qspec_llm.engine.round import Round
 from qspec_llm.engine.sequence import Sequence
@@ -66,7 +66,7 @@ class BlockProposer(Drafter):
         blocks = {draft: block for draft in fresh if (block := self._block(draft.sequence))}
         if blocks:
             contexts = self._contexts([draft.sequence for draft in blocks])
-            result = self.backend.run([*contexts, *blocks.values()], BITS)
+            result = self._run(contexts, list(blocks.values()))
             inputs = self._step_inputs(dict(zip(blocks, result.hidden_states, strict=True)))
             self._choose(inputs, proposals, round.plan.depth if round.plan else self._most)
             # The planner asks for the cost of one row for each draft, with all three programs.
@@ -95,15 +95,15 @@ class BlockProposer(Drafter):
             if start < sequence.prompt_length or len(self._backlogs[sequence]) >= LONGEST_BACKLOG:
                 due.append(sequence)
         if contexts := self._contexts(due):
-            self.backend.run(contexts, BITS)
+            self._run(contexts, [])
 
     def release(self, sequence: Sequence) -> None:
         self._backlogs.pop(sequence, None)
         self.cache.release(sequence)
 
-    def _contexts(self, sequences: list[Sequence]) -> list[Segment]:
+    def _contexts(self, sequences: list[Sequence]) -> dict[Sequence, Segment]:
         """Empties backlogs into segments, which the caller must run."""
-        segments = []
+        segments = {}
         for sequence in sequences:
             start, states = self.cache.computed(sequence), self._backlogs[sequence]
             tokens = sequence.tokens[start : start + len(states)]
@@ -111,10 +111,16 @@ class BlockProposer(Drafter):
             if not self.cache.place(sequence, segment):
                 self.release(sequence)
             elif tokens:
-                segments.append(segment)
-                self.cache.advance(sequence, segment.end)
+                segments[sequence] = segment
                 self._backlogs[sequence] = states[:0].copy()
         return segments
+
+    def _run(self, contexts: dict[Sequence, Segment], blocks: list[Segment]) -> PassResult:
+        """Pages are published only once they are written, since the disk cache then reads them."""
+        result = self.backend.run([*contexts.values(), *blocks], BITS)
+        for sequence, segment in contexts.items():
+            self.cache.advance(sequence, segment.end)
+        return result
 
     def _block(self, sequence: Sequence) -> Segment | None:
         head = self._head

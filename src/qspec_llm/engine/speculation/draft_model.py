@@ -35,6 +35,7 @@ class DraftModel(Drafter):
         self._config = DraftConfig("model", kind, ASSUMED_ACCEPTANCE)
         self._mirrors: dict[Sequence, Sequence] = {}
         """Holds each sequence as this model's cache has it."""
+        self._pages_on_disk: dict[Sequence, int] = {}
 
     def allocate_cache(self, size: CacheSize) -> None:
         self.cache = KVCacheManager(self.backend, size, self._options)
@@ -49,7 +50,7 @@ class DraftModel(Drafter):
             if draft.context < self._longest:
                 mirror = self._mirrors.get(draft.sequence)
                 if mirror is None:
-                    cached = self.cache.find_prefix(draft.sequence).pages * PAGE_TOKENS
+                    cached = self._cached_pages(draft.sequence) * PAGE_TOKENS
                 else:
                     cached = mirror.num_computed_tokens
                 # The last token, and the one before it after a full acceptance, come with a pass.
@@ -79,8 +80,15 @@ class DraftModel(Drafter):
                 self.cache.advance(self._mirrors[sequence], computed)
 
     def release(self, sequence: Sequence) -> None:
+        self._pages_on_disk.pop(sequence, None)
         if (mirror := self._mirrors.pop(sequence, None)) is not None:
             self.cache.release(mirror)
+
+    def _cached_pages(self, sequence: Sequence) -> int:
+        """The planner asks in every round, but the disk is looked at only once."""
+        if self.cache.disk and sequence not in self._pages_on_disk:
+            self._pages_on_disk[sequence] = self.cache.disk.find_prefix(sequence).pages
+        return max(self.cache.find_prefix(sequence).pages, self._pages_on_disk.get(sequence, 0))
 
     def _start(self, sequence: Sequence) -> Sequence | None:
         """Returns the sequence's mirror, or None while the cache has no room for it."""
@@ -90,7 +98,8 @@ class DraftModel(Drafter):
             if admission is None or self.cache.preemptions_for(admission):
                 return None
             self.cache.reserve(admission)
-            self.cache.start(mirror, admission)
+            if not self.cache.start(mirror, admission):
+                return None
             self._mirrors[sequence] = mirror
         return self._mirrors[sequence]
 

@@ -5,6 +5,7 @@ shorten the hit, it takes the pages of the prefix that it still has, and attends
 """
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,8 +14,13 @@ from qspec_llm.core.rows import PAGE_TOKENS, Segment, pages_for
 from qspec_llm.engine.cache.pages import PagePool
 from qspec_llm.engine.sequence import Sequence
 
+if TYPE_CHECKING:
+    from qspec_llm.engine.cache.disk import DiskPool
+
 UNREAD = 0
 """A gap needs some valid page number, though attention never reads it."""
+DRAFT_PAGES = 2
+"""What is read from disk leaves this many pages for the drafts that follow the known tokens."""
 
 
 @dataclass(slots=True)
@@ -31,6 +37,7 @@ class HeadCache:
         self.entries, self._prefix_caching = PagePool(pages), prefix_caching
         self._page_lists = backend.program.page_lists
         self._tables: dict[Sequence, _PageTable] = {}
+        self.disk: DiskPool | None = None
 
     def computed(self, sequence: Sequence) -> int:
         return self._tables[sequence].computed if sequence in self._tables else 0
@@ -39,7 +46,10 @@ class HeadCache:
         """Goes on from a page's first position, with what the prefix cache has before it."""
         table = self._tables.setdefault(sequence, _PageTable())
         self.entries.shorten(table.pages, table.computed // PAGE_TOKENS)
-        for index in range(len(table.pages), position // PAGE_TOKENS):
+        skipped = range(len(table.pages), position // PAGE_TOKENS)
+        if self.disk:
+            self._load(self.disk, sequence, skipped)
+        for index in skipped:
             page = self.entries.find(sequence.page_key(index))
             if page is None:
                 table.gaps.add(index)
@@ -64,10 +74,23 @@ class HeadCache:
         """Records that known tokens are written up to here, and publishes the full pages."""
         table = self._tables[sequence]
         full = computed // PAGE_TOKENS if self._prefix_caching else 0
-        for index in range(table.computed // PAGE_TOKENS, full):
+        filled = range(table.computed // PAGE_TOKENS, full)
+        for index in filled:
             self.entries.publish(table.pages[index], sequence.page_key(index))
+        if self.disk and filled:
+            self.disk.keep(sequence, filled)
         table.computed = computed
 
     def release(self, sequence: Sequence) -> None:
+        if self.disk:
+            self.disk.release(sequence)
         if (table := self._tables.pop(sequence, None)) is not None:
             self.entries.release([p for i, p in enumerate(table.pages) if i not in table.gaps])
+
+    def _load(self, disk: "DiskPool", sequence: Sequence, pages: range) -> None:
+        """Reads those of the pages that the disk has, if the rest of the sequence still fits."""
+        found = [page for page in pages if disk.has(sequence, page)]
+        rest = pages_for(len(sequence.tokens)) - pages.stop + DRAFT_PAGES
+        if disk.room_needed(sequence, found) + rest <= self.entries.available:
+            disk.load(sequence, found)
+        disk.keep(sequence, found)
