@@ -33,8 +33,8 @@ CORES = 4
 CHOOSE_ARITHMETIC = """
 import pathlib
 if pathlib.Path(__file__).with_name("another arithmetic").exists():
-    from qspec_llm.core import fingerprint
-    fingerprint.ARITHMETIC_VERSION = 0
+    from qspec_llm.core import arithmetic
+    arithmetic.VERSION = 0
 """
 WITHOUT_RAY = "import sys; sys.modules['ray'] = None; from qspec_llm.cli import main; main()"
 

@@ -5,9 +5,6 @@ from typing import NamedTuple, Self
 
 from qspec_llm.core.errors import InputError
 
-ARITHMETIC_VERSION = 1
-"""This goes up with any change to the bits that the CPU kernels compute from the same files."""
-
 PATTERN = re.compile(r"fp_([0-9a-f]+)(?:\.([0-9a-f]+))?-(\w+)-kv(16|8)-r([0-9a-f]+)-([\w.]+)")
 CACHE_TYPES = {"16": "auto", "8": "int8"}
 

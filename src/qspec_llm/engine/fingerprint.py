@@ -11,9 +11,9 @@ from qspec_llm.backends import Backend, DeviceBackend, runs_on_gpu
 from qspec_llm.backends.cpu.backend import CpuBackend
 from qspec_llm.backends.cuda import interpreting
 from qspec_llm.backends.cuda.driver import find_gpu
-from qspec_llm.core import machine
+from qspec_llm.core import arithmetic, machine
 from qspec_llm.core.assets import ModelAssets
-from qspec_llm.core.fingerprint import ARITHMETIC_VERSION, Fingerprint
+from qspec_llm.core.fingerprint import Fingerprint
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.program import Program
 from qspec_llm.models import build_program
@@ -63,7 +63,7 @@ def _deferred(
 def _arithmetic(device: str) -> str:
     """Only the CPU's kernels are held to the same bits on every machine and in every release."""
     if device == "cpu":
-        return f"cpu{ARITHMETIC_VERSION}"
+        return f"cpu{arithmetic.VERSION}"
     from importlib.metadata import distributions  # It is slow to import.
 
     packages = ("numpy",) if device == "reference" else ("torch", "triton")
