@@ -22,7 +22,7 @@ MODULES = {
     "passes": ("pass-rows", "int8-cache"),
     "peers": ("peers", "peer-shapes", "imported"),
     "quality": ("perplexity", "planes", "precisions"),
-    "quantizing": ("quantize-cost",),
+    "quantizing": ("quantize-cost", "quantize-speed"),
     "footprint": ("start-up", "memory"),
     "library": ("library",),
     "disk_cache": ("disk-cache",),

@@ -103,6 +103,7 @@ void search_grids(const std::string& isa, nb::handle search, Array<float> codes,
   const size_t inputs = codes.shape(0), outputs = codes.shape(1);
   const size_t grids = nb::len(nb::getattr(search, "inverses"));
   require(grids > 0, "there is no grid to search");
+  require(inputs % 2 == 0, "a group must have an even number of inputs");
   const auto table = [&](const char* name, size_t size) {
     std::span<const float> values;
     read(search, name, values);
@@ -113,9 +114,9 @@ void search_grids(const std::string& isa, nb::handle search, Array<float> codes,
   const GridJob job{int(inputs), int(outputs), int(grids), nb::cast<float>(search.attr("centre")),
                     table("aims", inputs * outputs), table("totals", inputs),
                     table("inverses", grids * outputs), table("shifts", grids * outputs),
-                    table("recurrence", inputs * inputs), table("metric", inputs * inputs),
-                    table("wanted", inputs * outputs), codes.data(), scales.data(),
-                    scratch.reserve(2 * inputs * kGridOutputs)};
+                    table("recurrence", inputs * inputs), table("pivots", inputs),
+                    table("level", inputs), codes.data(), scales.data(),
+                    scratch.reserve(4 * inputs * kGridOutputs)};
   const Kernels& kernels = kernels_named(isa);
   nb::gil_scoped_release release;
   kernels.search_grids(job);

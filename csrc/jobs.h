@@ -169,9 +169,9 @@ struct DeltaJob {
 struct GridJob {
   int inputs, outputs, grids;
   float centre;
-  const float *aims, *totals, *inverses, *shifts, *recurrence, *metric, *wanted;
+  const float *aims, *totals, *inverses, *shifts, *recurrence, *pivots, *level;
   float *codes, *scales;
-  float* scratch;  // [2][inputs][kGridOutputs]
+  float* scratch;  // [4][inputs][kGridOutputs]
 };
 constexpr int kGridOutputs = 64;  // The most that a kernel takes at a time.
 

@@ -7,46 +7,76 @@ struct Outputs {
 };
 static_assert(Outputs::kCount <= kGridOutputs);
 
-// Adds factors[i] times row i of `rows`, for i from `first` to `end`.
-QSPEC_INLINE Outputs add_rows(Outputs sum, const float* factors, const float* rows, int first, int end) {
-  for (int i = end - 1; i >= first; i--) {
-    QSPEC_UNROLL for (int v = 0; v < Outputs::kVectors; v++) {
-      const F row = load<F>(rows + i * Outputs::kCount + v * kLanes);
-      sum.at[v] = fused(splat(factors[i]), row, sum.at[v]);
-    }
+QSPEC_INLINE void add_times(Outputs& sum, float factor, const Outputs& row) {
+  QSPEC_UNROLL for (int v = 0; v < Outputs::kVectors; v++) {
+    sum.at[v] = fused(splat(factor), row.at[v], sum.at[v]);
   }
-  return sum;
+}
+
+QSPEC_INLINE Outputs load_outputs(const float* from) {
+  Outputs row;
+  QSPEC_UNROLL for (int v = 0; v < Outputs::kVectors; v++) row.at[v] = load<F>(from + v * kLanes);
+  return row;
 }
 
 void search_grids(const GridJob& job) {
   const int inputs = job.inputs;
   float *const trial = job.scratch, *const best = trial + inputs * Outputs::kCount;
+  float *const weighed = best + inputs * Outputs::kCount, *const goals = weighed + inputs * Outputs::kCount;
   for (int first = 0; first < job.outputs; first += Outputs::kCount) {
     const size_t bytes = lesser(Outputs::kCount, job.outputs - first) * sizeof(float);
     const auto row_of = [&](const float* table, int row) {
       const float* from = table + size_t(row) * job.outputs + first;
-      if (bytes == sizeof(Outputs)) return load<Outputs>(from);
+      if (bytes == sizeof(Outputs)) return load_outputs(from);
       Outputs some{};
       __builtin_memcpy(&some, from, bytes);
       return some;
     };
+    // The weighed weights, less their part along the level, are what the scaled codes should come to.
+    Outputs part{};
+    for (int j = 0; j < inputs; j++) add_times(part, job.level[j] * job.pivots[j], row_of(job.aims, j));
+    for (int j = 0; j < inputs; j++) {
+      Outputs goal{};
+      add_times(goal, job.pivots[j], row_of(job.aims, j));
+      add_times(goal, -job.level[j], part);
+      store(goals + j * Outputs::kCount, goal);
+    }
+
     Outputs most{}, scales{};
     for (int grid = 0; grid < job.grids; grid++) {
       const Outputs inverse = row_of(job.inverses, grid), shift = row_of(job.shifts, grid);
-      for (int j = inputs - 1; j >= 0; j--) {
+      Outputs along{};
+      // What the later codes feed into an aim is also all that weighing its code needs of them.
+      const auto choose = [&](int j, const Outputs& fed) __attribute__((always_inline)) {
         Outputs code = row_of(job.aims, j);
-        for (int v = 0; v < Outputs::kVectors; v++)
-          code.at[v] = code.at[v] * inverse.at[v] - job.totals[j] * shift.at[v];
-        code = add_rows(code, job.recurrence + j * inputs, trial, j + 1, inputs);
-        for (F& x : code.at)
-          x = (lesser(greater(x, splat(-job.centre)), splat(job.centre - 1)) + kRounder) - kRounder;
-        store(trial + j * Outputs::kCount, code);
+        QSPEC_UNROLL for (int v = 0; v < Outputs::kVectors; v++) {
+          const F aim = fused(code.at[v], inverse.at[v], fed.at[v]) - job.totals[j] * shift.at[v];
+          code.at[v] = (lesser(greater(aim, splat(-job.centre)), splat(job.centre - 1)) + kRounder) - kRounder;
+          const F seen = (code.at[v] - fed.at[v]) * job.pivots[j];
+          along.at[v] = fused(splat(job.level[j]), seen, along.at[v]);
+          store(trial + j * Outputs::kCount + v * kLanes, code.at[v]);
+          store(weighed + j * Outputs::kCount + v * kLanes, seen);
+        }
+        return code;
+      };
+      // Two inputs at a time share their loads.
+      for (int j = inputs - 1; j > 0; j -= 2) {
+        const float *const upper = job.recurrence + j * inputs, *const lower = upper - inputs;
+        Outputs fed_upper{}, fed_lower{};
+        for (int i = inputs - 1; i > j; i--) {
+          const Outputs later = load_outputs(trial + i * Outputs::kCount);
+          add_times(fed_upper, upper[i], later);
+          add_times(fed_lower, lower[i], later);
+        }
+        add_times(fed_lower, lower[j], choose(j, fed_upper));
+        choose(j - 1, fed_lower);
       }
 
       Outputs overlap{}, energy{};
       for (int j = 0; j < inputs; j++) {
-        const Outputs seen = add_rows({}, job.metric + j * inputs, trial, 0, inputs);
-        const Outputs wanted = row_of(job.wanted, j);
+        Outputs seen = load_outputs(weighed + j * Outputs::kCount);
+        add_times(seen, -job.level[j], along);
+        const Outputs wanted = load_outputs(goals + j * Outputs::kCount);
         for (int v = 0; v < Outputs::kVectors; v++) {
           overlap.at[v] = fused(seen.at[v], wanted.at[v], overlap.at[v]);
           energy.at[v] = fused(seen.at[v], seen.at[v], energy.at[v]);

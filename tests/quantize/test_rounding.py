@@ -1,5 +1,7 @@
 """Rounding of single matrices, against what linear algebra says that it should give."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -8,11 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qspec_llm.backends.cpu.backend import instruction_sets
+from qspec_llm.backends.cpu.lone_linear import LoneLinear
+from qspec_llm.core.matrix import Matrix
+from qspec_llm.core.ops import Epilogue, Linear
 from qspec_llm.core.rounding import round_to_nearest
 from qspec_llm.quantize import gptq
 from qspec_llm.quantize.device import ArrayDevice
 from qspec_llm.quantize.gptq import round_quickly, round_with_compensation
-from qspec_llm.quantize.grids import round_group
+from qspec_llm.quantize.grids import GroupSearch
 from qspec_llm.quantize.methods import METHODS, arrange
 from qspec_llm.quantize.moments import Moments
 
@@ -33,9 +38,9 @@ def compensated(weights, x, drift, method="hadamard", group=64, residual=False, 
 def quick(weights, x, method="hadamard", group=64, **layout):
     moments = Moments(ArrayDevice(), x.shape[1])
     for rows in np.array_split(x, 2):
-        moments.add_samples(rows)
+        moments.add(Moments.sampled(moments.device, rows))
     arrangement = arrange(method, [weights], moments.squares / len(x), group, **layout)
-    return round_quickly(weights, moments, arrangement, group).dequantize()
+    return round_quickly(weights, moments, arrangement, group).matrix().dequantize()
 
 
 def output_error(x, found, weights):
@@ -146,7 +151,7 @@ def test_the_kernels_search_grids_as_pytorch_does(monkeypatch, isa, shape, bits,
     weights[:, 5::50] = 0
     factor = np.linalg.cholesky(x.T @ x)
     native, defined = (
-        round_group(device, device.put(weights), device.put(factor), bits, zero_points, grids=6)
+        GroupSearch(device, device.put(factor), bits, zero_points, 6).round(device.put(weights))
         for device in (ArrayDevice(), ArrayDevice(torch, "cpu"))
     )
     # A tie that falls the other way changes all of an output's codes.
@@ -156,3 +161,16 @@ def test_the_kernels_search_grids_as_pytorch_does(monkeypatch, isa, shape, bits,
     np.testing.assert_allclose(
         native.zero_points[same], defined.zero_points[same], rtol=1e-3, atol=1e-4
     )
+
+
+@pytest.mark.parametrize("epilogue", list(Epilogue))
+def test_the_kernels_run_one_op_for_calibration_as_pytorch_does(epilogue):
+    weights, bias, x = normal(0, 192, 320) / 18, normal(1, 192), normal(2, 70, 320)
+    op = Linear(("a", "b"), (96, 96), 5, 6, "norm", epilogue, ("c", "d"), scale=0.5)
+    linear = LoneLinear(op, Matrix((round_to_nearest(weights, 8, 64),)), bias)
+    expected = torch.nn.functional.linear(*map(torch.tensor, (x, weights, bias))) / 2
+    if epilogue == Epilogue.GATED:
+        expected = torch.nn.functional.silu(expected[:, :96]) * expected[:, 96:]
+    with ThreadPoolExecutor(3) as pool:
+        found = np.concatenate(list(pool.map(linear, np.array_split(x, 9))))
+    assert relative_error(found, expected.numpy()) < 0.01

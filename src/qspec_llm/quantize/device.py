@@ -1,14 +1,20 @@
 """Where the quantizer's large products run: NumPy, or PyTorch when it has a GPU."""
 
 import importlib
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from qspec_llm.quantize.workers import CallersThread
+
+T = TypeVar("T")
+R = TypeVar("R")
 Array = Any
 """A NumPy array or a PyTorch tensor. Code that takes one keeps to what both can do."""
 
@@ -17,6 +23,15 @@ Array = Any
 class ArrayDevice:
     xp: ModuleType = np
     name: str = "cpu"
+    workers: Executor = field(default_factory=CallersThread)
+
+    def each(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """Runs a task for each item, and returns their results in order."""
+        return list(self.workers.map(function, items))
+
+    def alone(self) -> "ArrayDevice":
+        """The same device, for use inside a task."""
+        return replace(self, workers=CallersThread())
 
     def put(self, array: NDArray[Any]) -> Array:
         """The result may share memory with `array`."""
@@ -27,6 +42,10 @@ class ArrayDevice:
 
     def zeros(self, *shape: int) -> Array:
         return self.xp.zeros(shape, dtype=self.xp.float32, device=self.name)
+
+
+def blocks(end: int, size: int, start: int = 0) -> list[slice]:
+    return [slice(first, min(first + size, end)) for first in range(start, end, size)]
 
 
 def fastest_device() -> ArrayDevice:

@@ -23,6 +23,8 @@ class Rounded(NamedTuple):
     scales: Array
     zero_points: Array
     """Zeros where there are none. Both hold values that 16-bit floats can."""
+    values: Array
+    """The weights that all these stand for."""
 
 
 class Search(NamedTuple):
@@ -40,42 +42,66 @@ class Search(NamedTuple):
     """Each grid's zero point, in steps."""
     recurrence: Array
     """What the codes of later inputs add to an aim, in steps."""
-    metric: Array
-    wanted: Array
-    """What `metric` makes of the weights, and should make of the scaled codes."""
+    pivots: Array
+    """With the recurrence, these make up the factor by which errors are weighed."""
+    level: Array
+    """The unit vector in which a zero point moves weighed codes, or zeros if there is none."""
 
 
-def round_group(
-    device: ArrayDevice, weights: Array, factor: Array, bits: int, zero_points: bool, grids: int
-) -> Rounded:
-    """Makes |factor' (rounded - weights)| small. `factor` is lower triangular."""
-    xp, (inputs, outputs) = device.xp, weights.shape
-    pivots = xp.diagonal(factor)
-    feedback = (factor / pivots).T
-    steps, middles = _grids(device, weights, bits, zero_points, grids)
-    inverses = 1 / xp.where(steps == 0, xp.inf, steps)
+class GroupSearch:
+    """Makes |factor' (rounded - weights)| small, for any outputs. `factor` is lower triangular."""
 
-    # Each grid is judged with the scale and the zero point that suit its codes best.
-    metric = factor.T / pivots.max()
-    level = metric.sum(1)
-    averaging = level @ metric / (level @ level)
-    if zero_points:
-        metric = metric - level[:, None] * averaging
+    def __init__(
+        self, device: ArrayDevice, factor: Array, bits: int, zero_points: bool, grids: int
+    ) -> None:
+        self._device, self._zero_points, self.centre = device, zero_points, 2 ** (bits - 1)
+        pivots = device.xp.diagonal(factor)
+        self._feedback = (factor / pivots).T
+        self._totals, self._pivots = self._feedback.sum(1), pivots / pivots.max()
+        self._recurrence = device.put(2 * np.eye(len(factor), dtype=np.float32)) - self._feedback
 
-    search = Search(
-        centre=2 ** (bits - 1),
-        aims=feedback @ weights,
-        totals=feedback.sum(1),
-        inverses=inverses,
-        shifts=middles * inverses,
-        recurrence=device.put(2 * np.eye(inputs, dtype=np.float32)) - feedback,
-        metric=metric,
-        wanted=metric @ weights,
-    )
-    codes, scales = search_natively(search) if xp is np else search_in_arrays(device, search)
-    scales = _as_halves(device, scales)
-    found = averaging @ (weights - codes * scales) if zero_points else device.zeros(outputs)
-    return Rounded(codes, scales, _as_halves(device, found))
+        # Each grid is judged with the scale and the zero point that suit its codes best.
+        metric = factor.T / pivots.max()
+        level = metric.sum(1)
+        self._averaging = level @ metric / (level @ level)
+        self._level = level * (zero_points / (level @ level) ** 0.5)
+
+        places = _spread(PEAK_PLACES, grids) if bits == 4 else np.full((1, 1), 127, np.float32)
+        self._places = device.put(_spread(RANGE_STEPS, grids) if zero_points else places)
+        shifts = (np.arange(grids, dtype=np.float32)[:, None] * GOLDEN_RATIO + 0.5) % 1
+        self._shifts = device.put(shifts)
+
+    def round(self, weights: Array) -> Rounded:
+        device, xp = self._device, self._device.xp
+        steps, middles = self._grids(weights)
+        inverses = 1 / xp.where(steps == 0, xp.inf, steps)
+        search = Search(
+            centre=self.centre,
+            aims=self._feedback @ weights,
+            totals=self._totals,
+            inverses=inverses,
+            shifts=middles * inverses,
+            recurrence=self._recurrence,
+            pivots=self._pivots,
+            level=self._level,
+        )
+        codes, scales = search_natively(search) if xp is np else search_in_arrays(device, search)
+        scales, zero_points = _as_halves(device, scales), device.zeros(len(scales))
+        values = codes * scales
+        if self._zero_points:
+            zero_points = _as_halves(device, self._averaging @ (weights - values))
+            values += zero_points
+        return Rounded(codes, scales, zero_points, values)
+
+    def _grids(self, weights: Array) -> tuple[Array, Array | int]:
+        """The step of each grid, and the value of its code 0: [grids, outputs]."""
+        xp = self._device.xp
+        high, low = xp.amax(weights, 0), xp.amin(weights, 0)
+        if self._zero_points:
+            steps = (high - low) / self._places
+            return steps, (high + low) / 2 + steps * self._shifts
+        # The largest weight takes the negative end of the grid, which has one more code.
+        return xp.where(high > -low, -high, -low) / self._places, 0
 
 
 def search_in_arrays(device: ArrayDevice, search: Search) -> tuple[Array, Array]:
@@ -88,8 +114,13 @@ def search_in_arrays(device: ArrayDevice, search: Search) -> tuple[Array, Array]
     for j in reversed(range(inputs)):
         codes[j] = (search.recurrence[j, j:] @ codes[j:]).round().clip(lowest, highest)
 
-    seen = (search.metric @ codes).reshape(inputs, -1, outputs)
-    overlaps = xp.einsum("igo,io->go", seen, search.wanted)
+    def weighed(rows: Array) -> Array:
+        """What a zero point could make up for does not count."""
+        rows = search.pivots[:, None] * rows
+        return rows - search.level[:, None] * (search.level @ rows)
+
+    seen = weighed(2 * codes - search.recurrence @ codes).reshape(inputs, -1, outputs)
+    overlaps = xp.einsum("igo,io->go", seen, weighed(search.aims))
     scales = overlaps / (xp.einsum("igo,igo->go", seen, seen) + TINY)
     best = xp.argmax(overlaps * scales, 0) * outputs + device.put(np.arange(outputs))
     return codes[:, best], scales.reshape(-1)[best]
@@ -101,22 +132,6 @@ def search_natively(search: Search) -> tuple[Floats, Floats]:
     scales = np.empty(codes.shape[1], np.float32)
     cpu.search_grids(Search(search.centre, *tables), codes, scales)
     return codes, scales
-
-
-def _grids(
-    device: ArrayDevice, weights: Array, bits: int, zero_points: bool, count: int
-) -> tuple[Array, Array]:
-    """The step of each grid, and the value of its code 0: [grids, outputs]."""
-    xp = device.xp
-    high, low = xp.amax(weights, 0), xp.amin(weights, 0)
-    if zero_points:
-        steps = (high - low) / device.put(_spread(RANGE_STEPS, count))
-        shifts = (np.arange(count, dtype=np.float32)[:, None] * GOLDEN_RATIO + 0.5) % 1
-        return steps, (high + low) / 2 + steps * device.put(shifts)
-    places = _spread(PEAK_PLACES, count) if bits == 4 else np.full((1, 1), 127, np.float32)
-    # The largest weight takes the negative end of the grid, which has one more code.
-    steps = xp.where(high > -low, -high, -low) / device.put(places)
-    return steps, device.zeros(*steps.shape)
 
 
 def _spread(ends: tuple[float, float], count: int) -> Floats:

@@ -1,6 +1,7 @@
 """How each method arranges a matrix's columns before they are rounded."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,10 +33,19 @@ class Arrangement:
     zero_points: bool = False
     """Whether its 4-bit groups have them."""
 
+    @property
+    def basis(self) -> Floats:
+        return _hadamard_basis(self.hadamard)
+
     def apply(self, weights: Floats) -> Floats:
+        """Takes [outputs, inputs] and returns [inputs, outputs]."""
         ordered = weights if self.order is None else weights.take(self.order, axis=1)
-        balanced = ordered * self.balance
-        return rotate(balanced, self.hadamard) if self.hadamard else balanced
+        if not self.hadamard:
+            return (ordered * self.balance).T
+        # One product scales, rotates and transposes. NumPy alone is slow at the last.
+        parts = ordered.reshape(len(weights), -1, self.hadamard).transpose(1, 2, 0)
+        scaled = self.basis * self.balance.reshape(-1, 1, self.hadamard)
+        return (scaled @ parts).reshape(-1, len(weights))
 
     def matrix(self, runs: list[Run]) -> Matrix:
         return Matrix(tuple(runs), self.order, np.reciprocal(self.balance), self.hadamard)
@@ -71,6 +81,11 @@ def arrange(
         return Arrangement(None, balance, block, ((4, width),), zero_points)
     order = _dealt(order, block, group)
     return Arrangement(order, balance[order], block, ((4, width),), zero_points)
+
+
+@cache
+def _hadamard_basis(block: int) -> Floats:
+    return rotate(np.eye(block, dtype=np.float32), block)
 
 
 def _dealt(rising: NDArray[np.int32], block: int, group: int) -> NDArray[np.int32]:

@@ -3,8 +3,9 @@
 import json
 import logging
 import shutil
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
 from qspec_llm.backends import open_backend
-from qspec_llm.checkpoint.foreign import finite, rounded_matrix
+from qspec_llm.checkpoint.foreign import CHUNK_WEIGHTS, finite, read_chunks, rounded_matrix
 from qspec_llm.checkpoint.native.format import VERSION, tensor_checksum, text_checksum
 from qspec_llm.checkpoint.native.reader import read_checkpoint
 from qspec_llm.checkpoint.native.staging import check_destination
@@ -21,7 +22,7 @@ from qspec_llm.core import checks
 from qspec_llm.core.allocation import Role, allocate_zero_points, table_group
 from qspec_llm.core.assets import ModelAssets
 from qspec_llm.core.errors import InputError, ModelError
-from qspec_llm.core.matrix import UNIT, Floats, Matrix, Run
+from qspec_llm.core.matrix import UNIT, Floats, Matrix, Run, row_chunks
 from qspec_llm.core.ops import Buffer, Epilogue, HiddenStatesOut, Linear
 from qspec_llm.core.program import Program
 from qspec_llm.models import build_program
@@ -36,13 +37,14 @@ from qspec_llm.quantize.moments import Moments
 from qspec_llm.quantize.provenance import source_digests
 from qspec_llm.quantize.resume import ResumeFolder, resume_folder
 from qspec_llm.quantize.streams import CalibrationStage, Streams, batches, stages
+from qspec_llm.quantize.workers import open_workers
 from qspec_llm.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 PLAIN_TOKENS = 8192
 GPTQ_TOKENS = 32768
-RECIPE = 2
+RECIPE = 3
 """Raised when the rounding changes, so that a resumed run never mixes two kinds."""
 
 Windows = list[list[int]]
@@ -76,23 +78,25 @@ def quantize(
     destination: Path,
     options: QuantizeOptions,
     device: ArrayDevice | None = None,
+    threads: int | None = None,
 ) -> None:
     """By default GPTQ uses a GPU if PyTorch has one, and everything else runs on NumPy."""
     check_destination(destination)
-    if is_published(source.config):
-        if options != QuantizeOptions():
-            raise InputError(f"{source.name} is a drafter, which is quantized with no options")
-        quantize_drafter(source, destination)
-        return
+    if (is_drafter := is_published(source.config)) and options != QuantizeOptions():
+        raise InputError(f"{source.name} is a drafter, which is quantized with no options")
     device = (device or fastest_device()) if options.gptq else ArrayDevice()
-    columns = (*Progress.get_default_columns(), TimeElapsedColumn())
-    progress = Progress(*columns, console=Console(stderr=True))
-    job = _Job(source, options, device, progress)
-    with progress:
-        if options.gptq:
-            job.run_gptq(destination)
-        else:
-            job.run_plain(destination, "Quantizing")
+    with open_workers(threads) as workers:
+        if is_drafter:
+            quantize_drafter(source, destination)
+            return
+        columns = (*Progress.get_default_columns(), TimeElapsedColumn())
+        progress = Progress(*columns, console=Console(stderr=True))
+        job = _Job(source, options, replace(device, workers=workers), progress)
+        with progress:
+            if options.gptq:
+                job.run_gptq(destination)
+            else:
+                job.run_plain(destination, "Quantizing")
 
 
 def choose_group(program: Program, wanted: int | None, method: str) -> int:
@@ -137,10 +141,21 @@ class _Job:
         self.windows = calibration.cut_windows(documents, self.tokenizer, self.program, self.limit)
 
     def run_plain(self, destination: Path, title: str) -> None:
-        steps = self._remaining_linears(self._new_streams(1), 0, lambda done: None)
-        tracked = self.progress.track(steps, len(self.linears), description=title)
-        matrices = (gptq.round_quickly(*self._measure(*step), self.group) for step in tracked)
-        self._write(destination, matrices)
+        total = len(self.linears)
+        self._write(destination, self.progress.track(self._rounded(), total, description=title))
+
+    def _rounded(self) -> Iterator[Matrix]:
+        """The text goes on through the original weights, while each op is rounded behind it.
+
+        The next op's tasks queue behind those of the last, so few matrices are ever held.
+        """
+        started = deque[gptq.Rounding]()
+        for step in self._remaining_linears(self._new_streams(1), 0, lambda done: None):
+            started.append(gptq.round_quickly(*self._measure(*step), self.group))
+            while started and started[0].is_done():
+                yield started.popleft().matrix()
+        while started:
+            yield started.popleft().matrix()
 
     def run_gptq(self, destination: Path) -> None:
         facts = [VERSION, RECIPE, self.source.config, self.options.method, self.group, self.limit]
@@ -160,8 +175,8 @@ class _Job:
         count = (self.limit - sum(map(len, self.windows))) // calibration.window_size(self.program)
         if count <= 0:
             return []
-        plain = QuantizeOptions()
-        _Job(self.source, plain, ArrayDevice(), self.progress).run_plain(scratch, "First pass")
+        plain, device = QuantizeOptions(), ArrayDevice(workers=self.device.workers)
+        _Job(self.source, plain, device, self.progress).run_plain(scratch, "First pass")
         weights = read_checkpoint(scratch, self.source.name).weights
         backend = open_backend("cpu", self.program, weights, None)
         shutil.rmtree(scratch)
@@ -254,11 +269,18 @@ class _Job:
         return Streams(program, self.source.weights, self.device, original, quantized)
 
     def _weights(self, program: Program, op: Linear) -> Floats:
-        inputs, read = program.widths[op.source], self.source.weights.matrix
-        parts = zip(op.weights, op.outputs, strict=True)
-        return np.concatenate(
-            [finite(n, read(n, (rows, inputs)).dequantize()) for n, rows in parts]
-        )
+        found = np.empty((sum(op.outputs), program.widths[op.source]), np.float32)
+
+        def read(task: tuple[str, Floats, range]) -> None:
+            name, part, rows = task
+            (values,) = read_chunks(self.source.weights, name, (len(part), part.shape[1]), [rows])
+            part[rows.start : rows.stop] = values
+            finite(name, part[rows.start : rows.stop])
+
+        parts = zip(op.weights, np.split(found, np.cumsum(op.outputs)[:-1]), strict=True)
+        tasks = [(n, p, rows) for n, p in parts for rows in row_chunks(p.shape, CHUNK_WEIGHTS)]
+        self.device.each(read, tasks)
+        return found
 
     def _measure(
         self, streams: Streams, stage: CalibrationStage, op: Linear

@@ -37,7 +37,9 @@ class ResumeFolder:
             return None
         saved = self._load(TEXT)
         if str(saved["identity"]) != self._identity:
-            raise self._unusable("was made with another model, text or options")
+            raise self._unusable(
+                "was made with another model, text or options, or by another release"
+            )
         return [w.tolist() for w in np.split(saved["tokens"], np.cumsum(saved["lengths"])[:-1])]
 
     def save_windows(self, windows: list[list[int]]) -> None:

@@ -1,7 +1,7 @@
 """Rounds what a finished checkpoint's 4-bit codes miss to a second plane on the same scales."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor
 from enum import Enum, auto
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import track
 
 from qspec_llm import migration
-from qspec_llm.checkpoint.foreign import MAX_THREADS, finite, read_chunks
+from qspec_llm.checkpoint.foreign import finite, read_chunks
 from qspec_llm.checkpoint.native.reader import read_checkpoint, read_description
 from qspec_llm.checkpoint.native.second_plane import (
     Codes,
@@ -20,7 +20,6 @@ from qspec_llm.checkpoint.native.second_plane import (
     tensor_name,
     write_second_plane,
 )
-from qspec_llm.core import machine
 from qspec_llm.core.assets import ModelAssets
 from qspec_llm.core.errors import ModelError
 from qspec_llm.core.matrix import (
@@ -34,6 +33,7 @@ from qspec_llm.core.matrix import (
 )
 from qspec_llm.models import build_program
 from qspec_llm.quantize.provenance import find_difference
+from qspec_llm.quantize.workers import open_workers
 
 CHUNK_WEIGHTS = 1 << 18
 """A chunk has few enough weights for the work to stay in cache."""
@@ -89,7 +89,7 @@ def _tensors(
             return Evidence.NEAREST
         return Evidence.ONE_NEAREST_COLUMN if name in first_op.weights else Evidence.CLOSE
 
-    with ThreadPoolExecutor(min(machine.usable_cores(), MAX_THREADS)) as pool:
+    with open_workers() as pool:
         for name in track(names, "Second plane", console=Console(stderr=True)):
             first = stored.weights.matrix(name, shapes[name])
             for index, codes in _planes(source, name, first, evidence(name), pool).items():
@@ -97,7 +97,7 @@ def _tensors(
 
 
 def _planes(
-    source: ModelAssets, name: str, first: Matrix, evidence: Evidence, pool: ThreadPoolExecutor
+    source: ModelAssets, name: str, first: Matrix, evidence: Evidence, pool: Executor
 ) -> dict[int, Codes]:
     """Returns the second plane of each 4-bit run, by the run's index."""
     planes = {i: np.empty_like(run.codes) for i, run in enumerate(first.runs) if run.bits == 4}

@@ -1,23 +1,32 @@
 """Carries the calibration text through a model, one linear op at a time."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from qspec_llm.backends.cpu.lone_linear import LoneLinear
 from qspec_llm.backends.reference.backend import Interpreter, Memory, PassInputs, write
 from qspec_llm.backends.reference.linear import inverse_rms
 from qspec_llm.checkpoint.foreign import finite, read_chunks
 from qspec_llm.core import ops
-from qspec_llm.core.matrix import Floats, Weights, bfloat16
+from qspec_llm.core.allocation import table_group
+from qspec_llm.core.matrix import Floats, Matrix, Weights, bfloat16
 from qspec_llm.core.ops import Buffer, Epilogue, Experts, Linear, Op, live_before
 from qspec_llm.core.program import Program
+from qspec_llm.core.rounding import round_to_nearest
 from qspec_llm.core.rows import Segment, pages_for
-from qspec_llm.quantize.device import Array, ArrayDevice
+from qspec_llm.quantize.device import Array, ArrayDevice, blocks
 from qspec_llm.quantize.moments import Moments
 
-WINDOWS_PER_BATCH = 4
+BATCH_TOKENS = 256
+"""A task takes whole windows, up to this many tokens. With more, few threads would have one."""
+SUMMED_BATCHES = 8
+"""GPTQ takes this many batches into its sums at a time, half of them into each half."""
+PRODUCT = -1
+"""This buffer holds the product of the op that is being quantized, until the op runs."""
 FIRST_TOKEN_SHARE = 1 / 16
 """Every later token attends to a window's first, so it counts as this share of the window."""
 LEAST_EXPERT_ROWS = 256
@@ -66,9 +75,14 @@ def stages(program: Program) -> list[CalibrationStage]:
 
 def batches(windows: Sequence[Sequence[int]], hidden: Floats) -> list[PassInputs]:
     """`hidden` has a row for each token of each window, and is kept up to date."""
-    pages, found, row = pages_for(max(map(len, windows))), [], 0
-    for first in range(0, len(windows), WINDOWS_PER_BATCH):
-        some = windows[first : first + WINDOWS_PER_BATCH]
+    packs: list[list[Sequence[int]]] = []
+    for window in windows:
+        if not packs or sum(map(len, packs[-1])) + len(window) > BATCH_TOKENS:
+            packs.append([])
+        packs[-1].append(window)
+    found, row = [], 0
+    for some in packs:
+        pages = pages_for(max(map(len, some)))
         segments = [
             Segment(window, 0, range(i * pages, (i + 1) * pages), state=i)
             for i, window in enumerate(some)
@@ -94,7 +108,6 @@ class Streams(Interpreter):
     ) -> None:
         super().__init__(program, weights)
         self.device, self.original, self.quantized = device, original, quantized
-        self._product = np.zeros(0, np.float32)
 
     def linears(
         self, stage: CalibrationStage
@@ -105,39 +118,36 @@ class Streams(Interpreter):
             return
         if stage.op:
             yield from self._expert_linears(stage.op)
-        for state in (*self.original, *self.quantized):
-            self._run(stage, state, stage.following)
+        run = partial(self._run, stage, steps=stage.following)
+        self.device.each(run, [*self.original, *self.quantized])
 
     def measure(self, stage: CalibrationStage, op: Linear, weights: Floats) -> Moments:
         """Takes the original stream past the stage, and sums up the inputs on the way."""
+        if not self.quantized:
+            return self._sample(stage, op, weights)
         device, matrix = self.device, self.device.put(weights)
-        moments, residual = Moments(device, weights.shape[1]), op.epilogue == Epilogue.ADD
-        for index, state in enumerate(self.original):
-            x = self._inputs(op, state)
-            other = self.quantized[index] if self.quantized else None
-            lag = state.buffers[op.target] - other.buffers[op.target] if other and residual else 0
-            self._advance(stage, op, state, x, matrix)
-            emphasis = self._emphasis(op, state, len(x))
-            if other is None:
-                moments.add_samples(x * emphasis)
-                continue
-            seen = self._inputs(op, other) * emphasis
-            drift = device.put(x * emphasis - seen)
-            if residual:
-                drift = drift @ matrix.T + device.put(lag * emphasis / op.scale)
-            moments.add_squares(seen)
-            moments.add_products(device.put(seen), drift)
+        moments = Moments(device, weights.shape[1])
+        pairs = list(zip(self.original, self.quantized, strict=True))
+        for some in blocks(len(pairs), SUMMED_BATCHES):
+            found = device.each(lambda pair: self._compare(stage, op, *pair, matrix), pairs[some])
+            for half in filter(None, (found[: len(found) // 2], found[len(found) // 2 :])):
+                seen = np.concatenate([rows for rows, _ in half])
+                moments.add_squares(seen)
+                drift = device.xp.concatenate([drift for _, drift in half])
+                moments.add_products(device.put(seen), drift)
         return moments
 
     def follow(self, stage: CalibrationStage, op: Linear, weights: Floats) -> None:
         """Takes the quantized stream past the stage, with the weights as they were rounded."""
         matrix = self.device.put(weights)
-        for state in self.quantized:
-            self._advance(stage, op, state, self._inputs(op, state), matrix)
+        self.device.each(
+            lambda state: self._advance(stage, op, state, self._inputs(op, state), matrix),
+            self.quantized,
+        )
 
     def multiply(self, op: Linear, x: Floats, state: PassInputs) -> Floats:
         if not op.delicate:
-            return self._product
+            return state.buffers.pop(PRODUCT)
         parts = zip(op.weights, op.outputs, strict=True)
         weights = [self.matrix(name, (rows, x.shape[1])).dequantize() for name, rows in parts]
         return (self.normed(x, op.norm) if op.norm else x) @ np.concatenate(weights).T
@@ -160,9 +170,11 @@ class Streams(Interpreter):
             rows, ranks = np.nonzero(chosen == expert)
             others = np.argsort(shortfalls[:, expert], kind="stable")
             others = others[~np.isin(others, rows)][: max(LEAST_EXPERT_ROWS - len(rows), 0)]
-            halves = np.array_split(np.concatenate([rows, others]), 2)  # As `Moments` needs.
+            taken = np.concatenate([rows, others])
+            # The parts come in pairs, since `Moments` needs two halves.
+            parts = np.array_split(taken, 2 * -(-len(taken) // (2 * BATCH_TOKENS)))
             own = [
-                [PassInputs([], 16, buffers={op.source: x[half]}) for half in halves]
+                [PassInputs([], 16, buffers={op.source: x[part]}) for part in parts]
                 for x in sources
             ]
             quantized = own[1] if self.quantized else []
@@ -181,6 +193,41 @@ class Streams(Interpreter):
                 hidden[:] = state.buffers[Buffer.HIDDEN]
                 state.buffers[Buffer.HIDDEN] = hidden
 
+    def _sample(self, stage: CalibrationStage, op: Linear, weights: Floats) -> Moments:
+        """Only statistics are taken here, so 8-bit weights do, on kernels that outrun BLAS."""
+        rounded = Matrix((round_to_nearest(weights, 8, table_group(weights.shape[1])),))
+        biases = list(map(self.weights.vector, op.biases, op.outputs))
+        linear = LoneLinear(op, rounded, np.concatenate(biases) if biases else None)
+
+        def sample(state: PassInputs) -> Moments:
+            x = self._inputs(op, state)
+            self._run(stage, state, stage.following, (op, linear(x)))
+            return Moments.sampled(self.device, x * self._emphasis(op, state, len(x)))
+
+        moments = Moments(self.device, weights.shape[1])
+        for sampled in self.device.each(sample, self.original):
+            moments.add(sampled)
+        return moments
+
+    def _compare(
+        self,
+        stage: CalibrationStage,
+        op: Linear,
+        state: PassInputs,
+        other: PassInputs,
+        matrix: Array,
+    ) -> tuple[Floats, Array]:
+        """Takes `state` past the stage. Returns `other`'s inputs, and how far it has drifted."""
+        x, residual = self._inputs(op, state), op.epilogue == Epilogue.ADD
+        lag = state.buffers[op.target] - other.buffers[op.target] if residual else 0
+        self._advance(stage, op, state, x, matrix)
+        emphasis = self._emphasis(op, state, len(x))
+        seen = self._inputs(op, other) * emphasis
+        drift = self.device.put(x * emphasis - seen)
+        if residual:
+            drift = drift @ matrix.T + self.device.put(lag * emphasis / op.scale)
+        return seen, drift
+
     def _inputs(self, op: Linear, state: PassInputs) -> Floats:
         x: Floats = state.buffers[op.source].astype(np.float32, copy=False)
         return self.normed(x, op.norm) if op.norm else x
@@ -188,12 +235,23 @@ class Streams(Interpreter):
     def _advance(
         self, stage: CalibrationStage, op: Linear, state: PassInputs, x: Floats, matrix: Array
     ) -> None:
-        self._product = self.device.get(self.device.put(x) @ matrix.T)
+        state.buffers[PRODUCT] = self.device.get(self.device.put(x) @ matrix.T)
         self._run(stage, state, [op, *stage.following])
 
-    def _run(self, stage: CalibrationStage, state: PassInputs, steps: list[Op]) -> None:
-        """Keeps only what later stages read, and all but the residual stream at half size."""
+    def _run(
+        self,
+        stage: CalibrationStage,
+        state: PassInputs,
+        steps: list[Op],
+        first: tuple[Linear, Floats] | None = None,
+    ) -> None:
+        """Keeps only what later stages read, and all but the residual stream at half size.
+
+        `first` is an op that comes before the steps, with the outputs that it has given.
+        """
         hidden = state.buffers.get(Buffer.HIDDEN)
+        if first:
+            write(state.buffers, *first)
         for step in steps:
             for buffer in live_before(step, frozenset()):
                 state.buffers[buffer] = state.buffers[buffer].astype(np.float32, copy=False)
