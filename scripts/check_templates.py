@@ -20,6 +20,7 @@ import tokenizers
 from qspec_llm import StructuredOutputsParams
 from qspec_llm.chat.conversation import EFFORTS, Conversation, Json
 from qspec_llm.chat.prompt.template import ChatTemplate, read_template
+from qspec_llm.chat.reply.channels import Channels
 from qspec_llm.chat.reply.reader import ReplyReader
 from qspec_llm.chat.turns import Chat
 from qspec_llm.core.assets import TextAssets
@@ -171,12 +172,16 @@ class TemplateCheck:
         )
         text = self._prompt([ASKED, call, result("a", "MARK2")], tools)
         written = text.rpartition("MARK1")[2].partition("MARK2")[0]
-        calling = self._chat.turn(Conversation([ASKED], tools, "auto")).calling
+        turn = self._chat.turn(Conversation([ASKED], tools, "auto"))
+        calling, channels = (
+            turn.calling,
+            turn.thinking if isinstance(turn.thinking, Channels) else None,
+        )
         assert calling
         if calling.form.opening not in written:
             written = written[written.find("{") :]
         parsed = [
-            call.function for call in ReplyReader(None, calling).push(written, last=True).calls
+            call.function for call in ReplyReader(channels, calling).push(written, last=True).calls
         ]
         if [(f.name, json.loads(f.arguments)) for f in parsed] != [("weather", ARGUMENTS)]:
             yield f"round_trip: {written!r:.200} is read as {parsed}"

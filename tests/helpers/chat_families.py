@@ -4,7 +4,7 @@ import functools
 
 import tokenizers
 from helpers.templates import ASK, LIST_TOOLS, NAMES, refusing, turns
-from helpers.tool_formats import GEMMA, GENERIC, GRANITE, HERMES, LLAMA, MISTRAL, PHI, XML
+from helpers.tool_formats import GEMMA, GENERIC, GRANITE, HERMES, LFM, LLAMA, MISTRAL, PHI, XML
 
 from qspec_llm.chat.turns import Chat
 from qspec_llm.core.assets import TextAssets
@@ -78,6 +78,7 @@ TEMPLATES = {
         + "<|start_header_id|>{{ 'ipython' if m.role == 'tool' }}"
         "{{ m.tool_calls[0].function | tojson if m.tool_calls else m.content }}"
     ),
+    "lfm2": "{{ 'List of tools: [' if tools }}" + LIST_TOOLS + turns("{{ m.content }}"),
     "smollm2": turns("{{ m.content }}"),
 }
 FORMS = {
@@ -88,6 +89,7 @@ FORMS = {
     "phi4": PHI,
     "mistral": MISTRAL,
     "llama": LLAMA,
+    "lfm2": LFM,
     "smollm2": GENERIC,
 }
 TAGS = sorted({tag for form in FORMS.values() for tag in form.tags})

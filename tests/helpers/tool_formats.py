@@ -7,5 +7,5 @@ HERMES, XML, LLAMA = formats.HermesFormat(), formats.QwenXmlFormat(), formats.Ll
 MISTRAL, MISTRAL_NAMED = formats.MistralFormat(), formats.MistralNamedFormat()
 GEMMA, GRANITE, PHI = formats.GemmaFormat(), formats.GraniteFormat(), formats.PhiFormat()
 APRIEL, FIREFUNCTION = formats.AprielFormat(), formats.FireFunctionFormat()
-FUNCTIONARY, GENERIC = formats.FunctionaryFormat(), GenericFormat()
+FUNCTIONARY, LFM, GENERIC = formats.FunctionaryFormat(), formats.LfmFormat(), GenericFormat()
 ALL_FORMATS = (*formats.FORMATS, GENERIC)

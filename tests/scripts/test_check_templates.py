@@ -5,6 +5,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+from helpers import harmony
 from helpers.chat_families import TEMPLATES
 from helpers.templates import LIST_TOOLS, turns
 
@@ -18,8 +19,9 @@ def test_sound_templates_pass(tmp_path, capsys):
     (tmp_path / "tokenizer_config.json").write_text(
         json.dumps({"chat_template": TEMPLATES["qwen3.5"]})
     )
+    (tmp_path / "b.jinja").write_text(harmony.TEMPLATE)
     assert main([str(tmp_path)]) == 0
-    assert capsys.readouterr().out.endswith("2 of 2 templates pass\n")
+    assert capsys.readouterr().out.endswith("3 of 3 templates pass\n")
 
 
 def test_a_call_that_is_not_read_back_fails(tmp_path, capsys):

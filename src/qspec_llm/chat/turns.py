@@ -13,6 +13,7 @@ from qspec_llm.chat.conversation import (
     plain_documents,
     plain_messages,
 )
+from qspec_llm.chat.formats import harmony
 from qspec_llm.chat.formats.base import ToolCalling
 from qspec_llm.chat.functions import Function, read_choice, read_tools
 from qspec_llm.chat.prompt.effort import ReasoningChoice, choose_reasoning
@@ -21,6 +22,7 @@ from qspec_llm.chat.prompt.probes import TemplateCapabilities
 from qspec_llm.chat.prompt.schemas import answer_instruction
 from qspec_llm.chat.prompt.template import ChatTemplate, Message
 from qspec_llm.chat.prompt.writer import PromptWriter
+from qspec_llm.chat.reply.channels import Channels
 from qspec_llm.chat.reply.grammar import reply_grammar
 from qspec_llm.chat.reply.params import ReplyParams
 from qspec_llm.chat.reply.reader import ReplyReader
@@ -47,11 +49,12 @@ class Turn:
 
     def params(self, asked: SamplingParams, grammars: Grammars) -> ReplyParams:
         """Returns what the engine is to run, where `asked` speaks only of the reply's content."""
-        calling = self.calling
-        if calling and (asked.ignore_eos or asked.min_tokens):  # These rule a grammar out.
+        calling, budget = self.calling, self.thinking.budget(asked) if self.thinking else None
+        endless = asked.ignore_eos or asked.min_tokens  # These rule a grammar out.
+        if calling and endless:
             calling = replace(calling, guided=False)
-        form = reply_grammar(grammars, asked.structured_outputs, calling, self.thinking)
-        budget = self.thinking.budget(asked) if self.thinking else None
+        budgeted = budget is not None and not endless
+        form = reply_grammar(grammars, asked.structured_outputs, calling, self.thinking, budgeted)
         ends = () if asked.ignore_eos else self.end_tokens
         changes: dict[str, Any] = {
             "structured_outputs": form,
@@ -104,28 +107,36 @@ class Chat:
             inputs = self._inputs(conversation, tools, reasoning.variables)
             calling = self._calling(conversation, functions)
             unknown_format = bool(tools) and self._capabilities.tool_format is None
+            closing = partial(self._closing, reasoning, calling is not None)
             text, prompt = self._writer.write(
                 inputs,
                 continued=conversation.continue_final_message,
                 explained=unknown_format and conversation.tool_choice is not None,
-                ending=partial(self._closing, reasoning) if inputs.replying else lambda _: "",
+                ending=closing if inputs.replying else lambda _: "",
                 limit=limit,
             )
         except RecursionError:
             raise ConversationError("the conversation nests too deeply", "messages") from None
         said = inputs.messages[-1]["content"] if conversation.continue_final_message else ""
-        thinking, tokenizer = self._thinking(text, said), self._tokenizer
-        if thinking and not thinking.opened and reasoning.off and conversation.is_choice:
+        tokenizer, ends = self._tokenizer, [calling.form.results_token] if calling else []
+        if self._capabilities.has_channels:
+            channels = Channels.of(text, conversation.continue_final_message)
+            thinking: ReasoningFormat | None = channels
+            ends, only_answers = [harmony.CALL, harmony.RETURN], channels.answering and not calling
+        else:
+            thinking = self._thinking(text, said)
+            only_answers = reasoning.off and not (thinking and thinking.opened)
+        if only_answers and conversation.is_choice:
             thinking = None  # The grammar then allows nothing but a choice.
         read = [*calling.form.tags] if calling else []
         read += [thinking.closing] if thinking else []
-        end = tokenizer.added_tokens.get(calling.form.results_token) if calling else None
+        end_ids = (tokenizer.added_tokens[end] for end in ends if end in tokenizer.added_tokens)
         return Turn(
             prompt,
             thinking,
             calling,
             special_tags=not tokenizer.special_tokens.isdisjoint(read),
-            end_tokens=() if end is None or end in tokenizer.eos_token_ids else (end,),
+            end_tokens=tuple(end for end in end_ids if end not in tokenizer.eos_token_ids),
             continues_turn=inputs.messages[-1]["role"] == "tool",
         )
 
@@ -168,8 +179,10 @@ class Chat:
         instruction = answer_instruction(answer.json) if answer else None
         return inputs.with_system_text(instruction) if instruction else inputs
 
-    def _closing(self, reasoning: ReasoningChoice, prompt: str) -> str:
+    def _closing(self, reasoning: ReasoningChoice, may_call: bool, prompt: str) -> str:
         """Returns what to add to a prompt so that a model which is not to reason does not."""
+        if reasoning.off and self._capabilities.has_channels:
+            return Channels.of(prompt).skipping(may_call)
         if not reasoning.off or not (thinking := self._thinking(prompt, "")):
             return ""
         if thinking.opened:

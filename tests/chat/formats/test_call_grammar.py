@@ -152,7 +152,7 @@ def test_allowed_tools_narrow_the_calls_and_leave_the_prompt():
         assert reply.allows("Hello") == (mode == "auto")
 
 
-@pytest.mark.parametrize("family", ["smollm3", "qwen3.5", "gemma4"])
+@pytest.mark.parametrize("family", ["smollm3", "qwen3.5", "gemma4", "lfm2"])
 def test_a_custom_tools_regex_is_enforced(family):
     form = {"type": "grammar", "grammar": {"syntax": "regex", "definition": "a|[0-9]+"}}
     reply = Reply(family, tools=[{"type": "custom", "custom": {"name": "c", "format": form}}])
@@ -265,7 +265,7 @@ def test_a_custom_tools_lark_is_enforced(family, tags, grammar, good, bad):
     assert not any(reply.allows(reply.write([("c", {"input": text})])) for text in bad)
 
 
-@pytest.mark.parametrize("family", ["smollm3", "qwen3.5", "gemma4"])
+@pytest.mark.parametrize("family", ["smollm3", "qwen3.5", "gemma4", "lfm2"])
 def test_whatever_a_custom_tool_may_be_sent_fits_its_grammar(family):
     tools = custom(r'start: /[a"\\\n]{1,4}/ "\t" /.{2}/')
     reply = Reply(family, tools=tools, reasons=False, tool_choice="required")

@@ -7,6 +7,7 @@ from qspec_llm.chat.formats.functionary import FunctionaryFormat
 from qspec_llm.chat.formats.gemma import GemmaFormat
 from qspec_llm.chat.formats.granite import GraniteFormat
 from qspec_llm.chat.formats.hermes import HermesFormat
+from qspec_llm.chat.formats.lfm import LfmFormat
 from qspec_llm.chat.formats.llama import LlamaFormat
 from qspec_llm.chat.formats.mistral import MistralFormat
 from qspec_llm.chat.formats.mistral_named import MistralNamedFormat
@@ -24,6 +25,7 @@ FORMATS = (
     HermesFormat(),
     FunctionaryFormat(),
     FireFunctionFormat(),
+    LfmFormat(),
     LlamaFormat(),
 )
 """Where two formats share a tag, the one that asks for more comes first."""

@@ -13,7 +13,13 @@ WORD = re.compile(r"[\w.+-]*")
 NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 BARE_KEY = re.compile(r"[^:{}<\n]*")
 BARE_VALUE = re.compile(r"[^,{}\[\]<\n]*")
+KEYWORD = re.compile(r"[^=,()\[\]<\n]*")
 NAME = re.compile(r'[^\s"<>\[\]{}]*')
+_GAP, _KEY = r"\s{0,40}", r'[\w$@." -]{0,80}'  # The bounds keep the reading linear.
+_CALL_END = rf"(,{_GAP})?\){_GAP}"
+AFTER_ARGUMENT = re.compile(rf"{_GAP}(,{_GAP}{_KEY}=|{_CALL_END}([,\]<]|\Z))")
+UNDECIDED = re.compile(rf"{_GAP}(,{_GAP}{_KEY}|{_CALL_END})?\Z")
+"""More text may yet make this a match of AFTER_ARGUMENT, or undo one."""
 # Templates print values as Python does, and models learn that spelling along with JSON's.
 CONSTANTS = {
     **dict.fromkeys(("true", "True"), "true"),
@@ -87,15 +93,38 @@ class ValueReader:
 
     def key(self) -> Waiting[str]:
         """Reads a key and its colon."""
+        return self._name(BARE_KEY if self._tag else WORD, ":")
+
+    def keyword(self) -> Waiting[str]:
+        """Reads the name of an argument in Python's syntax, and its equals sign."""
+        return self._name(KEYWORD, "=")
+
+    def copy_argument(self, sink: Sink) -> Waiting[None]:
+        """Copies a keyword's value. Templates escape no quote in a string, and models learn that.
+
+        So a quote ends the string only if the call's end follows, or the next keyword.
+        """
+        cursor = self._cursor
+        yield from cursor.run(SPACES)
+        if not (quote := (yield from cursor.take(*UNESCAPED))):
+            return (yield from self.copy(sink))
+        sink.syntax('"')
+        while True:
+            yield from self._string(quote, sink.characters)
+            if (yield from cursor.foresees(AFTER_ARGUMENT, UNDECIDED)):
+                return sink.syntax('"')
+            sink.characters(quote)
+
+    def _name(self, bare_name: re.Pattern[str], sign: str) -> Waiting[str]:
         cursor, parts = self._cursor, list[str]()
         yield from cursor.run(SPACES)
         if quote := (yield from cursor.take(*self._quotes)):
             yield from self._string(quote, parts.append)
-        elif bare := (yield from cursor.run(BARE_KEY if self._tag else WORD)).rstrip():
+        elif bare := (yield from cursor.run(bare_name)).rstrip():
             parts.append(bare)
         else:
             raise Malformed
-        yield from cursor.expect(":")
+        yield from cursor.expect(sign)
         return "".join(parts)
 
     def _members(self, opening: str, sink: Sink, depth: int) -> Waiting[None]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from qspec_llm.chat.conversation import CUSTOM_INPUT
+from qspec_llm.chat.conversation import CUSTOM_INPUT, Json
 from qspec_llm.chat.formats.cursor import Malformed, Waiting
 from qspec_llm.chat.formats.sink import CallSink
 from qspec_llm.chat.functions import Function
@@ -43,6 +43,8 @@ class ToolFormat(ABC):
     """All the calls of a reply share one block."""
     takes_list: ClassVar[bool] = False
     """A block may hold several calls with a separator between them, in brackets or not."""
+    needs_brackets: ClassVar[bool] = False
+    """Under a grammar the list is always in brackets."""
     separator: ClassVar[str] = ", "
 
     @property
@@ -59,7 +61,7 @@ class ToolFormat(ABC):
     def start_pattern(self) -> str:
         """This regular expression finds the start of a call, and not a mere mention of a tag."""
         tags = "|".join(map(re.escape, self.openings))
-        brackets = r"(\[\s*)?" if self.takes_list else ""
+        brackets = r"\[" if self.needs_brackets else r"(\[\s*)?" if self.takes_list else ""
         return ("" if self.call_start_opens else rf"({tags})\s*{brackets}") + re.escape(
             self.call_start
         )
@@ -68,12 +70,20 @@ class ToolFormat(ABC):
         """Says whether a template that rendered these prompts uses this format."""
         return self.opening in prompts
 
+    def fit_tool(self, tool: Json) -> Json:
+        """Respells whatever in a tool the templates of this format fail on."""
+        return tool
+
     def write(self, calls: Sequence[WrittenCall]) -> str:
         """Writes a message's calls as the model would."""
         bodies, gap = [self.write_call(*call) for call in calls], self.gap
         if self.one_block:
             bodies = [f"[{self.separator.join(bodies)}]"]
         return gap.join(f"{self.opening}{gap}{body}{gap}{self.closing}" for body in bodies)
+
+    def write_preamble(self, content: str) -> str:
+        """Writes the content that comes with calls, as it stands before the first opening tag."""
+        return content
 
     @abstractmethod
     def write_call(self, name: str, arguments: Mapping[str, Any]) -> str: ...

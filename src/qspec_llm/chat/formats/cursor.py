@@ -56,6 +56,12 @@ class Cursor:
                 return text
         return ""
 
+    def foresees(self, pattern: re.Pattern[str], undecided: re.Pattern[str]) -> Waiting[bool]:
+        """Says whether the pattern comes next. It waits for as long as `undecided` matches."""
+        while not self._ended and undecided.match(self._text, self._at):
+            yield
+        return pattern.match(self._text, self._at) is not None
+
     def take(self, *texts: str) -> Waiting[str]:
         text = yield from self.sees(*texts)
         return self._advance(self._at + len(text))
@@ -84,6 +90,11 @@ class Cursor:
 
     def copy_until(self, tags: Sequence[str], write: Write) -> Waiting[str]:
         """Hands on the text before the first tag. Reads that tag and returns it, if one comes."""
+        tag = yield from self.copy_before(tags, write)
+        return self._advance(self._at + len(tag))
+
+    def copy_before(self, tags: Sequence[str], write: Write) -> Waiting[str]:
+        """Does as `copy_until` does, but leaves the tag unread."""
         pattern = re.compile("|".join(map(re.escape, tags)))
         while True:
             found = pattern.search(self._text, self._at)
@@ -91,7 +102,7 @@ class Cursor:
             if end > self._at:
                 write(self._advance(end))
             if found:
-                return self._advance(found.end())
+                return found[0]
             if self._ended:
                 return ""
             yield

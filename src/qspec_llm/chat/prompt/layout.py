@@ -92,8 +92,8 @@ class PromptLayout:
             written = form.write([(f["name"], f["arguments"]) for f in map(function_of, calls)])
             return [bare | {"content": joined(message["content"], written, between="\n")}, *results]
         if splices and message["content"]:
-            function = function_of(calls[0])
-            named = function | {"name": splices.new(message["content"]) + function["name"]}
+            function, preamble = function_of(calls[0]), form.write_preamble(message["content"])
+            named = function | {"name": splices.new(preamble) + function["name"]}
             calls, bare = [with_function(calls[0], named), *calls[1:]], bare | {"content": ""}
         silent = {"role": message["role"], "content": ""}
         arranged, speaker = ([bare], silent) if words == "apart" else ([], bare)

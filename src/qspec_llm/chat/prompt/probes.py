@@ -8,13 +8,14 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from qspec_llm.chat.conversation import EFFORTS, REASONING_FIELDS, Json, function_of
-from qspec_llm.chat.formats import detect_format
+from qspec_llm.chat.formats import detect_format, harmony
 from qspec_llm.chat.formats.base import ToolFormat
 from qspec_llm.chat.formats.generic import GenericFormat
 from qspec_llm.chat.prompt.inputs import TemplateInputs
 from qspec_llm.chat.prompt.layout import PromptLayout
 from qspec_llm.chat.prompt.template import ChatTemplate, TemplateRefusal, TemplateRunaway
 from qspec_llm.chat.prompt.tracing import TracedInputs
+from qspec_llm.chat.reply.channels import ANALYSIS_TAGS
 from qspec_llm.chat.reply.reasoning import ANSWER_TAGS, TAGS
 from qspec_llm.text.grammar.schema import json_text
 
@@ -91,8 +92,15 @@ class TemplateCapabilities:
         return self._show(turns) + self._show([SYSTEM, *turns])
 
     @cached_property
+    def has_channels(self) -> bool:
+        """Says whether the model writes harmony, which governs its reasoning and its calls."""
+        return harmony.HarmonyFormat().is_shown_in(self.plain_prompts)
+
+    @cached_property
     def tool_format(self) -> ToolFormat | None:
         """The format is None if the model writes calls in no way that we can read."""
+        if self.has_channels:
+            return harmony.HarmonyFormat()
         # One that fails on calls may still name its format beside the tools.
         probes = [TemplateInputs(messages, [TOOL], {}) for messages in (exchange(), [QUESTION])]
         layouts = (
@@ -106,6 +114,8 @@ class TemplateCapabilities:
 
     @cached_property
     def reasoning_tags(self) -> tuple[str, str] | None:
+        if self.has_channels:
+            return ANALYSIS_TAGS
         reasoned = ANSWER | dict.fromkeys(REASONING_FIELDS, THOUGHT)
         shown = [self._show([QUESTION, reasoned], add_generation_prompt=False), self._comments]
         shown.append(self._show([QUESTION]))
@@ -205,8 +215,9 @@ class TemplateCapabilities:
 
     @property
     def efforts_taken(self) -> list[str]:
-        """Lists the levels at which the template raises no error."""
-        return [level for level in EFFORTS if self._by_effort[level]]
+        """Lists the levels that the model may know, at which the template raises no error."""
+        levels = harmony.EFFORTS if self.has_channels else EFFORTS
+        return [level for level in levels if self._by_effort[level]]
 
     @property
     def efforts_known(self) -> list[str]:

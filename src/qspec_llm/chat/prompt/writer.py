@@ -67,8 +67,12 @@ class PromptWriter:
             messages = with_assistants_joined(messages)
         if inputs.replying and roles[-1] not in ("user", "tool") and capabilities.needs_question:
             messages.append({"role": "user", "content": ""})
-        tools = inputs.tools and with_whole_schemas(inputs.tools, capabilities.render_tools)
-        return replace(inputs, messages=messages, tools=tools)
+        return replace(inputs, messages=messages, tools=inputs.tools and self._shown(inputs.tools))
+
+    def _shown(self, tools: list[Json]) -> list[Json]:
+        fit, render = self._capabilities.form.fit_tool, self._capabilities.render_tools
+        whole = with_whole_schemas(tools, lambda traced: render(list(map(fit, traced))))
+        return list(map(fit, whole))
 
     def _check_size(self, inputs: TemplateInputs, limit: int | None) -> None:
         """Refuses too much text before any rendering, which copies it several times."""
@@ -83,12 +87,16 @@ class PromptWriter:
     @cached_property
     def _reply_tags(self) -> tuple[str, ...]:
         """The model writes these tags itself, so an assistant's message may hold them."""
+        if self._capabilities.has_channels:  # Its tags begin messages, and are inside none.
+            return ()
         form = self._capabilities.tool_format
         return (*(self._capabilities.reasoning_tags or ()), *(form.tags if form else ()))
 
     @cached_property
     def _control(self) -> ControlTokens:
         tokenizer, shown = self._tokenizer, self._capabilities.plain_prompts
+        if self._capabilities.has_channels:
+            shown += "".join(self._capabilities.form.tags)
         # Some tokenizers do not call the marks of a turn special.
         marks = {
             token

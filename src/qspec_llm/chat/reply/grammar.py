@@ -1,9 +1,11 @@
 """The grammar of a whole reply: any reasoning, then text, a structured answer, or calls."""
 
 from qspec_llm.chat.conversation import Json
+from qspec_llm.chat.formats import harmony
 from qspec_llm.chat.formats.base import ToolCalling
 from qspec_llm.chat.formats.json_calls import UNTAGGED_START
 from qspec_llm.chat.functions import Function
+from qspec_llm.chat.reply.channels import Channels
 from qspec_llm.chat.reply.reasoning import ReasoningFormat
 from qspec_llm.core.errors import InputError
 from qspec_llm.core.params import StructuredOutputsParams
@@ -20,10 +22,16 @@ def reply_grammar(
     answer: StructuredOutputsParams | None,
     calling: ToolCalling | None,
     thinking: ReasoningFormat | None,
+    budgeted: bool = False,
 ) -> StructuredOutputsParams | None:
-    held = calling and (calling.enforced or calling.guided)
+    """If `budgeted`, reasoning that its budget has closed must not begin again."""
+    held = (calling and (calling.enforced or calling.guided)) or (
+        budgeted and thinking and thinking.may_reopen
+    )
     if not held and not (answer and (calling or thinking)):
         return answer
+    if isinstance(thinking, Channels):
+        return OwnGrammar(grammar="\n".join(_channel_rules(grammars, answer, calling, thinking)))
     rules, replies = [], []
     if calling:
         rules += _call_rules(grammars, calling)
@@ -45,27 +53,63 @@ def reply_grammar(
     return OwnGrammar(grammar="\n".join([f"start: {start}", *rules]))
 
 
-def _call_rules(grammars: Grammars, calling: ToolCalling) -> list[str]:
-    """Defines `opening`, the `calls` that follow it, one `call`, and `more` without a tag."""
-    form, rules, options = calling.form, [], []
+def _channel_rules(
+    grammars: Grammars,
+    answer: StructuredOutputsParams | None,
+    calling: ToolCalling | None,
+    channels: Channels,
+) -> list[str]:
+    """A harmony reply has at most one analysis and one preamble, and then an answer or a call."""
+    marker = grammars.marker
+    channel, message, end = map(marker, (harmony.CHANNEL, harmony.MESSAGE, harmony.END))
+    rules = [f"answer: {answer_rule(answer) if answer else ANY_TEXT}"]
+    if channels.answering:
+        if calling and calling.required:
+            raise InputError("a call cannot be required once the final message has begun")
+        return ["start: answer", *rules]
+    kind = f'(" " {marker(harmony.CONSTRAIN)} "json")?'
+    replies = [f"{channel} {literal(harmony.FINAL)} {kind} {message} answer"]
+    if calling:
+        rules += _named_rules(grammars, calling)
+        call = f"named {marker(harmony.CALL)}?"
+        replies = [call] if calling.required else [*replies, call]
+    analysis = f"({channel} {literal(harmony.ANALYSIS)} {message} rest)?"
+    before = "rest" if channels.opened else "" if channels.reasoned else analysis
+    if not answer and calling and not calling.required:  # Its words would count as content.
+        before += f" ({channel} {literal(harmony.COMMENTARY)} {message} rest)?"
+    return [
+        f"start: {before} ({' | '.join(replies)})",
+        f"rest: body {marker(harmony.START)} {literal(harmony.ROLE)}",
+        f"body{'[lazy]' if end == literal(harmony.END) else ''}: {ANY_TEXT} {end}",
+        *rules,
+    ]
+
+
+def _named_rules(grammars: Grammars, calling: ToolCalling) -> list[str]:
+    """Defines `named`, which is one call from its name on."""
+    rules, options = [], []
     for index, function in enumerate(calling.functions):
-        head, tail = form.call_rules(grammars, function.name, f"arguments{index}")
+        head, tail = calling.form.call_rules(grammars, function.name, f"arguments{index}")
         rules.append(f"arguments{index}: {_arguments(grammars, calling, function)}")
         rules.append(f"tail{index}: {tail}")
         options.append(f"{head} tail{index}")
-    several = calling.parallel and not form.one_block
+    return [f"named: {' | '.join(options)}", r"PAD: /[ \n]{1,2}/", *rules]
+
+
+def _call_rules(grammars: Grammars, calling: ToolCalling) -> list[str]:
+    """Defines `opening`, the `calls` that follow it, one `call`, and `more` without a tag."""
+    form = calling.form
+    several, optional = calling.parallel and not form.one_block, "" if form.needs_brackets else "?"
     return [
         f"opening: {grammars.marker(form.opening)}",
         f"closing: PAD? {grammars.marker(form.closing)}" if form.closing else 'closing: ""',
         "calls: block again PAD?",
         f"again: ({'PAD' if form.gap else ''} opening block)*" if several else 'again: ""',
-        'block: PAD? "["? call rest' if form.takes_list else "block: PAD? call rest",
-        'rest: more "]"? closing' if form.takes_list else "rest: closing",
+        f'block: PAD? "["{optional} call rest' if form.takes_list else "block: PAD? call rest",
+        f'rest: more "]"{optional} closing' if form.takes_list else "rest: closing",
         f"more: ({literal(form.separator)} call)*" if calling.parallel else 'more: ""',
         f"call: {literal(form.call_start) if form.call_start else ''} named",
-        f"named: {' | '.join(options)}",
-        r"PAD: /[ \n]{1,2}/",
-        *rules,
+        *_named_rules(grammars, calling),
     ]
 
 

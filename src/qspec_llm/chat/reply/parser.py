@@ -6,9 +6,18 @@ from qspec_llm.chat.formats.base import ToolCalling
 from qspec_llm.chat.formats.cursor import SPACES, Cursor, Waiting, Write
 from qspec_llm.chat.formats.sink import WRITTEN_KINDS, Fragment
 from qspec_llm.chat.reply.calls import CallsInReasoning, ToolParser
+from qspec_llm.chat.reply.channels import ChannelParser, Channels
 from qspec_llm.chat.reply.reasoning import ReasoningFormat
 
 EVERYTHING = re.compile(".*", re.DOTALL)
+
+
+def parser_for(
+    thinking: ReasoningFormat | None = None, calling: ToolCalling | None = None
+) -> "ReplyParser | ChannelParser":
+    if isinstance(thinking, Channels):
+        return ChannelParser(thinking, calling)
+    return ReplyParser(thinking, calling)
 
 
 class ReplyParser:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from qspec_llm.chat.formats.base import ToolCalling
 from qspec_llm.chat.formats.sink import WRITTEN_KINDS
 from qspec_llm.chat.reply.events import CallDelta, CallEnd, CallStart, Content, Event, Reasoning
-from qspec_llm.chat.reply.parser import ReplyParser
+from qspec_llm.chat.reply.parser import parser_for
 from qspec_llm.chat.reply.reasoning import ReasoningFormat
 from qspec_llm.core.results import Fields, ToolCall
 
@@ -34,7 +34,7 @@ class ReplyReader:
     """Reads one choice's text, by `push` or by `events`. Where the text is cut changes nothing."""
 
     def __init__(self, thinking: ReasoningFormat | None, calling: ToolCalling | None) -> None:
-        self._parser = ReplyParser(thinking, calling)
+        self._parser = parser_for(thinking, calling)
         self._custom = {f.name for f in calling.functions if f.custom} if calling else set()
         self._single = calling is not None and not calling.parallel
         self.calls = 0

@@ -1,7 +1,7 @@
 """The tags that models write around their reasoning."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Self
 
 from qspec_llm.core.params import SamplingParams
 from qspec_llm.text.grammar.lark import ANY_TEXT, literal
@@ -31,6 +31,8 @@ class ReasoningFormat:
     """The template wrote the opening tag itself."""
     wrapper: tuple[str, str] | None = None
     """The model writes these tags around its answer."""
+    may_reopen: ClassVar[bool] = False
+    """Reasoning that has been closed can begin again, unless a grammar forbids it."""
 
     @classmethod
     def after(cls, tags: tuple[str, str], prompt: str) -> Self | None:

@@ -1,7 +1,7 @@
 """Seeks a request's stop strings in its content, and never in reasoning or in a call."""
 
 from qspec_llm.chat.reply.params import ReplyParams
-from qspec_llm.chat.reply.parser import ReplyParser
+from qspec_llm.chat.reply.parser import parser_for
 from qspec_llm.core.params import SamplingParams
 from qspec_llm.text.stream import StopMatcher
 
@@ -12,9 +12,9 @@ class Stops:
     def __init__(self, params: SamplingParams) -> None:
         self._matcher = StopMatcher(params.stop or ())
         self._armed = True
-        self._parser = ReplyParser()
+        self._parser = parser_for()
         if params.stop and isinstance(params, ReplyParams):
-            self._parser = ReplyParser(params.thinking, params.calling)
+            self._parser = parser_for(params.thinking, params.calling)
 
     @property
     def matched(self) -> str | None:

@@ -2,8 +2,9 @@
 
 import json
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from qspec_llm.text.grammar.json_values import JsonWriter, repeat
 from qspec_llm.text.grammar.lark import ANY_TEXT, Member, literal, regex
@@ -41,8 +42,21 @@ class _RawStrings(JsonWriter):
         return self._rules.terminal(" & ".join(tests))
 
 
-class ParameterWriter(_RawStrings):
-    """Writes an object as lines of <parameter=key>, a value and </parameter>. Strings are raw."""
+class ListedParameters(JsonWriter, ABC):
+    """Writes the outermost object with no braces, as a list of heads that each have a value."""
+
+    between: ClassVar[str] = ""
+
+    @abstractmethod
+    def _head(self, name: str) -> str: ...
+
+    @abstractmethod
+    def _any_head(self) -> str:
+        """Returns a terminal's body for the head of a parameter that is not listed."""
+
+    @abstractmethod
+    def _parameter(self, nodes: list[Node]) -> str:
+        """Returns Lark for a value, and for whatever closes it."""
 
     def _start(self) -> str:
         shapes = self._schema.shapes([self._schema.root])
@@ -55,23 +69,31 @@ class ParameterWriter(_RawStrings):
         (names, unlisted), required, members = self._keys(shape), shape.required(), []
         for name in dict.fromkeys([*names, *required]):
             if value := self._parameter(shape.value_of(name)):
-                head = literal(f"{PARAMETER}{name}>\n")
-                members.append(Member(f"{head} {value}", name in required))
+                members.append(Member(f"{self._head(name)} {value}", name in required))
             elif name in required:
                 return ""
         if members:
-            listed = self._rules.any_order(members, "")
+            listed = self._rules.any_order(members, self.between)
             return self._rules.rule(listed if required else f"({listed})?")
         ruled = shape.all("patternProperties") or shape.all("propertyNames")
         if ruled:
             self._schema.cannot_enforce("rules for the names of parameters", shape.place)
         if unlisted and (value := self._parameter(shape.children("additionalProperties"))):
-            head = self._rules.terminal(f'{literal(PARAMETER)} /{BARE_KEY}/ ">\\n"')
-            return self._rules.rule(f"({head} {value})*")
+            member = f"{self._rules.terminal(self._any_head())} {value}"
+            return self._rules.rule(f"({member} ({self.between} {member})*)?")
         return self._rules.rule('""')
 
+
+class ParameterWriter(ListedParameters, _RawStrings):
+    """Writes an object as lines of <parameter=key>, a value and </parameter>. Strings are raw."""
+
+    def _head(self, name: str) -> str:
+        return literal(f"{PARAMETER}{name}>\n")
+
+    def _any_head(self) -> str:
+        return f'{literal(PARAMETER)} /{BARE_KEY}/ ">\\n"'
+
     def _parameter(self, nodes: list[Node]) -> str:
-        """Returns Lark for a value and its closing tag."""
         end, options = literal(f"\n{END_PARAMETER}\n"), []
         for shape in self._schema.shapes(nodes):
             if "string" in shape.value_types():
