@@ -33,6 +33,7 @@ QWEN3_5 = {
     "mtp_num_hidden_layers": 1,
     "rope_theta": 1e7,
 }
+LFM2 = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 8}
 SHAPES = {
     "SmolLM3": {
         "model_type": "smollm3",
@@ -90,6 +91,46 @@ SHAPES = {
         "num_kv_shared_layers": 20,
         "use_double_wide_mlp": True,
         "final_logit_softcapping": 30.0,
+    },
+    # Where a shape has a part of its layers, it has that part of its vocabulary too, so that the
+    # output head keeps its share of a pass.
+    "gpt-oss-20B-twelfth": {
+        "model_type": "gpt_oss",
+        "vocab_size": 16768,
+        "hidden_size": 2880,
+        "intermediate_size": 2880,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "num_local_experts": 32,
+        "rope_theta": 1.5e5,
+    },
+    "LFM2-1.2B-half": LFM2
+    | {
+        "model_type": "lfm2",
+        "vocab_size": 32768,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 8,
+        "full_attn_idxs": [2, 5, 7],
+    },
+    "LFM2-8B-A1B-third": LFM2
+    | {
+        "model_type": "lfm2_moe",
+        "vocab_size": 21856,
+        "intermediate_size": 7168,
+        "num_hidden_layers": 8,
+        "num_dense_layers": 1,
+        "full_attn_idxs": [2, 6],
+    },
+    "LFM3-1.7B-third": {
+        "model_type": "lfm3",
+        "vocab_size": 42688,
+        "hidden_size": 2048,
+        "intermediate_size": 7680,
+        "num_hidden_layers": 8,
+        "layer_types": ["conv", "full_attention", "conv", "sliding_attention"] * 2,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
     },
 }
 

@@ -2,7 +2,7 @@
 
 import gguf
 
-from qspec_llm.core.ops import Attend, DeltaNet, Experts, StoreKV
+from qspec_llm.core.ops import Attend, DeltaNet, Experts, ShortConv, StoreKV
 
 ARCHITECTURES = {
     **{name: name for name in ("llama", "qwen2", "qwen3", "phi3", "smollm3", "gemma3", "gemma4")},
@@ -13,7 +13,12 @@ ARCHITECTURES = {
     "qwen3_5": "qwen35",
     "qwen3_5_moe": "qwen35moe",
     "gemma4_unified": "gemma4",
+    "gpt_oss": "gpt-oss",
+    "lfm2": "lfm2",
+    "lfm2_moe": "lfm2moe",
+    "lfm3": "lfm3",
 }
+DOWN = ("down_proj", ".w2")
 MULTIPLIERS = {
     "embedding_scale": "embedding_multiplier",
     "attention.scale": "attention_multiplier",
@@ -29,13 +34,15 @@ def attentions(program):
 
 def describe(writer, config, program):
     fields = _common(config, program) | _experts(program) | _recurrence(program)
-    if writer.arch.startswith("gemma") or writer.arch == "phi3":
+    if writer.arch.startswith("gemma") or writer.arch in ("phi3", "gpt-oss"):
         fields["attention.sliding_window"] = program.window
     if writer.arch.startswith("gemma"):
         slides = [bool(program.caches[op.cache].window) for op in attentions(program)]
         fields["attention.sliding_window_pattern"] = slides
     if writer.arch == "gemma4":
         fields |= _gemma4(program)
+    if writer.arch.startswith("lfm"):
+        fields |= _lfm(program)
     for key, value in fields.items():
         kind = (
             gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
@@ -46,7 +53,7 @@ def describe(writer, config, program):
 def _common(config, program):
     last, rope = attentions(program)[-1], program.ropes[0]
     cache, pairs = program.caches[last.cache], len(rope.frequencies)
-    downs = [shape[1] for name, shape in program.matrices().items() if name.endswith("down_proj")]
+    downs = [shape[1] for name, shape in program.matrices().items() if name.endswith(DOWN)]
     base = config.get("rope_theta") or config.get("rope_parameters", {}).get("rope_theta", 1e6)
     multipliers = {
         key: float(config[name]) for key, name in MULTIPLIERS.items() if config.get(name)
@@ -95,6 +102,23 @@ def _recurrence(program):
         "ssm.time_step_rank": state.value_heads,
         "ssm.inner_size": state.value_heads * state.value_dim,
     }
+
+
+def _lfm(program):
+    mixers = [op for op in program.ops if isinstance(op, Attend | ShortConv)]
+    caches = [program.caches[op.cache] if isinstance(op, Attend) else None for op in mixers]
+    fields = {
+        "attention.head_count_kv": [cache.kv_heads if cache else 0 for cache in caches],
+        "shortconv.l_cache": next(op.taps for op in mixers if isinstance(op, ShortConv)),
+    }
+    if sparse := sum(isinstance(op, Experts) for op in program.ops):
+        fields["leading_dense_block_count"] = program.layers - sparse
+        fields["expert_gating_func"] = gguf.ExpertGatingFuncType.SIGMOID.value
+    if program.window:
+        fields["attention.sliding_window"] = program.window
+        fields["attention.sliding_window_pattern"] = [bool(c and c.window) for c in caches]
+        fields["rope.freq_base_swa"] = 1e4
+    return fields
 
 
 def _gemma4(program):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import replace
 
 import gguf
@@ -81,13 +82,17 @@ def stored_shapes(program, architecture):
         shapes[str(stored)] = (
             (program.states[0].channels, program.states[0].taps) if is_taps else (length,)
         )
-    if architecture == "gemma4":
+        if stored.module == "shortconv.conv":
+            shapes[str(stored)] = (program.hidden_size, length // program.hidden_size)
+        elif stored.number is not None:
+            shapes[str(stored)] = (stored.number + 1, length)
+    if architecture in ("gemma4", "lfm3"):
         shapes["rope_freqs.weight"] = (program.caches[attentions(program)[-1].cache].head_dim // 2,)
     return shapes
 
 
 def stored_type(name, shape, tied):
-    if len(shape) == 1 or "gate_inp" in name or "conv1d" in name:
+    if len(shape) == 1 or name.endswith(".bias") or re.search(r"gate_inp|conv1d|conv\.conv", name):
         return Type.F32
     if name == "per_layer_model_proj.weight":
         return Type.F16
