@@ -24,7 +24,7 @@ constexpr int kDeltaVectors = 4;    // The width of such a block.
 // These two have the numbers of their namesakes in ops.py. The epilogue kGate is ours alone: it
 // multiplies by the activation of what is there, for a gate and up that differ in format.
 enum class Epilogue { kStore = 0, kAdd = 1, kGated = 2, kGate = 3 };
-enum class Activation { kSilu = 0, kGelu = 1, kSigmoid = 2 };
+enum class Activation { kSilu = 0, kGelu = 1, kSigmoid = 2, kClampedSilu = 3 };
 
 // Rows of floats that ops hand to one another.
 struct Rows {

@@ -59,8 +59,8 @@ void Model::allocate_cache(int pages, int window_pages, int states) {
     require(count > 0 && count <= kMaxPosition / kPageTokens, "bad number of cache pages");
   require(states > 0 && states <= kMaxStates, "bad number of states");
   cache_ = std::make_unique<Cache>(kernels_, *pool_, cache_shapes_, pages, window_pages);
-  if (!state_layouts_.empty())
-    states_ = std::make_unique<States>(kernels_, *pool_, state_layouts_, states);
+  if (!state_layouts_.empty() || !ring_sizes_.empty())
+    states_ = std::make_unique<States>(kernels_, *pool_, state_layouts_, ring_sizes_, states);
 }
 
 std::span<char> Model::cache() const {

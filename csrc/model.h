@@ -34,12 +34,13 @@ class Model {
   void add_hidden_states_in(int target);
   void add_linear(int linear);
   // Three linears for each expert: the gate, the up (or -1 if the gate includes it) and the down.
-  void add_experts(int scores, int target, int active, bool among_chosen, int epilogue,
-                   Floats scales, Integers linears);
+  void add_experts(int scores, int target, int active, bool among_chosen, bool sigmoid,
+                   int epilogue, Floats scales, Floats choice_bias, Integers linears);
   void add_store_kv(int cache, int source, int heads, int rope, Floats query_norm, Floats key_norm,
                     bool value_norm, bool queries_only);
   void add_attend(int cache, int source, int target, int heads, float divisor, int first,
-                  bool causal);
+                  bool causal, Floats sinks);
+  void add_short_conv(int source, int target, int dilation, bool gated, Floats weights, Floats bias);
   void add_delta_net(int state, int source, int rates, int target, Floats taps, Floats decay_rates,
                      Floats decay_biases, Floats norm);
   void add_norm(int source, int target, int epilogue, Floats weight);
@@ -140,6 +141,7 @@ class Model {
   std::deque<Rope> ropes_;
   std::vector<CacheShape> cache_shapes_;
   std::vector<DeltaLayout> state_layouts_;
+  std::vector<size_t> ring_sizes_;
   std::vector<std::function<void()>> ops_;
   bool picked_ = false, outputs_hidden_states_ = false;
   int input_width_ = 0;
@@ -165,7 +167,7 @@ class Model {
   X(define_linear) X(define_cache) X(define_rope) X(define_state) X(add_embed) X(add_linear)   \
   X(add_experts) X(add_store_kv) X(add_attend) X(add_delta_net) X(add_norm) X(add_gate)        \
   X(add_scale) X(add_soft_cap) X(add_gather) X(add_scatter) X(add_boost) X(add_pick)           \
-  X(add_hidden_states_in) X(add_hidden_states_out) X(allocate_cache)
+  X(add_hidden_states_in) X(add_hidden_states_out) X(add_short_conv) X(allocate_cache)
 
 double seconds_now();
 // Bytes a second that `threads` threads read from memory.

@@ -29,11 +29,16 @@ DeltaLayout delta_layout(int key_heads, int value_heads, int key_dim, int value_
   return at;
 }
 
-States::States(const Kernels& kernels, Pool& pool, const std::vector<DeltaLayout>& layouts, int slots)
+States::States(const Kernels& kernels, Pool& pool, const std::vector<DeltaLayout>& layouts,
+               const std::vector<size_t>& ring_sizes, int slots)
     : kernels_(kernels), pool_(pool), layouts_(layouts), progress_(slots) {
   for (const DeltaLayout& layout : layouts) {
     offsets_.push_back(slot_size_);
     slot_size_ += layout.key_heads * layout.size;
+  }
+  for (const size_t size : ring_sizes) {
+    ring_offsets_.push_back(slot_size_);
+    slot_size_ += size;
   }
   // The extra slot is only ever fetched ahead into.
   region_ = std::make_unique<Region>((slots + 1) * slot_size_ * sizeof(float));
@@ -42,6 +47,10 @@ States::States(const Kernels& kernels, Pool& pool, const std::vector<DeltaLayout
 float* States::memory(int slot, int layer, int key_head) const {
   return reinterpret_cast<float*>(region_->data()) + slot * slot_size_ + offsets_[layer] +
          key_head * layouts_[layer].size;
+}
+
+float* States::ring(int slot, int index) const {
+  return reinterpret_cast<float*>(region_->data()) + slot * slot_size_ + ring_offsets_[index];
 }
 
 States::Progress States::before(const Segment& segment) const {

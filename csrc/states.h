@@ -13,7 +13,11 @@ DeltaLayout delta_layout(int key_heads, int value_heads, int key_dim, int value_
 // The slots that hold the recurrent layers' states, and the op that advances them.
 class States {
  public:
-  States(const Kernels& kernels, Pool& pool, const std::vector<DeltaLayout>& layouts, int slots);
+  // After its delta nets' states, a slot has a ring of so many floats for each short convolution.
+  States(const Kernels& kernels, Pool& pool, const std::vector<DeltaLayout>& layouts,
+         const std::vector<size_t>& ring_sizes, int slots);
+
+  float* ring(int slot, int index) const;
 
   // Refuses segments that their slots cannot serve, before any slot is changed.
   void check(const std::vector<Segment>& segments) const;
@@ -38,7 +42,7 @@ class States {
   const Kernels& kernels_;
   Pool& pool_;
   std::vector<DeltaLayout> layouts_;
-  std::vector<size_t> offsets_;
+  std::vector<size_t> offsets_, ring_offsets_;
   size_t slot_size_ = 0;
   std::vector<Progress> progress_;
   std::unique_ptr<Region> region_;

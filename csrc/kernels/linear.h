@@ -150,17 +150,25 @@ QSPEC_INLINE RunKernel kernel_for(int type, int rows, bool wide, std::integer_se
   return (wide ? kRunKernels<true, Rows, Types...> : kRunKernels<false, Rows, Types...>)[type];
 }
 
+QSPEC_INLINE F gated(Activation activation, F gate, F up) {
+  if (activation != Activation::kClampedSilu) return activate(activation, gate) * up;
+  constexpr float kLimit = 7, kSlope = 1.702f;  // As CLAMP_LIMIT and CLAMPED_SLOPE in ops.py.
+  gate = lesser(splat(kLimit), gate);           // In this order, NaN stays NaN.
+  up = lesser(splat(kLimit), greater(splat(-kLimit), up));
+  return times_sigmoid(gate, gate * kSlope) * (up + 1.0f);
+}
+
 // Applies the epilogue to one row's totals, which include the bias, and stores them.
 QSPEC_INLINE void store_outputs(const LinearJob& job, int tile, int row, const F (&totals)[2]) {
   float* to = job.target[row];
   if (job.epilogue == Epilogue::kGated)
-    return store_some(to + tile * kLanes, activate(job.activation, totals[0]) * totals[1],
+    return store_some(to + tile * kLanes, gated(job.activation, totals[0], totals[1]),
                       job.weights.outputs / 2 - tile * kLanes);
   for (int t = 0; t < 2; t++) {
     const int column = (2 * tile + t) * kLanes, count = job.weights.outputs - column;
     F y = totals[t];
     if (job.epilogue == Epilogue::kAdd) y = load_some(to + column, count) + y;
-    if (job.epilogue == Epilogue::kGate) y = activate(job.activation, load_some(to + column, count)) * y;
+    if (job.epilogue == Epilogue::kGate) y = gated(job.activation, load_some(to + column, count), y);
     store_some(to + column, y, count);
   }
 }

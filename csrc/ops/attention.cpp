@@ -96,7 +96,7 @@ void Model::add_store_kv(int cache, int source, int count, int rope, Floats quer
 }
 
 void Model::add_attend(int cache, int source, int target, int count, float divisor, int first,
-                       bool causal) {
+                       bool causal, Floats sinks) {
   AttendJob common{};
   common.heads = heads_of(cache, count);
   common.factor = kLog2e / divisor;
@@ -104,7 +104,9 @@ void Model::add_attend(int cache, int source, int target, int count, float divis
   for (const int buffer : {source, target}) require_width(buffer, count * common.heads.dim);
   require(count > 0 && source != target && first >= 0 && first < kPageTokens && divisor > 0,
           "bad attention op");
-  ops_.push_back([=, this] {
+  require(sinks.empty() || int(sinks.size()) == count, "each head needs its sink");
+  ops_.push_back([=, this]() mutable {
+    common.sinks = or_null(sinks);
     const double start = seconds_now();
     cache_->attend(parts_, cache, common, causal, rows_of(source), rows_of(target));
     attention_seconds_ += seconds_now() - start;

@@ -9,36 +9,40 @@ namespace qspec {
 namespace {
 
 constexpr int kSteps = 3;  // Gate, up and down.
+constexpr float kSigmoidSumEps = 1e-6f;
 
 }  // namespace
 
 // A visit is one row at one of its experts. They are numbered expert by expert.
 struct Model::Experts {
   int count, scores, target, active;
-  bool among_chosen;
+  bool among_chosen, sigmoid;
   Epilogue epilogue;
-  Floats scales;
+  Floats scales, choice_bias;
   std::vector<const Linear*> linears{};  // [expert][step]
 
   Integers chosen{}, visits{};    // [row][rank]
   Floats shares{};                // [row][rank]
+  Floats sigmoids{};              // [row][expert]
   Integers firsts{};              // The first visit of each expert, and then the number of all.
   Integers rows{}, owners{};      // By visit.
   std::vector<LinearJob> jobs{};  // By expert.
   Integers busy{};                // The experts that have visits.
 };
 
-void Model::add_experts(int scores, int target, int active, bool among_chosen, int epilogue,
-                        Floats scales, Integers linears) {
+void Model::add_experts(int scores, int target, int active, bool among_chosen, bool sigmoid,
+                        int epilogue, Floats scales, Floats choice_bias, Integers linears) {
   const int count = width_of(scores);
   require(active > 0 && active <= count && int(linears.size()) == kSteps * count &&
-              int(scales.size()) == count,
+              int(scales.size()) == count && (choice_bias.empty() || int(choice_bias.size()) == count),
           "experts must match their scores");
   const Linear &gate = linear_at(linears[0]), &down = linear_at(linears[kSteps - 1]);
   const int inner = width_of(gate.target), width = width_of(down.target);
   require_width(target, width);
+  choice_bias.resize(count);
   const auto experts = std::make_shared<Experts>(
-      Experts{count, scores, target, active, among_chosen, Epilogue(epilogue), std::move(scales)});
+      Experts{count, scores, target, active, among_chosen, sigmoid, Epilogue(epilogue),
+              std::move(scales), std::move(choice_bias)});
   for (int i = 0; i < kSteps * count; i++) {
     const Linear* linear = i % kSteps == 1 && linears[i] < 0 ? nullptr : &linear_at(linears[i]);
     const bool last = i % kSteps == kSteps - 1;
@@ -66,21 +70,31 @@ void Model::route(Experts& e) {
   const size_t visits = size_t(rows_) * e.active;
   for (Integers* list : {&e.chosen, &e.visits, &e.rows, &e.owners}) list->resize(visits);
   e.shares.resize(visits);
+  if (e.sigmoid) e.sigmoids.assign(size_t(rows_) * e.count, 1.0f);
   const Rows all = rows_of(e.scores);
   for_rows([&](int row) {
     const float* scores = all[row];
+    if (e.sigmoid) {
+      float* sigmoids = &e.sigmoids[size_t(row) * e.count];
+      kernels_.gate(scores, false, Activation::kSigmoid, e.count, sigmoids);
+      scores = sigmoids;
+    }
+    const auto merit = [&](int expert) { return scores[expert] + e.choice_bias[expert]; };
     int32_t* chosen = &e.chosen[size_t(row) * e.active];
     // An insertion sort of the best. Of equal scores the first wins, and NaN never moves up.
     for (int expert = 0; expert < e.count; expert++) {
       int rank = std::min(expert, e.active);
-      for (; rank && scores[expert] > scores[chosen[rank - 1]]; rank--)
+      for (; rank && merit(expert) > merit(chosen[rank - 1]); rank--)
         if (rank < e.active) chosen[rank] = chosen[rank - 1];
       if (rank < e.active) chosen[rank] = expert;
     }
-    const auto weight = [&](int expert) { return float(exp_of(scores[expert] - scores[chosen[0]])); };
+    const auto weight = [&](int expert) {
+      return e.sigmoid ? scores[expert] : float(exp_of(scores[expert] - scores[chosen[0]]));
+    };
+    const int summed = e.among_chosen ? e.active : e.sigmoid ? 0 : e.count;
     float total = 0;
-    for (int i = 0; i < (e.among_chosen ? e.active : e.count); i++)
-      total += weight(e.among_chosen ? chosen[i] : i);
+    for (int i = 0; i < summed; i++) total += weight(e.among_chosen ? chosen[i] : i);
+    if (e.sigmoid) total = summed ? total + kSigmoidSumEps : 1;
     for (int rank = 0; rank < e.active; rank++)
       e.shares[size_t(row) * e.active + rank] = weight(chosen[rank]) / total * e.scales[chosen[rank]];
   });

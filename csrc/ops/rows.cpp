@@ -32,13 +32,15 @@ void Model::add_norm(int source, int target, int epilogue, Floats weight) {
 }
 
 void Model::add_gate(int source, int target, int activation) {
-  const int width = width_of(target);
-  const bool one_gate = width_of(source) == 1;
-  require_width(source, one_gate ? 1 : width);
+  const int width = width_of(target), count = std::min(width_of(source), width);
+  require(width % count == 0, "gates must divide their row");
+  const bool one_gate = count < width;  // Each call of the kernel then takes the columns of one.
+  const int step = one_gate ? width / count : width;
   ops_.push_back([=, this] {
     const Rows gates = rows_of(source), rows = rows_of(target);
     for_rows([&](int row) {
-      kernels_.gate(gates[row], one_gate, Activation(activation), width, rows[row]);
+      for (int i = 0; i < width; i += step)
+        kernels_.gate(gates[row] + i / step, one_gate, Activation(activation), step, rows[row] + i);
     });
   });
 }

@@ -55,7 +55,7 @@ class Audit:
                     cache[slot(pages, position)] = Label(text[position + 1], exact)
         for segment, text in zip(segments, texts, strict=True):
             self.check_pages(segment, text, exact)
-        if self.program.states:
+        if self.program.state_bytes:
             self.check_states(segments, texts)
         return self.run(segments, bits, first_plane)
 

@@ -39,6 +39,13 @@ GEMMA4_LARGE = GEMMA | {
     "num_global_key_value_heads": 1,
     "attention_k_eq_v": True,
 }
+LFM = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+LFM3 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "conv", "full_attention"],
+    "head_dim": 64,
+    "sliding_window": 21,
+}
 FAMILIES = {
     "llama": ("llama", {}),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -83,6 +90,30 @@ FAMILIES = {
         | {"num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 64},
     ),
     "gemma4_unified": ("gemma4_unified_text", GEMMA4_LARGE),
+    "gpt_oss": (
+        "gpt_oss",
+        {"head_dim": 32, "sliding_window": 21, "num_local_experts": 6, "num_experts_per_tok": 2}
+        | {
+            "intermediate_size": 64,
+            "rope_parameters": YARN | {"rope_type": "yarn", "truncate": False},
+        },
+    ),
+    "lfm2": ("lfm2", LFM | {"block_multiple_of": 32, "block_ffn_dim_multiplier": 1.1}),
+    "lfm2-biases": ("lfm2", LFM | {"conv_bias": True, "block_auto_adjust_ff_dim": False}),
+    "lfm2_moe": ("lfm2_moe", LFM | EXPERTS | {"num_dense_layers": 1}),
+    "lfm2_moe-plain": (
+        "lfm2_moe",
+        LFM
+        | EXPERTS
+        | {"use_expert_bias": False, "norm_topk_prob": False, "routed_scaling_factor": 0.7},
+    ),
+    "lfm3": ("lfm3", LFM3),
+    "lfm3-plain": (
+        "lfm3",
+        LFM3
+        | {"use_sandwich_norm": False, "use_attention_gate": False}
+        | {"attention_bias": True, "conv_bias": True},
+    ),
     "phi4-mini": (
         "phi3",
         {

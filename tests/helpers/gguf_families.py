@@ -20,6 +20,10 @@ ARCHITECTURES = {
     "gemma3_text": "gemma3",
     "gemma4_text": "gemma4",
     "gemma4_unified_text": "gemma4",
+    "gpt_oss": "gpt-oss",
+    "lfm2": "lfm2",
+    "lfm2_moe": "lfm2moe",
+    "lfm3": "lfm3",
 }
 PLAIN_FIELDS = {
     "context_length": "max_position_embeddings",
@@ -28,7 +32,7 @@ PLAIN_FIELDS = {
     "attention.head_count": "num_attention_heads",
     "attention.head_count_kv": "num_key_value_heads",
     "attention.key_length": "head_dim",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps norm_eps",
     "attention.sliding_window": "sliding_window",
     "attention.scale": "attention_multiplier",
     "embedding_scale": "embedding_multiplier",
@@ -45,6 +49,8 @@ PLAIN_FIELDS = {
     "ssm.time_step_rank": "linear_num_value_heads",
     "embedding_length_per_layer_input": "hidden_size_per_layer_input",
     "attention.shared_kv_layers": "num_kv_shared_layers",
+    "shortconv.l_cache": "conv_L_cache",
+    "leading_dense_block_count": "num_dense_layers",
 }
 HEAD_PARTS = {
     "fc": "eh_proj",
@@ -59,6 +65,13 @@ UNMAPPED = {
     "linear_attn.dt_bias": "ssm_dt.bias",
     "post_attention_layernorm.weight": "post_attention_norm.weight",
     "router.weight": "ffn_gate_inp.weight",
+    "self_attn.sinks": "attn_sinks.weight",
+    "gate_up_proj_bias": "ffn_gate_up_exps.bias",
+    "down_proj_bias": "ffn_down_exps.bias",
+    "expert_bias": "exp_probs_b.bias",
+    "self_attn.g_proj.weight": "attn_gate.weight",
+    "post_operator_norm.weight": "post_attention_norm.weight",
+    "post_ffn_norm.weight": "post_ffw_norm.weight",
     "experts.gate_up_proj": "ffn_gate_up_exps.weight",
     "experts.down_proj": "ffn_down_exps.weight",
     **{f".{part}.weight": f"nextn.{part}.weight" for part in HEAD_PARTS.values()},
@@ -97,6 +110,22 @@ def describe(config, architecture, heads):
     fields["rope.freq_base"] = float(full["rope_theta"])
     if full["rope_type"] == "linear":
         fields |= {"rope.scaling.type": "linear", "rope.scaling.factor": float(full["factor"])}
+    if full["rope_type"] == "yarn":
+        fields |= {"rope.scaling.type": "yarn", "rope.scaling.factor": full["factor"]}
+        fields["rope.scaling.original_context_length"] = full["original_max_position_embeddings"]
+        fields["rope.scaling.yarn_truncate"] = full["truncate"]
+    if architecture == "gpt-oss":
+        fields["expert_feed_forward_length"] = config["intermediate_size"]
+    if architecture.startswith("lfm"):
+        fields["attention.head_count_kv"] = [
+            config["num_key_value_heads"] * (k != "conv") for k in kinds
+        ]
+    if architecture == "lfm2moe":
+        fields["expert_gating_func"] = gguf.ExpertGatingFuncType.SIGMOID.value
+    if architecture == "lfm3":
+        fields["attention.sliding_window_pattern"] = [k == "sliding_attention" for k in kinds]
+        fields["rope.freq_base_swa"] = rope["sliding_attention"]["rope_theta"]
+        fields["rope.dimension_count"] = config["head_dim"]
     if architecture.startswith("qwen35"):
         values = config["linear_num_value_heads"] * config["linear_value_head_dim"]
         recurrent = [kind == "linear_attention" for kind in kinds] + [False] * heads
@@ -139,13 +168,19 @@ def _as_stored(name, values, config, architecture):
     if architecture in ("smollm3", "granite", "granitemoe") and re.search(r"\.[qk]_proj", name):
         heads = config["num_attention_heads" if "q_proj" in name else "num_key_value_heads"]
         return values[interleave(np.arange(len(values)), heads)]
+    if architecture == "gpt-oss" and ".experts." in name:
+        values = np.moveaxis(values, -1, 1)
+        return np.concatenate([values[:, ::2], values[:, 1::2]], 1) if "gate_up" in name else values
+    if name.endswith("conv.conv.weight"):
+        return values.squeeze(1)
     return values.squeeze(0) if "shared_expert_gate" in name else values
 
 
 def stored_tensors(model, architecture, head):
     config, tensors = model.config.to_dict(), {}
     layers = config["num_hidden_layers"]
-    number = next(n for n, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    known = architecture.replace("lfm3", "lfm2")  # The library is older than LFM3.
+    number = next(n for n, name in gguf.MODEL_ARCH_NAMES.items() if name == known)
     names = gguf.get_tensor_name_map(number, layers + 1)
     for name, tensor in (model.state_dict() | head).items():
         if name == "lm_head.weight" and config["tie_word_embeddings"]:
@@ -156,10 +191,12 @@ def stored_tensors(model, architecture, head):
         stored = names.get_name(name, try_suffixes=(".weight", ".bias"))
         for ending, own in UNMAPPED.items():
             is_plain_norm = "layernorm" in ending and not architecture.startswith(
-                ("gemma", "qwen35")
+                ("gemma", "qwen35", "gpt-oss")
             )
             if name.endswith(ending) and not is_plain_norm:
                 stored = f"blk.{name.split('.')[2]}.{own}"
+        if architecture == "lfm3":
+            stored = stored.replace("token_embd_norm", "output_norm")
         tensors[stored] = _as_stored(name, tensor.numpy(), config, architecture)
     return tensors
 
@@ -190,6 +227,12 @@ def save_family(path, model, kind="F32", head=None, merged=False, edit=None, blo
     if architecture == "gemma4":
         pairs = fields["attention.key_length"] // 2
         tensors["rope_freqs.weight"] = np.where(np.arange(pairs) < pairs // 4, 1, 1e30)
+    if architecture == "lfm2":
+        fields["feed_forward_length"] = len(tensors["blk.0.ffn_up.weight"])
+    if architecture == "lfm3":
+        tensors["rope_freqs.weight"] = np.repeat([1, 1e30], config["head_dim"] // 4)
+    if architecture in ("gpt-oss", "lfm3"):
+        fields["attention.value_length"] = config["head_dim"]
     if edit:
         edit(fields, tensors)
     writer = gguf.GGUFWriter(path, architecture)
@@ -198,7 +241,7 @@ def save_family(path, model, kind="F32", head=None, merged=False, edit=None, blo
     add_byte_pairs(writer, tiny.tokenizer().backend_tokenizer, "gpt-2")
     writer.add_chat_template(tiny.TEMPLATE)
     for name, values in tensors.items():
-        stays = values.ndim == 1 or re.search("conv1d|gate_inp", name)
+        stays = values.ndim == 1 or re.search(r"conv1d|conv\.conv|gate_inp|\.bias", name)
         chosen = gguf.GGMLQuantizationType["F32" if stays else kind]
         data = gguf.quantize(np.ascontiguousarray(values, np.float32), chosen)
         if blocks and not stays:

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 import numpy as np
-from helpers.kernels.families import MODELS, SMALLEST, Varied
+from helpers.kernels.families import CPU_MODELS, MODELS, SMALLEST, Varied
 from helpers.kernels.small import CONFIG, VOCAB
 
 from qspec_llm.core.assets import ModelAssets
@@ -16,6 +16,7 @@ FAMILIES = {
     "some windows": CONFIG | MODELS["shared caches"] | {"global_head_dim": 32},
     "recurrent": CONFIG | MODELS["recurrent"],
     "recurrent, with an MTP head": CONFIG | SMALLEST["dense recurrent"],
+    "windows and convolutions": CONFIG | CPU_MODELS["gated heads"],
 }
 
 

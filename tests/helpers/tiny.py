@@ -81,7 +81,12 @@ def save_model(folder, model_type="llama", dtype=torch.float32, **config):
         for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
             if name.endswith("A_log"):  # A fresh state fades at once, which would hide it.
                 tensor -= 4
-            if tensor.ndim == 1 and (tensor.requires_grad or name.endswith("layer_scalar")):
+            if name.endswith("gate_up_proj_bias"):  # Some must reach the clamps of gpt-oss.
+                tensor += 0.3 * torch.randn_like(tensor) + 8 * (torch.rand_like(tensor) < 0.02)
+            elif name.endswith("down_proj_bias"):
+                tensor += 0.2 * torch.randn_like(tensor)
+            is_state = name.endswith(("layer_scalar", "expert_bias"))
+            if tensor.ndim == 1 and (tensor.requires_grad or is_state):
                 tensor += 0.2 * torch.randn_like(tensor)
             elif name.endswith(("router.weight", "gate.weight")) and not tensor.any():
                 tensor += 0.1 * torch.randn_like(tensor)

@@ -45,8 +45,8 @@ def test_quantized_family_stays_close_on_both_back_ends(family):
     quantized = load_model(str(folder))
     native = logits_of(quantized, "cpu")
     assert relative_error(native, logits_of(quantized, "reference")) < 2e-3
-    # A random delta net doubles any rounding error, as it multiplies several products together.
-    bound = 0.6 if build_program(quantized.config).states else 0.4
+    # A random recurrent layer doubles any rounding error, as it multiplies several products.
+    bound = 0.6 if build_program(quantized.config).state_bytes else 0.4
     assert relative_error(native, expected_logits(model)) < bound
 
 
@@ -142,8 +142,26 @@ def test_defaults_are_those_of_transformers(kind):
     given |= {"num_hidden_layers": 12, "vocab_size": 262144}
     if kind == "granitemoehybrid":  # By default it has Mamba layers and experts.
         given |= {"layer_types": ["attention"] * given["num_hidden_layers"], "num_local_experts": 0}
+    if kind == "lfm2_moe":  # transformers has no default for it.
+        given["layer_types"] = ["conv", "full_attention"] * 6
     full = json.loads(transformers.AutoConfig.for_model(kind, **given).to_json_string())
     assert build_program(given | {"model_type": kind}) == build_program(full)
+
+
+def test_lfm2_as_its_first_configs_spell_it(tmp_path):
+    model = tiny.save_model(tmp_path, "lfm2", **FAMILIES["lfm2"][1])
+    old = {"full_attn_idxs": [1], "block_ff_dim": 192, "rope_theta": 1e6, "tie_embedding": True}
+    new = ("layer_types", "intermediate_size", "rope_parameters", "tie_word_embeddings")
+    edit_json(tmp_path / "config.json", **old, **dict.fromkeys(new))
+    assert relative_error(logits_of(open_model(str(tmp_path))), expected_logits(model)) < 2e-3
+
+
+def test_lfm3_as_it_was_published_calls_its_partial_rotation_default(tmp_path):
+    model = tiny.save_model(tmp_path, "lfm3", **FAMILIES["lfm3"][1])
+    ropes = {k: r | {"rope_type": "default"} for k, r in model.config.rope_parameters.items()}
+    edit_json(tmp_path / "config.json", rope_parameters=ropes)
+    assert ropes["full_attention"]["partial_rotary_factor"] == 0.5
+    assert relative_error(logits_of(open_model(str(tmp_path))), expected_logits(model)) < 2e-3
 
 
 def test_dual_chunk_attention_runs_within_its_first_chunk(tmp_path):
@@ -194,6 +212,12 @@ def test_yarn_extends_the_context():
         ({"model_type": "qwen3_5", "attn_output_gate": False}, "attn_output_gate"),
         ({"model_type": "granitemoe", "shared_intermediate_size": 64}, "shared_intermediate"),
         ({"model_type": "granitemoe", "num_experts_per_tok": 9}, "9 of 8 experts"),
+        ({"model_type": "gpt_oss", "swiglu_limit": 9.0}, "swiglu_limit"),
+        ({"model_type": "gpt_oss", "swiglu_alpha": 1.0}, "swiglu_alpha"),
+        ({"model_type": "lfm2", "block_use_swiglu": False}, "block_use_swiglu"),
+        ({"model_type": "lfm2", "layer_types": ["sliding_attention"] * 2}, "layer_types"),
+        ({"model_type": "lfm2", "architectures": ["Lfm2BidirectionalModel"]}, "encoder"),
+        ({"model_type": "lfm3", "rope_scaling": {"type": "yarn", **YARN}}, "rope_scaling"),
         ({"num_key_value_heads": 3}, "3 KV heads"),
     ],
 )

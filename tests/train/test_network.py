@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from helpers.fake import finish
-from helpers.kernels.families import SMALLEST, Varied
+from helpers.kernels.families import CPU_MODELS, SMALLEST, Varied
 from helpers.random_models import CONFIG, FAMILIES, VOCAB
 from helpers.support import greedy, relative_error
 
@@ -25,6 +25,7 @@ from qspec_llm.train.rows import DecodeStep, RowFile, answer_rows
 from qspec_llm.train.writing import RecordingBackend
 
 CONFIGS = FAMILIES | {"scaled": CONFIG | SMALLEST["scaled"]}
+CONFIGS |= {name: CONFIG | CPU_MODELS[name] for name in ("sinks", "convolutions")}
 PROMPT = list(range(0, VOCAB, 2))
 PARAMS = greedy(14, frequency_penalty=2)
 

@@ -55,8 +55,10 @@ class Model:
         target: int,
         active: int,
         among_chosen: bool,
+        sigmoid: bool,
         epilogue: int,
         scales: _Floats,
+        choice_bias: _Floats,
         linears: _Integers,
         /,
     ) -> None: ...
@@ -81,6 +83,17 @@ class Model:
         divisor: float,
         first: int,
         causal: bool,
+        sinks: _Floats,
+        /,
+    ) -> None: ...
+    def add_short_conv(
+        self,
+        source: int,
+        target: int,
+        dilation: int,
+        gated: bool,
+        weights: _Floats,
+        bias: _Floats,
         /,
     ) -> None: ...
     def add_delta_net(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qspec_llm.core.matrix import Floats, Weights
-from qspec_llm.core.ops import Linear, StoreKV
+from qspec_llm.core.ops import Attend, Linear, StoreKV
 from qspec_llm.core.program import Program
 
 SLOW_FREQUENCY = 1 / 32768
@@ -42,7 +42,9 @@ def key_balance(op: StoreKV, program: Program, weights: Weights) -> KeyBalance:
         heads = bias.reshape(-1, cache.head_dim)
         own = heads[op.heads : op.heads + cache.kv_heads]
         speeds = np.pad(np.tile(frequencies, 2), (0, cache.head_dim - 2 * half))
-        slow = speeds < SLOW_FREQUENCY
+        # A sink's score would not move with the others, so beside one nothing is taken off.
+        has_sinks = any(isinstance(other, Attend) and other.sinks for other in program.ops)
+        slow = speeds < (0 if has_sinks else SLOW_FREQUENCY)
         shift = own * slow
         shift[:, : 2 * half] *= op.rope.scale if op.rope else 1
         keys = keys + np.square(own * np.where(slow, speeds * USUAL_POSITION, 1))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from qspec_llm.checkpoint.gguf.blocks import EXACT
 from qspec_llm.checkpoint.hf.float_formats import FP8, NVFP4, NVFP4_GROUP
 from qspec_llm.checkpoint.hf.mlx_matrix import HELD_BITS
+from qspec_llm.checkpoint.hf.mxfp4_matrix import MXFP4, MXFP4_BITS
 from qspec_llm.checkpoint.hf.schemes import Scheme
 from qspec_llm.core.allocation import table_group, zero_point_share
 from qspec_llm.core.matrix import ONLY_GROUP, UNIT, block_for
@@ -29,6 +30,8 @@ def second_plane_bytes(program: Program) -> int:
 def packed_bytes(program: Program, scheme: Scheme) -> int:
     if scheme.method == "mlx":
         return _mlx_bytes(program, scheme)
+    if scheme.floats == MXFP4:
+        return _total(program, lambda name, n: MXFP4_BITS if ".experts." in name else _rounded(n))
     if scheme.floats == FP8:
         return _with_wide_ends(program, _rounded, _rounded)
     if scheme.floats == NVFP4:

@@ -4,7 +4,7 @@ import functools
 import json
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,16 @@ class Entry:
     @property
     def path(self) -> Path:
         return self.file.path
+
+
+@dataclass(frozen=True)
+class Strided(Entry):
+    """Every `step`-th row, from `first` on, of a tensor that has so many times its rows."""
+
+    first: int
+    step: int
+    transposed: bool
+    """The file has that tensor's columns as its rows."""
 
 
 class TensorFiles:
@@ -88,6 +98,14 @@ class TensorFiles:
         entry = self.entry(name, shape)
         if entry.dtype not in KINDS:
             raise ModelError(f"{name} in {entry.path} has the unsupported type {entry.dtype}")
+        if not isinstance(entry, Strided):
+            return self._read(name, entry, rows)
+        whole = (entry.shape[0] * entry.step, *entry.shape[1:])
+        values = self._read(name, replace(entry, shape=whole[:: -1 if entry.transposed else 1]))
+        own = (values.T if entry.transposed else values)[entry.first :: entry.step]
+        return np.ascontiguousarray(own if rows is None else own[rows.start : rows.stop])
+
+    def _read(self, name: str, entry: Entry, rows: range | None = None) -> NDArray[Any]:
         dtype, shape, offset = numpy_type(entry.dtype), entry.shape, entry.offset
         if rows is not None:
             shape = (len(rows), *shape[1:])

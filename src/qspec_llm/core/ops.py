@@ -30,6 +30,14 @@ class Activation(IntEnum):
     GELU = 1
     """GELU is approximated by tanh."""
     SIGMOID = 2
+    CLAMPED_SILU = 3
+    """Only `Epilogue.GATED` takes this, and gives `g * sigmoid(CLAMPED_SLOPE * g) * (up + 1)`.
+
+    The gate g is first cut off above CLAMP_LIMIT, and `up` at that limit on both sides.
+    """
+
+
+CLAMP_LIMIT, CLAMPED_SLOPE = 7.0, 1.702
 
 
 @dataclass(frozen=True)
@@ -83,6 +91,10 @@ class Experts:
     scales: str | None = None
     """A vector with one more factor for each expert."""
     epilogue: Epilogue = Epilogue.ADD
+    sigmoid: bool = False
+    """Each score's sigmoid takes the softmax's place. `among_chosen` divides them by their sum."""
+    choice_bias: str | None = None
+    """A vector that is added to the sigmoids to choose the experts, but not to mix them."""
 
     @property
     def source(self) -> int:
@@ -125,6 +137,8 @@ class Attend:
     """Later rows do not see the positions before this one."""
     causal: bool = True
     """Without the causal mask, a row also sees the later rows of its segment."""
+    sinks: str | None = None
+    """A vector with a score for each head, which joins the softmax and has no value."""
 
 
 @dataclass(frozen=True)
@@ -145,6 +159,26 @@ class DeltaNet:
 
 
 @dataclass(frozen=True)
+class ShortConv:
+    """A causal convolution of each channel by itself. Its past inputs are its state."""
+
+    source: int
+    target: int
+    taps: int
+    weights: str
+    """[channels, taps], as one vector."""
+    bias: str | None = None
+    gated: bool = False
+    """The source holds b, c and x side by side, and the result is `c * convolution(b * x)`."""
+    dilation: int = 1
+
+    @property
+    def reach(self) -> int:
+        """The first tap reads so many positions back."""
+        return (self.taps - 1) * self.dilation
+
+
+@dataclass(frozen=True)
 class Norm:
     source: int
     target: int
@@ -156,7 +190,10 @@ class Norm:
 
 @dataclass(frozen=True)
 class Gate:
-    """Multiplies the target by the activation of the source, which is as wide or has one column."""
+    """Multiplies the target by the activation of the source.
+
+    A narrower source has one column for each equal part of the target, such as a head.
+    """
 
     source: int
     target: int
@@ -240,6 +277,7 @@ Op = (
     | StoreKV
     | Attend
     | DeltaNet
+    | ShortConv
     | Norm
     | Gate
     | Scale
@@ -264,7 +302,7 @@ def live_before(op: Op, live_after: frozenset[int]) -> frozenset[int]:
             if op.epilogue == Epilogue.ADD:
                 read.add(op.target)
             return live_after - {op.target} | read
-        case Attend() | Scatter():
+        case Attend() | Scatter() | ShortConv():
             return live_after - {op.target} | {op.source}
         case DeltaNet():
             return live_after - {op.target} | {op.source, op.rates}

@@ -109,7 +109,9 @@ class Program:
 
     @property
     def state_bytes(self) -> int:
-        return sum(state.bytes for state in self.states)
+        convolutions = (op for op in self.ops if isinstance(op, ops.ShortConv))
+        inputs = sum((UNCOMMITTED_ROWS + c.reach + 1) * self.widths[c.target] for c in convolutions)
+        return sum(state.bytes for state in self.states) + FLOAT_BYTES * inputs
 
     @property
     def page_lists(self) -> tuple[int, int]:
@@ -150,7 +152,8 @@ class Program:
                 op = replace(op, layers=tuple(buffers.get(i, op.source) for i in layers))
             listed.append(op)
             # A layer has one of these, and has not yet added to the residual stream there.
-            if isinstance(op, ops.Attend | ops.DeltaNet):
+            convolves = isinstance(op, ops.ShortConv) and op.gated
+            if convolves or isinstance(op, ops.Attend | ops.DeltaNet):
                 if layer in buffers:
                     listed.append(ops.Gather(whole_row, buffers[layer]))
                 layer += 1
@@ -214,7 +217,12 @@ class Program:
                 case Scatter():
                     lengths[op.ids] = self.widths[op.source]
                 case Experts():
-                    lengths[op.scales] = len(op.experts)
+                    lengths[op.scales] = lengths[op.choice_bias] = len(op.experts)
+                case ops.Attend():
+                    lengths[op.sinks] = op.heads
+                case ops.ShortConv():
+                    lengths[op.weights] = self.widths[op.target] * op.taps
+                    lengths[op.bias] = self.widths[op.target]
                 case ops.DeltaNet():
                     state = self.states[op.state]
                     lengths[op.taps] = state.channels * state.taps

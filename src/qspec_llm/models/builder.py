@@ -21,6 +21,7 @@ from qspec_llm.core.ops import (
     PickRows,
     Rope,
     Scale,
+    ShortConv,
     SoftCap,
     StoreKV,
     live_before,
@@ -125,13 +126,14 @@ class Builder:
         rope: Rope | None,
         divisor: float | None = None,
         first: int = 0,
+        sinks: str | None = None,
         **options: Any,
     ) -> int:
         """`options` are those of `StoreKV`."""
-        target = self.buffer("attended", heads.queries)
+        target, divisor = self.buffer("attended", heads.queries), divisor or math.sqrt(heads.dim)
         self.add(
             StoreKV(cache, source, heads.count, rope, **options),
-            Attend(cache, source, target, heads.count, divisor or math.sqrt(heads.dim), first),
+            Attend(cache, source, target, heads.count, divisor, first, sinks=sinks),
         )
         return target
 
@@ -152,6 +154,7 @@ class Builder:
         norm: str,
         target: int = HIDDEN,
         scale: float = 1.0,
+        bias: bool = False,
         **options: Any,
     ) -> None:
         """Adds one expert for each column of `scores`. `options` are those of `Experts`."""
@@ -160,9 +163,10 @@ class Builder:
             raise ModelError(f"the model's config chooses {active} of {count} experts")
         for index in range(count):
             at = f"{prefix}{index}."
-            first = self._gate_and_up(at, inner, norm, "expert's inner")
+            first = self._gate_and_up(at, inner, norm, "expert's inner", bias=bias)
             down = {"down_proj": self.hidden}
-            pairs.append((first, self._linear(at, down, first.target, "expert's", scale=scale)))
+            second = self._linear(at, down, first.target, "expert's", bias, scale=scale)
+            pairs.append((first, second))
         self.add(Experts(scores, tuple(pairs), target, active, **options))
 
     def finish(
@@ -232,7 +236,7 @@ def _with_pick(ops: list[Op]) -> list[Op]:
     """Once the last cache or state is written, rows that need no logits have no more to give."""
     end = 0
     for index, op in enumerate(ops):
-        if isinstance(op, DeltaNet | Embed | HiddenStatesIn):
+        if isinstance(op, DeltaNet | ShortConv | Embed | HiddenStatesIn):
             end = index + 1
         elif isinstance(op, StoreKV) and not op.queries_only:
             end = index + 2  # Its attention follows, and scores pages by the last rows of all.

@@ -262,6 +262,7 @@ class Streams(Interpreter):
             kept[Buffer.HIDDEN] = hidden
         state.buffers = kept
         state.memory.states.clear()
+        state.memory.convolutions.clear()
         state.memory.pools = {cache: state.memory.pools[cache] for cache in stage.caches}
 
     def _emphasis(self, op: Linear, state: PassInputs, count: int) -> Floats:

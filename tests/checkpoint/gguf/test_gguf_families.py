@@ -37,6 +37,10 @@ CHANGES = {
     "gemma4-small": {},
     "gemma4-experts": {"global_head_dim": 64},
     "gemma4_unified": {"global_head_dim": 64},
+    "gpt_oss": {},
+    "lfm2": {},
+    "lfm2_moe": {},
+    "lfm3": {},
 }
 
 
@@ -83,7 +87,9 @@ def test_every_tensor_is_the_folders(made, family, merged, tmp_path):
         assert np.allclose(*(m.weights.vector(name, length) for m in (ours, theirs)), atol=1e-6)
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "qwen3_5", "qwen3_5_moe", "gemma4-small"])
+@pytest.mark.parametrize(
+    "family", ["granitemoe", "qwen3_5", "qwen3_5_moe", "gemma4-small", "gpt_oss", "lfm2_moe"]
+)
 def test_quantized_values_are_unchanged(made, family, tmp_path, caplog):
     def round_trip(fields, tensors):
         for tensor in gguf.GGUFReader(path).tensors:
@@ -174,6 +180,7 @@ def with_tensor(name, values):
         ("gemma4-small", with_tensor("blk.3.attn_k.weight", np.ones((128, 128)))),
         ("qwen3_5", without("blk.3.")),
         ("qwen3_5", with_tensor("blk.3.nextn.embed_tokens.weight", np.ones((tiny.VOCAB, 128)))),
+        ("gpt_oss", lambda fields, tensors: fields.pop("rope.scaling.yarn_truncate")),
         ("granite", with_fields({"attention.head_count_kv": [2, 2], "expert_count": 0})),
     ],
 )
@@ -206,6 +213,10 @@ def test_what_gemma_3_files_leave_out_follows_the_size(made, tmp_path):
         ("gemma3", with_fields({"attn_logit_softcapping": 50.0}), "attn_logit_softcapping"),
         ("gemma4-small", with_tensor("rope_freqs.weight", np.full(32, 2)), "rope_freqs"),
         ("gemma4-small", with_fields({"rope.dimension_count_swa": 16}), "partial_rotary"),
+        ("gpt_oss", with_fields({"rope.freq_base_swa": 1e4}), "freq_base_swa"),
+        ("lfm2", with_fields({"attention.sliding_window": 16}), "sliding_window"),
+        ("lfm2_moe", with_fields({"expert_gating_func": 1}), "expert_gating_func of 1"),
+        ("lfm3", with_fields({"attention.head_count_kv": [2, 0, 1]}), "differs between"),
         ("gemma4-small", with_fields({"attention.causal": False}), "is_causal"),
     ],
 )

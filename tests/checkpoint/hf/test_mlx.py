@@ -48,6 +48,8 @@ CHANGES = {
     "gemma3": {"final_logit_softcapping": None, "rope_scaling": None, "sliding_window_pattern": 2},
     "gemma4-small": {},
     "gemma4-experts": {"global_head_dim": 64, "top_k_experts": 6},
+    "gpt_oss": {"num_experts_per_tok": 6},
+    "lfm2_moe": {"num_experts_per_tok": 6, "conv_bias": True},
 }
 
 

@@ -43,6 +43,35 @@ MODELS = {
         "final_logit_softcapping": 2.0,
     },
 }
+CPU_MODELS = {
+    "sinks": {
+        "model_type": "gpt_oss",
+        "head_dim": 16,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "sliding_window": 19,
+        "num_local_experts": 3,
+        "num_experts_per_tok": 3,
+    },
+    "convolutions": EXPERTS
+    | {
+        "model_type": "lfm2_moe",
+        "num_hidden_layers": 3,
+        "layer_types": ["conv", "full_attention", "conv"],
+        "head_dim": 32,
+        "num_dense_layers": 1,
+        "num_experts_per_tok": 2,
+        "conv_bias": True,
+    },
+    "gated heads": {
+        "model_type": "lfm3",
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "conv", "full_attention"],
+        "head_dim": 48,
+        "sliding_window": 19,
+    },
+}
+"""The CUDA back end lacks their ops."""
 TOKENS = np.random.default_rng(0).integers(VOCAB, size=80).tolist()
 
 

@@ -78,7 +78,12 @@ class Loader:
                 )
             case ops.Attend():
                 where = op.cache, op.source, op.target
-                model.add_attend(*where, op.heads, op.divisor, op.first, op.causal)
+                sinks = self._vector(op.sinks, op.heads)
+                model.add_attend(*where, op.heads, op.divisor, op.first, op.causal, sinks)
+            case ops.ShortConv():
+                taps = self._vector(op.weights, widths[op.target] * op.taps)
+                bias = self._vector(op.bias, widths[op.target])
+                model.add_short_conv(op.source, op.target, op.dilation, op.gated, taps, bias)
             case ops.DeltaNet():
                 self._add_delta_net(op)
             case ops.Norm():
@@ -117,8 +122,10 @@ class Loader:
             op.target,
             op.active,
             op.among_chosen,
+            op.sigmoid,
             op.epilogue,
             scales,
+            self._vector(op.choice_bias, count),
             _integers(linears),
         )
 
@@ -180,6 +187,9 @@ class Loader:
             raise ModelError(f"a width of {matrix.shape[1]} is not a multiple of {UNIT}")
         runs = list(map(_native_run, matrix.runs))
         return self._model.define_weights(runs, matrix.shape[0], gated, whole)
+
+    def _vector(self, name: str | None, length: int) -> Floats:
+        return self._weights.vector(name, length) if name else np.empty(0, np.float32)
 
     def _norm(self, name: str | None, length: int) -> Floats:
         if name is None:

@@ -35,6 +35,14 @@ def _lacks(program: Program) -> Iterator[str]:
                 yield f"a Norm of more than {MAX_NORM_WIDTH} columns"
             case ops.Attend(causal=False):
                 yield "attention that is not causal"
+            case ops.Attend(sinks=str()):
+                yield "attention sinks"
+            case ops.Experts(sigmoid=True):
+                yield "experts chosen by a sigmoid"
+            case ops.Experts() if op.experts[0][0].activation == ops.Activation.CLAMPED_SILU:
+                yield "a clamped SwiGLU"
+            case ops.Gate() if program.widths[op.source] not in (1, program.widths[op.target]):
+                yield "a Gate for each head"
             case ops.StoreKV(heads=0):
                 yield "a StoreKV with no queries"
             case ops.Embed(hints=True):

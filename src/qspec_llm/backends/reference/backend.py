@@ -8,13 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qspec_llm.backends.reference import positions
-from qspec_llm.backends.reference.linear import activate, inverse_rms, linear
+from qspec_llm.backends.reference.linear import activate, gated, inverse_rms, linear
 from qspec_llm.backends.reference.sampling import choose_rows
+from qspec_llm.backends.reference.short_conv import PastInputs, short_conv
 from qspec_llm.core import ops
 from qspec_llm.core.matrix import Floats, Matrix, Weights
 from qspec_llm.core.ops import Buffer, Epilogue, Linear, Op
 from qspec_llm.core.program import Program
 from qspec_llm.core.rows import NO_HINT, PassResult, Segment
+
+SIGMOID_SUM_EPS = 1e-6
 
 
 @dataclass
@@ -25,6 +28,7 @@ class Memory:
     window_pages: int = 0
     pools: dict[int, positions.Pool] = field(default_factory=dict)
     states: dict[int, positions.Slots] = field(default_factory=dict)
+    convolutions: dict[ops.ShortConv, PastInputs] = field(default_factory=dict)
 
 
 @dataclass
@@ -84,18 +88,22 @@ class Interpreter:
                     y += np.concatenate(list(map(self.weights.vector, op.biases, op.outputs)))
                 y *= op.scale
                 if op.epilogue == Epilogue.GATED:
-                    gate, up = np.split(y, 2, axis=1)
-                    y = activate(op.activation, gate) * up
+                    y = gated(op.activation, *np.split(y, 2, axis=1))
                 write(buffers, op, y)
             case ops.Experts():
                 self._experts(op, state)
             case ops.StoreKV() | ops.Attend() | ops.DeltaNet():
                 self._across_positions(op, state)
+            case ops.ShortConv():
+                slots, source = state.memory.convolutions.setdefault(op, {}), buffers[op.source]
+                parts = [short_conv(op, self.weights, slots, s, source[r]) for s, r in state.rows()]
+                buffers[op.target] = np.concatenate(parts)
             case ops.Norm():
                 write(buffers, op, self.normed(buffers[op.source], op.weight, op.group))
             case ops.Gate():
                 gates = activate(op.activation, buffers[op.source])
-                buffers[op.target] = buffers[op.target] * gates
+                share = buffers[op.target].shape[1] // gates.shape[1]
+                buffers[op.target] = buffers[op.target] * gates.repeat(share, axis=1)
             case ops.Scale(factor=str(name)):
                 buffers[op.target] = buffers[op.target] * self.weights.vector(name, 1)
             case ops.Scale():
@@ -145,10 +153,18 @@ class Interpreter:
 
     def route(self, op: ops.Experts, scores: Floats) -> tuple[NDArray[np.int64], Floats]:
         """Each row's experts, best first, and their shares of its output."""
+        if op.sigmoid:
+            weights = scores = activate(ops.Activation.SIGMOID, scores)
+        else:
+            weights = np.exp(scores - scores.max(axis=1, keepdims=True))
+        if op.choice_bias:
+            scores = scores + self.weights.vector(op.choice_bias, len(op.experts))
         chosen = np.argsort(-scores, axis=1, kind="stable")[:, : op.active]
-        weights = np.exp(scores - scores.max(axis=1, keepdims=True))
         shares = np.take_along_axis(weights, chosen, axis=1)
-        shares /= (shares if op.among_chosen else weights).sum(axis=1, keepdims=True)
+        if not op.sigmoid:
+            shares /= (shares if op.among_chosen else weights).sum(axis=1, keepdims=True)
+        elif op.among_chosen:
+            shares /= shares.sum(axis=1, keepdims=True) + SIGMOID_SUM_EPS
         if op.scales:
             shares *= self.weights.vector(op.scales, len(op.experts))[chosen]
         return chosen, shares
@@ -208,8 +224,10 @@ class Interpreter:
                 positions.store_kv(op, program, self.weights, pool, segment, source[rows])
             return
         attended = np.empty((len(source), op.heads * cache.head_dim), np.float32)
+        sinks = self.weights.vector(op.sinks, op.heads) if op.sinks else None
+        step = self.attention_rows
         for s, rows in state.rows():
-            attended[rows] = positions.attend(op, cache, pool, s, source[rows], self.attention_rows)
+            attended[rows] = positions.attend(op, cache, pool, s, source[rows], step, sinks)
         state.buffers[op.target] = attended
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from qspec_llm.core.matrix import Floats, Matrix, Run, butterflies
-from qspec_llm.core.ops import Activation
+from qspec_llm.core.ops import CLAMP_LIMIT, CLAMPED_SLOPE, Activation
 
 CODE_LIMITS = {4: 8, 8: 128, 16: 127 * 256}
 """Codes run from -limit to limit - 1. The widest also splits into two signed bytes."""
@@ -23,6 +23,14 @@ def activate(activation: Activation, x: Floats) -> Floats:
     factor = np.float32(1) if activation == Activation.SIGMOID else x
     result: Floats = factor / (1 + np.exp(np.minimum(-inner, 80)))
     return result
+
+
+def gated(activation: Activation, gate: Floats, up: Floats) -> Floats:
+    if activation != Activation.CLAMPED_SILU:
+        return activate(activation, gate) * up
+    gate, up = np.minimum(gate, CLAMP_LIMIT), up.clip(-CLAMP_LIMIT, CLAMP_LIMIT) + 1
+    product: Floats = gate * activate(Activation.SIGMOID, CLAMPED_SLOPE * gate) * up
+    return product
 
 
 def quantize_activations(x: Floats, bits: int, block: int) -> tuple[Floats, Floats]:

@@ -78,7 +78,13 @@ def _rounded_keys(keys: Floats, balance: KeyBalance) -> Floats:
 
 
 def attend(
-    op: Attend, cache: Cache, pool: Pool, segment: Segment, qkv: Floats, step: int
+    op: Attend,
+    cache: Cache,
+    pool: Pool,
+    segment: Segment,
+    qkv: Floats,
+    step: int,
+    sinks: Floats | None,
 ) -> Floats:
     """`step` rows attend together. Only with one is a row independent of its neighbours."""
     rows, kv_heads = len(qkv), cache.kv_heads
@@ -104,8 +110,10 @@ def attend(
         visible &= (positions[:end] >= op.first) | (age == 0)
         scores = queries[:, :, chunk] @ keys[:, :, :end].swapaxes(2, 3) / op.divisor
         scores = np.where(visible, scores, np.float32(-np.inf))
-        weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        weights /= weights.sum(axis=-1, keepdims=True)
+        sink = np.float32(-np.inf) if sinks is None else sinks.reshape(kv_heads, -1, 1, 1)
+        highest = np.maximum(scores.max(axis=-1, keepdims=True), sink)
+        weights = np.exp(scores - highest)
+        weights /= weights.sum(axis=-1, keepdims=True) + np.exp(sink - highest)
         out[:, :, chunk] = weights @ values[:, :, :end]
         mass[:, :end] += weights[:, :, max(0, rows - SCORED_ROWS - first) :].sum(axis=(1, 2))
     if isinstance(segment.scores, np.ndarray):

@@ -11,10 +11,11 @@ from qspec_llm.core.errors import ModelError
 
 Fields = Mapping[str, Any]
 FULL, SLIDING, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
+CONV = "conv"
 WINDOW_PATTERN = "attention.sliding_window_pattern"
 HEAD_BLOCKS = "num_nextn_predict_layers"
-SOFTMAX = 1
-"""This value of expert_gating_func stands for a softmax."""
+SOFTMAX, SIGMOID = 1, 2
+"""These are values of expert_gating_func."""
 GEMMA3_27B_LAYERS = 62
 STILL = 1e20
 """A frequency that is divided by more than this stands for no rotation."""
@@ -42,8 +43,8 @@ def _smollm3(data: Metadata, config: Fields) -> Fields:
     return {"no_rope_layers": data.by_layer("attention.rope_pattern")}
 
 
-def _routing(data: Metadata) -> dict[str, Any]:
-    data.require("expert_gating_func", 0, SOFTMAX)
+def _routing(data: Metadata, gating: tuple[int, ...] = (0, SOFTMAX)) -> dict[str, Any]:
+    data.require("expert_gating_func", *gating)
     data.require("expert_weights_norm", True)
     for key in ("expert_weights_scale", "expert_group_count", "expert_group_used_count"):
         data.require(key, 0, 1)
@@ -188,11 +189,65 @@ def _is_for_shared_cache(config: Fields, block: int, name: str) -> bool:
     return shares and name in ("attn_k", "attn_v", "attn_k_norm", "attn_qkv")
 
 
+def _gpt_oss(data: Metadata, config: Fields) -> Fields:
+    """Early files do not say that its YaRN leaves the ends of the ramp unrounded."""
+    data.require("rope.freq_base_swa", config["rope_theta"])
+    sliding, scaling = data.by_layer(WINDOW_PATTERN), config["rope_scaling"]
+    if not sliding:
+        data.require(WINDOW_PATTERN, 2)
+    experts = _routing(data)
+    return experts | {
+        "model_type": "gpt_oss",
+        "intermediate_size": experts["moe_intermediate_size"] or config["intermediate_size"],
+        "layer_types": sliding and _layer_types(sliding),
+        "rope_scaling": scaling | {"truncate": bool(scaling["truncate"])},
+    }
+
+
+def _lfm(data: Metadata, config: Fields, sliding: list[Any] | None = None) -> dict[str, Any]:
+    """A layer with no KV heads is a convolution."""
+    if not (counts := data.by_layer("attention.head_count_kv")):
+        data.refuse("an attention.head_count_kv that is not one number a layer")
+    if len(heads := set(counts) - {0}) > 1:
+        data.refuse("an attention.head_count_kv that differs between attention layers")
+    if not sliding:
+        data.require("attention.sliding_window", 0)
+    kinds = _layer_types(sliding or [False] * len(counts))
+    return {
+        "num_key_value_heads": min(heads, default=1),
+        "layer_types": [kind if n else CONV for kind, n in zip(kinds, counts, strict=True)],
+        "conv_L_cache": data.typed("shortconv.l_cache", int),
+        "conv_bias": data.has_tensor(".shortconv.conv.bias"),
+        "block_auto_adjust_ff_dim": False,
+    }
+
+
+def _lfm2_moe(data: Metadata, config: Fields) -> Fields:
+    own = {
+        "model_type": "lfm2_moe",
+        "num_dense_layers": data.typed("leading_dense_block_count", int, 0),
+        "use_expert_bias": data.has_tensor(".exp_probs_b.bias"),
+    }
+    return _lfm(data, config) | _routing(data, (SIGMOID,)) | own
+
+
+def _lfm3(data: Metadata, config: Fields) -> Fields:
+    local = {"rope_theta": data.typed("rope.freq_base_swa", float)}
+    data.require("rope.dimension_count", config["head_dim"])
+    return _lfm(data, config, data.by_layer(WINDOW_PATTERN)) | {
+        "use_sandwich_norm": data.has_tensor(".post_ffw_norm.weight"),
+        "use_attention_gate": data.has_tensor(".attn_gate.weight"),
+        "rope_parameters": {SLIDING: local, FULL: _proportional_rope(data, config)},
+        **dict.fromkeys(("rope_scaling", "rope_theta", "partial_rotary_factor")),
+    }
+
+
 def _layer_types(sliding: list[Any]) -> list[str]:
     return [SLIDING if slides else FULL for slides in sliding]
 
 
 POST_NORM = {"post_attention_layernorm": "post_attention_norm"}
+LFM2_NORM = {"model.embedding_norm": "token_embd_norm"}
 ARCHITECTURES = {
     "llama": Architecture(_llama, interleaved=True),  # Mistral's files say llama too.
     "qwen2": Architecture(),
@@ -208,6 +263,10 @@ ARCHITECTURES = {
     "granitemoe": Architecture(_granite, interleaved=True),
     "gemma3": Architecture(_gemma3, POST_NORM, norms_plus_one=True),
     "gemma4": Architecture(_gemma4, POST_NORM, is_spare=_is_for_shared_cache),
+    "gpt-oss": Architecture(_gpt_oss, POST_NORM),
+    "lfm2": Architecture(_lfm, LFM2_NORM),
+    "lfm2moe": Architecture(_lfm2_moe, LFM2_NORM),
+    "lfm3": Architecture(_lfm3),
 }
 
 

@@ -26,6 +26,8 @@ MERGED = {
     "ffn_up_exps": ("ffn_gate_up_exps", -1),
 }
 """The tensor that may hold each with others, and its place there: from the end if negative."""
+TAPS = {"ssm_conv1d": "linear_conv_kernel_dim", "shortconv.conv": "conv_L_cache"}
+"""These fields give the length of each kind of convolution."""
 Order = NDArray[np.int32]
 """An order gives the file's index for each of our rows or columns."""
 
@@ -47,8 +49,8 @@ class TensorLayout:
     def find(self, stored: StoredName, shape: tuple[int, ...]) -> TensorLocation:
         """Checks that the part is there. Whether a tensor holds more is for the caller to see."""
         name, place = self._holder(stored)
-        if stored.module == "ssm_conv1d":
-            taps = self._config["linear_conv_kernel_dim"]
+        if stored.module in TAPS and stored.ending == ".weight":
+            taps = self._config[TAPS[stored.module]]
             return TensorLocation(name, self._file.tensor(name, (shape[0] // taps, taps)))
         tensor = self._file.tensor(name)
         if stored.module == "ffn_gate_inp_shexp":
@@ -58,7 +60,7 @@ class TensorLayout:
             tensor = self._file.tensor(name, (self._config["vocab_size"], shape[1]))
             tensor = tensor.part(rows.start, len(rows))
         elif stored.number is not None:
-            if len(tensor.shape) != 3 or stored.number >= tensor.shape[0]:
+            if len(tensor.shape) != len(shape) + 1 or stored.number >= tensor.shape[0]:
                 self._file.refuse_shape(name, f"implies {stored.number + 1} or more experts")
             tensor = replace(tensor.part(stored.number, 1), shape=tensor.shape[1:])
         if place is not None and (len(tensor.shape) > 1 or tensor.kind in FLOATS):

@@ -8,6 +8,7 @@ LAYER_TABLE = "per_layer_token_embd"
 OUTER = {
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",
+    "model.embedding_norm": "output_norm",
     "lm_head": "output",
     "model.per_layer_model_projection": "per_layer_model_proj",
     "model.per_layer_projection_norm": "per_layer_proj_norm",
@@ -30,6 +31,7 @@ IN_BLOCK = {
     "mlp.gate": "ffn_gate_inp",
     "block_sparse_moe.router": "ffn_gate_inp",
     "router.proj": "ffn_gate_inp",
+    "mlp.router": "ffn_gate_inp",
     "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
     "mlp.shared_expert.gate_proj": "ffn_gate_shexp",
     "mlp.shared_expert.up_proj": "ffn_up_shexp",
@@ -55,10 +57,28 @@ IN_BLOCK = {
     "per_layer_input_gate": "inp_gate",
     "per_layer_projection": "proj",
     "post_per_layer_input_norm": "post_norm",
+    # LFM.
+    "operator_norm": "attn_norm",
+    "ffn_norm": "ffn_norm",
+    "post_operator_norm": "post_attention_norm",
+    "post_ffn_norm": "post_ffw_norm",
+    "self_attn.out_proj": "attn_output",
+    "self_attn.q_layernorm": "attn_q_norm",
+    "self_attn.k_layernorm": "attn_k_norm",
+    "self_attn.g_proj": "attn_gate",
+    "conv.conv": "shortconv.conv",
+    "conv.in_proj": "shortconv.in_proj",
+    "conv.out_proj": "shortconv.out_proj",
+    "feed_forward.w1": "ffn_gate",
+    "feed_forward.w3": "ffn_up",
+    "feed_forward.w2": "ffn_down",
+    "feed_forward.gate": "ffn_gate_inp",
 }
 WHOLE = {
     "linear_attn.A_log": ("ssm_a", ""),
     "linear_attn.dt_bias": ("ssm_dt", ".bias"),
+    "self_attn.sinks": ("attn_sinks", ".weight"),
+    "feed_forward.expert_bias": ("exp_probs_b", ".bias"),
     "layer_scalar": ("layer_output_scale", ".weight"),
     "router.scale": ("ffn_gate_inp", ".scale"),
     "router.per_expert_scale": ("ffn_down_exps", ".scale"),
@@ -89,7 +109,7 @@ def stored_name(name: str, layers: int, own: Mapping[str, str]) -> StoredName:
         return StoredName(block, *WHOLE[name])
     module, _, ending = name.rpartition(".")
     if module in OUTER:
-        return StoredName(None, OUTER[module], f".{ending}")
+        return StoredName(None, own.get(module) or OUTER[module], f".{ending}")
     if part := TABLE_PART.fullmatch(module):
         return StoredName(None, LAYER_TABLE, f".{ending}", int(part[1]))
     if expert := EXPERT.fullmatch(module):

@@ -24,6 +24,8 @@ END_MARKS = (
     "<eos>",
     "<turn|>",
     "<|tool_response>",
+    "<|return|>",
+    "<|call|>",
 )
 """A file has no generation_config.json, so these end an answer wherever they are marked special."""
 MAX_PIECE = 256
@@ -46,7 +48,7 @@ def _by_case(digits: int, suffix: str) -> str:
     return rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
 
-LLAMA3, QWEN2 = ("llama-bpe", "llama3", "llama-v3"), ("qwen2", "deepseek-r1-qwen")
+LLAMA3, QWEN2 = ("llama-bpe", "llama3", "llama-v3", "lfm2"), ("qwen2", "deepseek-r1-qwen")
 SPLITS = {
     **dict.fromkeys((*LLAMA3, "dbrx", "smaug-bpe"), (_by_letters(3),)),
     **dict.fromkeys(QWEN2, (_by_letters(1),)),
@@ -113,6 +115,8 @@ def gguf_text_assets(file: GgufFile) -> TextAssets:
 
     ends = [ids[name] for name in ("eos", "eot", "eom") if name in ids]
     ends += [vocab[mark] for mark in END_MARKS if mark in vocab and kinds[vocab[mark]] != NORMAL]
+    if "<|return|>" in vocab and "<|call|>" in vocab:  # In harmony, another message follows this.
+        ends = [end for end in ends if tokens[end] != "<|end|>"]
     keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
     named = {name: file.field(key, str) for name, key in keys.items() if key in file.fields}
     banned = {name: file.fields.get(PREFIX + name) for name in sampling_defaults.SUPPRESSING}

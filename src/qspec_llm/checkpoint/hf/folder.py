@@ -14,6 +14,7 @@ from qspec_llm.checkpoint.hf.adapter import MergedTensors, adapted_text
 from qspec_llm.checkpoint.hf.adapter_config import AdapterConfig
 from qspec_llm.checkpoint.hf.float_formats import E4M3, Fp8Matrix, Nvfp4Matrix
 from qspec_llm.checkpoint.hf.mlx_matrix import MlxMatrix
+from qspec_llm.checkpoint.hf.mxfp4_matrix import Mxfp4Matrix
 from qspec_llm.checkpoint.hf.packed import PackedMatrix
 from qspec_llm.checkpoint.hf.pooling_files import with_pooling
 from qspec_llm.checkpoint.hf.schemes import INTEGER_METHODS, Scheme, read_scheme
@@ -42,7 +43,7 @@ SPARE_TENSORS = (
     ".v_zero_point",
 )
 """These follow from the config, or are for quantized attention."""
-QuantizedMatrix = PackedMatrix | MlxMatrix | Fp8Matrix | Nvfp4Matrix
+QuantizedMatrix = PackedMatrix | MlxMatrix | Fp8Matrix | Nvfp4Matrix | Mxfp4Matrix
 
 
 class FloatWeights(ForeignWeights):
@@ -113,6 +114,8 @@ class PackedWeights(FloatWeights):
         if self._scheme.method == "mlx":
             is_packed = f"{name}.scales" in self.tensors
             return MlxMatrix(self.tensors, name, shape) if is_packed else None
+        if f"{name}.blocks" in self.tensors:
+            return Mxfp4Matrix(self.tensors, name, shape)
         codes = self.tensors.entries.get(f"{name}.{self._scheme.codes}")
         stored = codes or self.tensors.entry(f"{name}.weight")
         if stored.dtype == E4M3:

@@ -6,11 +6,12 @@ from typing import Any
 
 from qspec_llm.checkpoint.hf.float_formats import FP8, NVFP4, NVFP4_GROUP, Block
 from qspec_llm.checkpoint.hf.mlx_matrix import HELD_BITS
+from qspec_llm.checkpoint.hf.mxfp4_matrix import MXFP4
 from qspec_llm.core.errors import ModelError
 from qspec_llm.core.matrix import UNIT
 
 INTEGER_METHODS = ("awq", "gptq", "compressed-tensors")
-METHODS = (*INTEGER_METHODS, "auto-round", "fp8", "fbgemm_fp8", "modelopt")
+METHODS = (*INTEGER_METHODS, "auto-round", "fp8", "fbgemm_fp8", "modelopt", "mxfp4")
 MLX_MODES = ("affine", "mxfp4")
 AUTO_ROUND_PACKINGS = {
     "auto_round:auto_gptq": "gptq",
@@ -43,7 +44,7 @@ class Scheme:
     """Whether some matrices may do without zero points."""
     zeros_less_one: bool = False
     floats: str | None = None
-    """FP8 or NVFP4, if its usual matrix holds such floats and not integers."""
+    """FP8, NVFP4 or MXFP4, if its usual matrix holds such floats and not integers."""
     blocks: tuple[Block, ...] = (USUAL_BLOCK,)
     """An FP8 matrix has a scale for the whole, for each row, or for each block of such a shape."""
 
@@ -67,6 +68,10 @@ def read_scheme(config: Mapping[str, Any]) -> Scheme | None:
         return _compressed_scheme(settings)
     if method == "auto-round":
         return _auto_round_scheme(settings)
+    if method == "mxfp4":
+        if config.get("model_type") != "gpt_oss":
+            raise ModelError(f"QSpec reads the quant_method mxfp4 only for gpt-oss; {INSTEAD}")
+        return Scheme(method, (4,), UNIT, True, floats=MXFP4)
     if method in ("fp8", "fbgemm_fp8"):
         _choice(settings, "fmt", ("e4m3",))
         _choice(settings, "expert_dtype", ("fp8",))
