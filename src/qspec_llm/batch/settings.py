@@ -25,6 +25,7 @@ FREE_OPTIONS = {
     "disk_cache_gb",
     "gpu_memory_utilization",
     "kv_cache_tokens",
+    "kv_cache_memory_bytes",
     "threads",
     "revision",
     "lora",

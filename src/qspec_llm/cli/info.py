@@ -1,25 +1,16 @@
 """The report of `qspec info`."""
 
-import math
 import platform
-from collections import Counter
 from collections.abc import Mapping
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
+from qspec_llm.api.footprint import weight_format
 from qspec_llm.api.loading import find_entry, locate, read_config
 from qspec_llm.backends.cpu import backend as cpu
 from qspec_llm.backends.cuda.driver import CudaError, find_gpu
-from qspec_llm.checkpoint import footprint
-from qspec_llm.checkpoint.gguf.file import is_gguf, open_gguf
-from qspec_llm.checkpoint.gguf.model import GgufWeights
-from qspec_llm.checkpoint.hf.schemes import read_scheme
-from qspec_llm.checkpoint.native.format import CONVERTED_FROM, SECOND_PLANE, is_checkpoint
 from qspec_llm.checkpoint.native.reader import checking, read_description
-from qspec_llm.checkpoint.native.second_plane import plane_shapes
 from qspec_llm.checkpoint.store.cache import ModelCache
-from qspec_llm.checkpoint.tensors import FLOATS
 from qspec_llm.core import checks, machine
 from qspec_llm.core.model_ref import ModelRef
 from qspec_llm.core.options import EngineOptions
@@ -78,54 +69,9 @@ def _model(model: str, options: EngineOptions) -> tuple[Program, dict[str, Any]]
         "parameters": sum(rows * columns for rows, columns in program.matrices().values()),
         "layers": program.layers,
         "max_model_len": program.max_positions,
-        **_format(path, config, program),
+        **weight_format(path, config, program),
         "kv_bytes_per_token": program.kv_bytes_per_token,
         "kv_bytes_at_max_model_len": program.cache_bytes(program.max_positions),
-    }
-
-
-def _format(path: Path, config: Mapping[str, Any], program: Program) -> dict[str, Any]:
-    """How the weights are stored, and their size once loaded. None of them is read."""
-    if is_checkpoint(path):
-        description = read_description(path)
-        facts = {
-            "checkpoint": str(path),
-            "format_version": description["version"],
-            "fingerprint": description["fingerprint"],
-            **description["quantization"],
-        }
-        if size := sum(shard.stat().st_size for shard in path.glob("weights-*.safetensors")):
-            if CONVERTED_FROM in facts:
-                return facts | {"weight_bytes": size}
-            return facts | {
-                "weight_bytes": size,
-                "second_plane_bytes": sum(map(math.prod, plane_shapes(path).values())),
-                "second_plane_made": (path / SECOND_PLANE).exists(),
-            }
-        return facts | _default_sizes(program)  # Still on the hub.
-    if is_gguf(path):
-        types = GgufWeights(open_gguf(path), config).check(program)
-        if not set(types.values()) <= set(FLOATS):
-            return {
-                "method": "gguf",
-                "tensor_types": dict(Counter(types.values()).most_common()),
-                "weight_bytes": footprint.gguf_bytes(program, types),
-            }
-    elif scheme := read_scheme(config):
-        return {
-            "method": scheme.method,
-            **({"weight_type": scheme.floats} if scheme.floats else {}),
-            "bits": scheme.bits[0],
-            "group_size": scheme.group or -1,
-            "weight_bytes": footprint.packed_bytes(program, scheme),
-        }
-    return {"checkpoint": None, **_default_sizes(program)}
-
-
-def _default_sizes(program: Program) -> dict[str, int]:
-    return {
-        "weight_bytes": footprint.default_bytes(program),
-        "second_plane_bytes": footprint.second_plane_bytes(program),
     }
 
 

@@ -60,7 +60,7 @@ class SharedModel:
     def _sized(self, *models: ModelAssets | None) -> EngineOptions:
         """Replicas that share a machine's cores share its memory in the same way."""
         options, longest = self.options, self.max_model_len
-        if options.kv_cache_tokens or options.device == "cuda":
+        if options.kv_cache_tokens or options.kv_cache_memory_bytes or options.device == "cuda":
             return options
         share = CACHE_SHARE * min((options.threads or 1) / machine.usable_cores(), 1)
         programs = (

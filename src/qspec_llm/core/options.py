@@ -75,6 +75,7 @@ class EngineOptions:
     gpu_memory_utilization: float = option(0.9, "The share of GPU memory to use.")
     revision: str | None = option(None, "The branch, tag or commit of a hub model.")
     kv_cache_tokens: int | None = option(None, "The cache's size. By default, from free memory.")
+    kv_cache_memory_bytes: int | None = option(None, "The same in bytes, as in vLLM.")
     kv_cache_dtype: str = option("auto", "auto (16-bit), or int8 for half the memory.")
     threads: int | None = option(None, "By default, one for each core that may be used.")
     generation_config: str = option(
@@ -124,10 +125,13 @@ class EngineOptions:
             ("spec_tokens", 1, MAX_SPEC_TOKENS),
             ("max_model_len", 2, 2**24),
             ("kv_cache_tokens", 16, 2**28),
+            ("kv_cache_memory_bytes", 1, 2**48),
             ("threads", 1, 1024),
         ):
             if getattr(self, name) is not None:
                 checks.integer(name, getattr(self, name), low, high)
+        if self.kv_cache_tokens and self.kv_cache_memory_bytes:
+            raise InputError("give only one of kv_cache_tokens and kv_cache_memory_bytes")
         if not isinstance(self.revision, str | None):
             raise InputError(f"revision must be a string, got {self.revision!r:.80}")
 

@@ -31,6 +31,7 @@ class Predictor:
         program = build_program(model.config, options.max_model_len)
         program = program.with_cache_bits(options.cache_bits)
         weights = weights_for(model, program, options.planes)
+        options = replace(options, kv_cache_memory_bytes=None)
         options = replace(options, max_num_batched_tokens=WINDOW, kv_cache_tokens=WINDOW)
         self.backend = open_backend(options.device, program, weights, options.threads, options)
         self.backend.allocate_cache(pages_for(WINDOW))

@@ -6,6 +6,7 @@ from qspec_llm.backends import Backend, DeviceBackend
 from qspec_llm.core import machine
 from qspec_llm.core.errors import ModelError
 from qspec_llm.core.options import EngineOptions
+from qspec_llm.core.program import Program
 from qspec_llm.core.rows import PAGE_TOKENS, pages_for
 from qspec_llm.engine.cache.states import SAVED_STATES
 from qspec_llm.engine.cache.windows import EDGE_PAGES, rows_beside
@@ -35,6 +36,21 @@ class CacheSize(NamedTuple):
             pages = min(pages, self.window_pages)
         return pages * PAGE_TOKENS
 
+    def bytes_for(self, program: Program) -> int:
+        """Returns the memory that it takes once it is full."""
+        window_bytes = program.window_bytes_per_token if self.window else 0
+        per_page = self.pages * (program.kv_bytes_per_token - window_bytes)
+        per_page += self.window_pages * window_bytes
+        return PAGE_TOKENS * per_page + self.states * program.state_bytes
+
+
+def planned_size(program: Program, options: EngineOptions, room: int) -> CacheSize:
+    """Returns the cache that a model which is not loaded yet would get in `room` on a CPU."""
+    length = options.max_model_len or program.max_positions
+    if options.kv_cache_tokens is not None:
+        return _size(program, options, length, pages_for(options.kv_cache_tokens), None)
+    return _size(program, options, length, options.max_num_seqs * pages_for(length), room)
+
 
 def size_caches(main: Backend, drafters: list[Backend], options: EngineOptions) -> list[CacheSize]:
     """Sizes the model's cache, then each drafter's.
@@ -45,7 +61,7 @@ def size_caches(main: Backend, drafters: list[Backend], options: EngineOptions) 
     if options.kv_cache_tokens is not None:
         pages = pages_for(options.kv_cache_tokens)
         return [_size(each, options, length, pages, None) for each in (main, *drafters)]
-    room, drafter_room, advice = _room(main, drafters)
+    room, drafter_room, advice = _room(main, drafters, options.kv_cache_memory_bytes)
     size = _size(main, options, length, options.max_num_seqs * pages_for(length), room)
     needed = pages_for(options.max_model_len or 1) * PAGE_TOKENS
     if size.longest < needed:
@@ -56,11 +72,11 @@ def size_caches(main: Backend, drafters: list[Backend], options: EngineOptions) 
 
 
 def _size(
-    backend: Backend, options: EngineOptions, length: int, pages: int, room: int | None
+    owner: Backend | Program, options: EngineOptions, length: int, pages: int, room: int | None
 ) -> CacheSize:
     """Fits at most `pages` pages, and the states that go with them, into `room` bytes."""
-    program, running = backend.program, options.max_num_seqs
-    has_pool = program.window < length and not isinstance(backend, DeviceBackend)
+    program, running = owner if isinstance(owner, Program) else owner.program, options.max_num_seqs
+    has_pool = program.window < length and not isinstance(owner, DeviceBackend)
     window = program.window if has_pool else 0
     window_bytes = PAGE_TOKENS * program.window_bytes_per_token if window else 0
     page_bytes = PAGE_TOKENS * program.kv_bytes_per_token - window_bytes
@@ -83,8 +99,11 @@ def _size(
     return CacheSize(pages, window, window_pages, states)
 
 
-def _room(main: Backend, drafters: list[Backend]) -> tuple[int, int, str]:
+def _room(main: Backend, drafters: list[Backend], given: int | None) -> tuple[int, int, str]:
     """Returns the bytes for the model and for each drafter, and what to say if they are too few."""
+    if given is not None:
+        why = f"kv_cache_memory_bytes is {given >> 20} MiB"
+        return given, int(DRAFTER_SHARE * given), f"{why}; raise that, or lower max_model_len"
     if not isinstance(main, DeviceBackend):
         room = int(CACHE_SHARE * machine.free_memory())
         why = f"half of the free memory is {room >> 20} MiB"
