@@ -1,7 +1,7 @@
 """The one place where a loaded model and the user's options become an engine."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -38,12 +38,12 @@ def open_engine(
 
 
 def choose_drafter(
-    model: ModelAssets, options: EngineOptions
+    model: ModelAssets, options: EngineOptions, load: Callable[[str], ModelAssets] = load_model
 ) -> tuple[EngineOptions, ModelAssets | None]:
     """A drafter that was only attached must never keep its model from running."""
     chosen = with_draft_model(model, options)
     try:
-        if draft_model := load_draft_model(chosen):
+        if draft_model := load_draft_model(chosen, load):
             if is_head(draft_model.config):
                 load_head(draft_model, model, build_program(model.config))
                 if options.draft_model is None and runs_on_gpu(options.device):
@@ -67,7 +67,9 @@ def check_generates(name: str, config: Mapping[str, Any]) -> None:
         raise ModelError(f"{name} is an embedding model with no output head, so it cannot generate")
 
 
-def load_draft_model(options: EngineOptions) -> ModelAssets | None:
+def load_draft_model(
+    options: EngineOptions, load: Callable[[str], ModelAssets] = load_model
+) -> ModelAssets | None:
     """The `revision` and `lora` are the main model's, and do not apply here."""
     if options.draft_model is None:
         return None
@@ -78,4 +80,4 @@ def load_draft_model(options: EngineOptions) -> ModelAssets | None:
             options.draft,
         )
         return None
-    return load_model(options.draft_model)
+    return load(options.draft_model)

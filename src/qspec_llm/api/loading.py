@@ -44,7 +44,7 @@ def load_model(model: ModelRef | str) -> ModelAssets:
     """Returns the model with quantized weights."""
     model = ModelRef.of(model)
     if entry := find_entry(model):
-        return _read_entry(entry, model)
+        return read_entry(entry, model)
     return import_or_quantize(model, pinned_commits(model))
 
 
@@ -114,7 +114,10 @@ def _refuse_other_formats(entry: CacheEntry) -> None:
         return  # Damage is reported if the entry is used, and does not keep it from being replaced.
 
 
-def _read_entry(entry: CacheEntry, model: ModelRef) -> ModelAssets:
+def read_entry(
+    entry: CacheEntry, model: ModelRef, repair: Callable[[ModelError], None] | None = None
+) -> ModelAssets:
+    """`repair` hears of a second plane that is missing or damaged. By default, that is made."""
     stored = read_checkpoint(entry.path, model.name, entry.advice)
     with checking(entry.path, entry.advice):
         if fixed := entry.corrections or read_json(entry.path / CORRECTIONS, optional=True):
@@ -124,7 +127,8 @@ def _read_entry(entry: CacheEntry, model: ModelRef) -> ModelAssets:
     if commit and hub.commit_at_hand(model.name, model.revision) not in (None, commit):
         message = "Another commit of %s has been fetched since; `qspec pull` takes the newest"
         log.warning(message, model.name)
-    return _with_second_plane(stored, entry.path, partial(_make_second_plane, entry, model))
+    repair = repair or partial(_make_second_plane, entry, model)
+    return _with_second_plane(stored, entry.path, repair)
 
 
 def _with_second_plane(
@@ -178,7 +182,7 @@ def import_or_quantize(model: ModelRef, commits: Commits, planes: int | None = N
             with cache.adding(model, origin) as folder:
                 _write_entry(source, folder, planes)
             entry = cache.entries_of(model)[0]
-        return _read_entry(entry, model)
+        return read_entry(entry, model)
 
 
 def _write_entry(source: ModelAssets, folder: Path, planes: int | None) -> None:
