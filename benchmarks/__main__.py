@@ -27,7 +27,8 @@ MODULES = {
     "library": ("library",),
     "disk_cache": ("disk-cache",),
     "jobs": ("file-jobs",),
-    "server": ("server-speed", "second-client"),
+    "server": ("server-speed", "second-client", "ollama-speed"),
+    "on_demand": ("switching", "switching-memory", "two-at-once"),
     "soak": ("soak",),
     "tool_loop": ("tool-loop",),
     "scaling": ("scaling",),
@@ -49,7 +50,7 @@ def main(arguments):
     if not arguments or arguments[0] not in CASES:
         print(__doc__)
         for name in CASES:
-            print(f"{name:<16}{find(name).__doc__.splitlines()[0]}")
+            print(f"{name:<18}{find(name).__doc__.splitlines()[0]}")
         sys.exit(0 if arguments in ([], ["--help"]) else f"\nThere is no case {arguments[0]}.")
     name, *options = (argument for argument in arguments if argument != "--write")
     case, program = find(name), f"python -m benchmarks {name}"

@@ -96,7 +96,7 @@ def serving(model, *flags, qspec=QSPEC):
             while not (found := re.search(r" at (http://\S+)\n", log.read_text())):
                 if process.poll() is not None:
                     sys.exit(log.read_text())
-                time.sleep(0.1)
+                time.sleep(0.01)
             yield Server(found[1], process, log)
         finally:
             if process.poll() is None:

@@ -11,7 +11,7 @@ from statistics import median
 from benchmarks.models import hub_id
 from benchmarks.processes import serving
 from benchmarks.tables import Table
-from benchmarks.turns import listed, ratios, take_turns
+from benchmarks.turns import listed, ratio_and_range, ratios, take_turns, typical
 from benchmarks.workloads import short_questions, user
 from qspec_llm import LLM, SamplingParams
 
@@ -39,14 +39,14 @@ def api_speed(llm, chats, settings):
     return len(chats) * settings["max_tokens"] / (time.perf_counter() - start)
 
 
-def route_speed(server, path, field, chats, settings):
+def route_speed(server, path, field, chats, settings, read=streamed_tokens):
     if field == "prompt":
         chats = [server.post("/tokenize", messages=chat)["tokens"] for chat in chats]
     usage = {"stream_options": {"include_usage": True}} if "completions" in path else {}
     bodies = [{field: chat, "stream": True, **settings, **usage} for chat in chats]
     with ThreadPoolExecutor(len(bodies)) as pool:
         start = time.perf_counter()
-        tokens = sum(pool.map(partial(streamed_tokens, server, path), bodies))
+        tokens = sum(pool.map(partial(read, server, path), bodies))
         return tokens / (time.perf_counter() - start)
 
 
@@ -65,6 +65,30 @@ def server_speed(
             take_turns(sides[:2], 1)  # Warms both engines.
             direct, *served = take_turns(sides, turns)
             yield count, *(f"{median(ratios(speeds, direct)):.0%}" for speeds in served)
+
+
+def ollama_tokens(server, path, body):
+    with server.open(path, body) as response:
+        return [json.loads(line) for line in response][-1]["eval_count"]
+
+
+def ollama_speed(model: str = "135M", clients: str = "1,16", tokens: int = 64, turns: int = 7):
+    """Times streams through Ollama's chat against OpenAI's, with no drafts or prefix cache."""
+    settings = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+    yield Table("ollama-speed", "Clients", "OpenAI's, tokens/s", "Ollama's", "Ratio")
+    with serving(hub_id(model), "--draft", "off", "--no-enable-prefix-caching") as server:
+        for count in listed(clients, int):
+            chats = [user(f"Tell me about the number {number}.") for number in range(count)]
+            sides = [
+                partial(route_speed, server, path, "messages", chats, settings, read)
+                for path, read in (
+                    ("/v1/chat/completions", streamed_tokens),
+                    ("/api/chat", ollama_tokens),
+                )
+            ]
+            take_turns(sides, 1)  # Warms the engine.
+            openai, ollama = take_turns(sides, turns)
+            yield count, typical(openai), typical(ollama), ratio_and_range(ollama, openai)
 
 
 def second_client(

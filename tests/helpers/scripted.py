@@ -13,8 +13,10 @@ from qspec_llm.core.assets import TextAssets
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.results import Logprob, Piece
 from qspec_llm.server.app import build_app
+from qspec_llm.server.catalog import OneModel
 from qspec_llm.server.host import Update
 from qspec_llm.server.options import ServerOptions
+from qspec_llm.server.pool import ModelPool
 from qspec_llm.server.served import ServedModel
 from qspec_llm.text.stream import Detokenizer, StopMatcher
 from qspec_llm.text.tokenizer import Tokenizer
@@ -105,7 +107,7 @@ def scripted_server(template=TEMPLATE, tokenizer_json=None, **flags):
         server=ServerOptions(**flags),
     )
     host = ScriptedHost(tokenizer)
-    app = build_app(model, host, [KEY], [ORIGIN])
+    app = build_app(ModelPool(OneModel(model, lambda: host)), [KEY], [ORIGIN])
     config = uvicorn.Config(app, http="h11", ws="none", lifespan="off", log_config=None)
     server = uvicorn.Server(config)
     with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -29,6 +29,8 @@ COMMANDS = {
     "generate": "generate:generate",
     "chat": "chat:chat",
     "serve": "serve:serve",
+    "launch": "launch:launch",
+    "ps": "ps:ps",
     "run-batch": "run_batch:run_batch",
     "pull": "models:pull",
     "list": "models:list_models",

@@ -17,7 +17,7 @@ from qspec_llm.core import checks
 from qspec_llm.core.errors import InputError
 from qspec_llm.core.model_ref import ModelRef
 from qspec_llm.core.options import PRECISIONS, EngineOptions
-from qspec_llm.core.terminal import say, show, size_text
+from qspec_llm.core.terminal import say, show, size_text, table_text
 
 
 def pull(
@@ -160,5 +160,4 @@ def _as_table(listing: list[dict[str, Any]]) -> str:
         rows.append(
             [name, revision, size, modified, row["id"], "fitted head" if is_head else drafter]
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "".join("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in rows)
+    return table_text(rows)

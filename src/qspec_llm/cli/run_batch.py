@@ -58,12 +58,12 @@ def run_batch(
     @contextmanager
     def service() -> Iterator[OpenApp]:
         place = ("batch", os.getpid())
-        with open_service(model, options, server, cluster, place) as (served, open_host):
+        with open_service(model, options, server, cluster, place) as open_pool:
 
             @contextmanager
             def open_app() -> Iterator[App]:
-                with closing(open_host()) as host:
-                    yield build_app(served, host)
+                with closing(open_pool()) as pool:
+                    yield build_app(pool)
 
             sys.setswitchinterval(SWITCH_SECONDS)
             yield open_app

@@ -20,8 +20,10 @@ from qspec_llm.core.errors import InputError
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.pooling import has_head
 from qspec_llm.server.app import build_app
+from qspec_llm.server.catalog import OneModel
 from qspec_llm.server.embedding_model import EmbeddingModel, load_second_model
 from qspec_llm.server.options import ServerOptions, api_keys
+from qspec_llm.server.pool import ModelPool
 from qspec_llm.server.served import ServedModel
 from qspec_llm.text.tokenizer import Tokenizer
 
@@ -102,8 +104,8 @@ class Front:
     def __serve_build_asgi_app__(self) -> FastAPI:
         keys = api_keys()  # Not an argument, since Serve writes those to its logs.
         service = self._service
-        host = service.host(self._replicas)
-        return build_app(service.served_model(), host, keys, service.server.allowed_origins)
+        catalog = OneModel(service.served_model(), lambda: service.host(self._replicas))
+        return build_app(ModelPool(catalog), keys, service.server.allowed_origins)
 
 
 def build(args: Mapping[str, Any]) -> serve.Application:

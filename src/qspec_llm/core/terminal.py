@@ -28,6 +28,11 @@ def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
+def table_text(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "".join("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in rows)
+
+
 def size_text(size: int) -> str:
     unit, name = next((pair for pair in SIZE_UNITS if size >= pair[0]), (10**3, "kB"))
     return f"{size / unit:,.1f} {name}"

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import aclosing
-from dataclasses import replace
 from typing import Any
 
 from pydantic_core import to_json
@@ -12,7 +11,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from qspec_llm.server.errors import ApiError
 from qspec_llm.server.guard import LOG_NOTES
-from qspec_llm.server.host import Host, Update
+from qspec_llm.server.host import Host, Job, Update
 from qspec_llm.server.writer import Writer
 
 INLINE_UPDATES = 128
@@ -26,10 +25,10 @@ STREAM_HEADERS = [
 
 
 class Answer(Response):
-    def __init__(self, host: Host, writer: Writer, cache_salt: str | None) -> None:
+    def __init__(self, host: Host, writer: Writer, job: Job) -> None:
+        """`job` is the writer's, with what only the route knows."""
         super().__init__()
-        self._host, self._writer = host, writer
-        self._job = replace(writer.job, cache_salt=cache_salt)
+        self._host, self._writer, self._job = host, writer, job
         self._silent, self._begun = True, False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -12,15 +12,16 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from qspec_llm.server.anthropic.routes import add_anthropic_routes
+from qspec_llm.server.cards import ModelCard
+from qspec_llm.server.catalog import Catalog
 from qspec_llm.server.errors import ApiError, drop_tracebacks
 from qspec_llm.server.fields import Json
 from qspec_llm.server.guard import Guard
-from qspec_llm.server.host import Host
 from qspec_llm.server.ollama.routes import add_ollama_routes
 from qspec_llm.server.openai.routes import add_openai_routes
 from qspec_llm.server.page import load_page
-from qspec_llm.server.routing import RouteContext
-from qspec_llm.server.served import ServedModel
+from qspec_llm.server.pool import ModelPool
+from qspec_llm.server.routing import Claims, RouteContext
 from qspec_llm.server.uploads import LimitedRoute, Uploads
 
 
@@ -36,8 +37,7 @@ class ErrorBody(BaseModel):
 
 
 def build_app(
-    model: ServedModel,
-    host: Host,
+    pool: ModelPool,
     api_keys: Sequence[str] = (),
     allowed_origins: Sequence[str] | None = None,
 ) -> FastAPI:
@@ -51,6 +51,7 @@ def build_app(
     )
     app.state.uploads = Uploads()
     app.router.route_class = LimitedRoute
+    app.add_middleware(Claims, pool=pool)
     app.add_middleware(Guard, api_keys=api_keys)
     if allowed_origins:
         # Outside the guard: a preflight has no key, and a page must be able to read a refusal.
@@ -63,56 +64,52 @@ def build_app(
         )
     for kind in (HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _error_response)
-    context = RouteContext(model, host)
+    context = RouteContext(pool)
     add_openai_routes(app, context)
     add_anthropic_routes(app, context)
     add_ollama_routes(app, context)
-    _add_model_list(app, model)
-    _add_status_routes(app, host)
+    _add_model_list(app, pool.catalog)
+    _add_status_routes(app, pool)
     return app
 
 
-def _add_model_list(app: FastAPI, model: ServedModel) -> None:
+def _add_model_list(app: FastAPI, catalog: Catalog) -> None:
     """OpenAI's and Anthropic's clients share these routes, so an entry has the fields of both."""
 
-    def entry(name: str, max_model_len: int, max_length: int) -> Json:
+    def entry(card: ModelCard) -> Json:
         return {
-            "id": name,
+            "id": card.name,
             "object": "model",
-            "created": model.created,
+            "created": card.created,
             "owned_by": "qspec",
-            "max_model_len": max_model_len,
+            "max_model_len": card.max_model_len,
             "type": "model",
-            "display_name": name,
-            "created_at": model.created_at,
+            "display_name": card.name,
+            "created_at": card.created_at,
             "lifecycle": "active",
-            "max_input_tokens": max_length,
-            "max_tokens": max_length,
+            "max_input_tokens": card.max_length,
+            "max_tokens": card.max_length,
+            "embedding_only": not card.generates,
         }
 
-    listed = {name: entry(name, model.max_model_len, model.max_length) for name in model.names}
-    if (second := model.embedding) and second.name not in listed:
-        listed[second.name] = entry(second.name, second.max_model_len, second.max_model_len)
-
     @app.get("/v1/models")
-    async def list_models() -> Response:
-        names = list(listed)
-        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
-        return JSONResponse({"object": "list", "data": list(listed.values()), **page})
+    def list_models() -> Response:
+        listed = list(map(entry, catalog.cards()))
+        first, last = (listed[at]["id"] if listed else None for at in (0, -1))
+        page = {"has_more": False, "first_id": first, "last_id": last}
+        return JSONResponse({"object": "list", "data": listed, **page})
 
     @app.get("/v1/models/{name:path}")
-    async def retrieve_model(name: str) -> Response:
-        if name not in listed:
-            model.check_name(name)
-        return JSONResponse(listed[name or model.name])
+    def retrieve_model(name: str) -> Response:
+        return JSONResponse(entry(catalog.card(name)))
 
 
-def _add_status_routes(app: FastAPI, host: Host) -> None:
+def _add_status_routes(app: FastAPI, pool: ModelPool) -> None:
     page, page_headers = load_page()
 
     @app.get("/health")
     async def health() -> Response:
-        await host.check_health()
+        await pool.check_health()
         return JSONResponse({"status": "ok"})
 
     @app.get("/version")
@@ -121,7 +118,7 @@ def _add_status_routes(app: FastAPI, host: Host) -> None:
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
-        return Response(await host.metrics(), media_type="text/plain; version=0.0.4")
+        return Response(await pool.metrics(), media_type="text/plain; version=0.0.4")
 
     @app.head("/", include_in_schema=False)  # Ollama's own command checks a server with this.
     @app.get("/", response_class=HTMLResponse)

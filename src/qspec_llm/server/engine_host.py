@@ -81,10 +81,19 @@ class _RunningJob:
 class EngineHost:
     """Use it on one event loop, and `close` it afterwards."""
 
-    def __init__(self, engine: Engine, grammars: Grammars, model: str, max_queue: int) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        grammars: Grammars,
+        model: str,
+        max_queue: int,
+        metrics: Metrics | None = None,
+    ) -> None:
+        """The hosts of one server share their `metrics`."""
         self._engine, self._preparer = AsyncEngine(engine), Preparer(engine, grammars)
         self._cached_tokens, self._fingerprint = engine.cache.size.longest, engine.fingerprint
-        self._metrics = Metrics(self._engine.stats, engine.kv_cache_tokens, model)
+        self._all_metrics = metrics or Metrics()
+        self._metrics = self._all_metrics.watch(model, self._engine.stats, engine.kv_cache_tokens)
         self._capacity = engine.options.max_num_seqs + max_queue
         self._running: dict[_RunningJob, Submission] = {}
         self._unfinished = 0
@@ -115,7 +124,7 @@ class EngineHost:
             raise ApiError(503, self._down)
 
     async def metrics(self) -> bytes:
-        return self._metrics.render()
+        return self._all_metrics.render()
 
     def refuse_all(self, reason: str = SHUTTING_DOWN) -> None:
         self._down = self._down or reason
@@ -125,6 +134,7 @@ class EngineHost:
     def close(self) -> None:
         self.refuse_all()
         self._engine.close()
+        self._all_metrics.retire(self._metrics)
 
     def _check_room(self, job: Job) -> None:
         if self._down:
@@ -194,6 +204,8 @@ class EngineHost:
         running.unfinished -= sequences
         if not running.unfinished:
             del self._running[running]
+            if running.job.on_finish:
+                running.job.on_finish()
 
     def _measure(self, running: _RunningJob, update: Update, event: EngineEvent) -> None:
         metrics, index, delta = self._metrics, update.index, update.delta

@@ -11,6 +11,7 @@ from starlette.types import Scope
 
 from qspec_llm.chat.conversation import ConversationError
 from qspec_llm.core.errors import QSpecError
+from qspec_llm.core.terminal import size_text
 from qspec_llm.server.fields import UNSUPPORTED
 from qspec_llm.server.peer_fields import INSTEAD
 from qspec_llm.text.tokenizer import PromptTooLong
@@ -92,6 +93,21 @@ class ApiError(HTTPException):
         else:
             body = self.ollama_body() if path.startswith("/api/") else self.body()
         return JSONResponse(body, self.status_code, self.headers)
+
+
+def not_served(name: str, served: list[str]) -> ApiError:
+    way_out = f"ask for {' or '.join(map(repr, served))}"
+    if not served:
+        way_out = "there is none yet, so on the server run `qspec pull MODEL`"
+    message = f"the model {name!r:.80} is not served here; {way_out}"
+    return ApiError(404, message, "model", "model_not_found")
+
+
+def too_large(name: str, needed: int, available: int, advice: str) -> ApiError:
+    """It is no 5xx, since clients would send the request again, to no avail."""
+    sizes = f"it needs {size_text(needed)}, and the server has {size_text(available)}"
+    message = f"{name} does not fit in memory: {sizes}; ask for a smaller model, or {advice}"
+    return ApiError(400, message, "model", "model_too_large")
 
 
 def _invalid(errors: list[Any]) -> ApiError:

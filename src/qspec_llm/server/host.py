@@ -1,6 +1,6 @@
 """What the routes need from whatever runs the model. All that crosses can be pickled."""
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -26,6 +26,8 @@ class Job:
     """The choices that another replica finished."""
     cache_salt: str | None = None
     """Its prompts share cached prefixes only with those of the same salt."""
+    on_finish: Callable[[], object] | None = None
+    """This hears that the engine is done with it, however slow its reader. No replica gets one."""
 
     @property
     def sequences(self) -> int:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from qspec_llm.core import checks
 from qspec_llm.core.errors import InputError, ModelError
 from qspec_llm.core.options import EngineOptions, option
-from qspec_llm.core.params import SamplingParams
+from qspec_llm.core.params import MAX_COUNT, SamplingParams
 
 if TYPE_CHECKING:
     from qspec_llm.core.assets import ModelAssets
@@ -94,6 +94,24 @@ class ServerOptions:
             return assets
         ChatTemplate(template, assets.text.special_tokens)  # One that does not parse fails now.
         return replace(assets, text=replace(assets.text, chat_template=template))
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolOptions:
+    """The options of a server that loads its models on demand."""
+
+    idle_timeout: float | None = option(
+        None, "Unload a model after so many idle seconds. By default, only when memory is short."
+    )
+    memory_budget_gb: float | None = option(
+        None, "The memory that models on demand share. By default, 90% of what is free."
+    )
+
+    def __post_init__(self) -> None:
+        if self.idle_timeout is not None:
+            checks.number("idle_timeout", self.idle_timeout, 0, MAX_COUNT)
+        if self.memory_budget_gb is not None:
+            checks.number("memory_budget_gb", self.memory_budget_gb, 0, MAX_COUNT, above=True)
 
 
 def _listed(given: object) -> list[Any]:

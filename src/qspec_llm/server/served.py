@@ -4,7 +4,6 @@ import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from datetime import UTC, datetime
 from typing import NamedTuple, Self
 
 from llguidance import LLTokenizer
@@ -13,17 +12,21 @@ from qspec_llm.chat.turns import Chat
 from qspec_llm.core.assets import ModelAssets
 from qspec_llm.core.errors import ModelError
 from qspec_llm.core.options import EngineOptions
+from qspec_llm.core.program import Program
 from qspec_llm.core.rows import PAGE_TOKENS, pages_for
 from qspec_llm.engine.loop import Engine
 from qspec_llm.server.embedding_model import EmbeddingModel
-from qspec_llm.server.errors import ApiError
+from qspec_llm.server.errors import ApiError, not_served
 from qspec_llm.server.options import ServerOptions
 from qspec_llm.text.grammar.matcher import Grammars
 from qspec_llm.text.tokenizer import Tokenizer
 
+MAX_COUNTED = 1 << 17
+"""Twice max_model_len may be counted if that is more, since clients count in order to cut."""
+
 
 class ModelFacts(NamedTuple):
-    """These describe a model to clients. Only the process that has loaded it knows them."""
+    """These describe a model to clients. The front of a cluster does not know them."""
 
     family: str = "unknown"
     parameters: int = 0
@@ -33,12 +36,12 @@ class ModelFacts(NamedTuple):
     identity: Callable[[], str] = str
 
     @classmethod
-    def of(cls, assets: ModelAssets, engine: Engine) -> Self:
-        backend = engine.backend
-        parameters = sum(rows * columns for rows, columns in backend.program.matrices().values())
-        family, precision = assets.config["model_type"], engine.options.precision
-        on_gpu = backend.name.startswith("cuda")
-        return cls(family, parameters, precision, backend.weight_bytes, on_gpu, assets.identity)
+    def of(
+        cls, assets: ModelAssets, program: Program, precision: str, weight_bytes: int, on_gpu: bool
+    ) -> Self:
+        parameters = sum(rows * columns for rows, columns in program.matrices().values())
+        family = assets.config["model_type"]
+        return cls(family, parameters, precision, weight_bytes, on_gpu, assets.identity)
 
 
 class ServedModel:
@@ -61,6 +64,7 @@ class ServedModel:
         self.names = list(dict.fromkeys([name, *(server.served_model_name or ())]))
         """A request may use any of these. Answers give the first."""
         self.vocab, self.max_model_len = vocab, max_model_len
+        self.max_counted = max(MAX_COUNTED, 2 * max_model_len)
         self.sampling_defaults = (
             options.sampling_defaults(tokenizer.assets) | server.sampling_overrides()
         )
@@ -69,7 +73,6 @@ class ServedModel:
         self.max_length = min(max_model_len, cached + 1)
         """The most tokens of a prompt and its answer that fit both the context and the cache."""
         self.created = int(time.time())
-        self.created_at = datetime.fromtimestamp(self.created, UTC).isoformat()
         self.chat = Chat(tokenizer, reasoning_effort=server.reasoning_effort)
         self.grammars = Grammars(tokenizer, vocab)
         self._tokens: LLTokenizer | None = None
@@ -90,7 +93,8 @@ class ServedModel:
         assert engine.tokenizer is not None
         vocab = engine.backend.program.vocab
         # Where every layer has a window, a sequence may be longer than the cache.
-        options = replace(engine.options, kv_cache_tokens=engine.cache.size.longest)
+        longest = engine.cache.size.longest
+        options = replace(engine.options, kv_cache_tokens=longest, kv_cache_memory_bytes=None)
         return cls(
             name,
             engine.tokenizer,
@@ -111,7 +115,7 @@ class ServedModel:
         if name and name not in self.names:
             if self.embedding and name == self.embedding.name:
                 raise ApiError(400, f"{name} is served only for embeddings", "model")
-            raise _not_served(name, self.names)
+            raise not_served(name, self.names)
 
     def check_generates(self) -> None:
         if not self.generates:
@@ -124,7 +128,7 @@ class ServedModel:
             raise ApiError(400, message, "model")
         names = self.names if self.embedding.name == self.name else [self.embedding.name]
         if name and name not in names:
-            raise _not_served(name, names)
+            raise not_served(name, names)
         return self.embedding
 
     def token_bytes(self, token: int) -> bytes:
@@ -146,8 +150,3 @@ def spelled(data: bytes) -> str:
         return data.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-
-
-def _not_served(name: str, served: list[str]) -> ApiError:
-    message = f"the model {name!r:.80} is not served here; ask for {' or '.join(map(repr, served))}"
-    return ApiError(404, message, "model", "model_not_found")

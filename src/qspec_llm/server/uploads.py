@@ -4,7 +4,7 @@ import asyncio
 import codecs
 import re
 import zlib
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,9 +13,10 @@ from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect
+from starlette.types import Receive
 
 from qspec_llm.core.params import nests_deeper
-from qspec_llm.server.errors import CLIENT_LEFT, ApiError
+from qspec_llm.server.errors import CLIENT_LEFT, ApiError, drop_tracebacks
 from qspec_llm.server.host import SHUTTING_DOWN
 
 MAX_BODY_BYTES = 8 << 20
@@ -140,9 +141,27 @@ class LimitedRequest(Request):
         return await asyncio.to_thread(_parse, self._body) if large else _parse(self._body)
 
 
+class Postponed(Exception):
+    """A route raises this to be run again after `wait`, which is given the request's `receive`.
+
+    Meanwhile the request holds no thread, no parsed body and no turn at parsing.
+    """
+
+    def __init__(self, wait: Callable[[Receive], Awaitable[None]]) -> None:
+        self.wait = wait
+
+
 class LimitedRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handler = super().get_route_handler()
+
+        async def parsed(request: Request, body: bytes, compressed: bool) -> Response:
+            if len(body) <= LARGE_BODY_BYTES and not compressed:
+                return await handler(LimitedRequest(request, body))
+            async with request.app.state.uploads.parsing:  # It is not held for the answer.
+                if compressed:
+                    body = await asyncio.to_thread(_decompress, body)
+                return await handler(LimitedRequest(request, body))
 
         async def limited(request: Request) -> Response:
             if request.method != "POST":
@@ -151,12 +170,12 @@ class LimitedRoute(APIRoute):
             compressed = _is_compressed(request)
             with uploads.hold() as upload:
                 body = await uploads.receive(upload, request)
-                if len(body) <= LARGE_BODY_BYTES and not compressed:
-                    return await handler(LimitedRequest(request, body))
-                async with uploads.parsing:  # It is not held while the answer is made.
-                    if compressed:
-                        body = await asyncio.to_thread(_decompress, body)
-                    return await handler(LimitedRequest(request, body))
+                while True:
+                    try:
+                        return await parsed(request, body, compressed)
+                    except Postponed as postponed:
+                        drop_tracebacks(postponed)
+                        await postponed.wait(request.receive)
 
         return limited
 

@@ -30,6 +30,8 @@ class Writer(ABC):
         """This holds the latest update of each choice."""
         self._tokens = 0
         self.stopwatch = Stopwatch()
+        self.load_seconds = 0.0
+        """The request waited this long for its model to be loaded."""
 
     def first_chunks(self) -> list[Json]:
         return []

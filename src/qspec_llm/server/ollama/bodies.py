@@ -15,13 +15,14 @@ from qspec_llm.server.bodies import (
     TopCount,
 )
 from qspec_llm.server.fields import Json, Many
+from qspec_llm.server.ollama.durations import KeepAlive
 from qspec_llm.server.openai.bodies import FunctionTool, Message
 from qspec_llm.server.openai.embeddings import INPUTS, EmbeddingBody
 from qspec_llm.server.served import ServedModel
 
 NO_BEARING = (
-    # The model stays loaded, as the server's flags set it up.
-    *("keep_alive", "num_batch", "num_gpu", "num_thread", "main_gpu", "numa", "low_vram"),
+    # The server's flags set a model up.
+    *("num_batch", "num_gpu", "num_thread", "main_gpu", "numa", "low_vram"),
     *("f16_kv", "use_mmap", "use_mlock", "logits_all", "vocab_only", "embedding_only"),
     # These say how to cut what does not fit, which is refused here.
     *("num_ctx", "num_keep", "truncate", "shift"),
@@ -37,6 +38,7 @@ class OllamaBody(SamplingBody):
 
     IGNORED = (*SamplingBody.IGNORED, *NO_BEARING)
     stream: bool | None = True
+    keep_alive: KeepAlive | None = None
     format: Literal["", "json"] | Json | None = None
     think: bool | str | None = None
     logprobs: bool | None = None
@@ -82,6 +84,7 @@ class OllamaGenerateBody(OllamaBody):
 class OllamaEmbedBody(EmbeddingBody):
     IGNORED = (*NO_BEARING, "options")  # No option bears on an embedding.
     input: str | Annotated[Many[str], INPUTS] = ""
+    keep_alive: KeepAlive | None = None
 
 
 class OllamaShowBody(ModelBody):

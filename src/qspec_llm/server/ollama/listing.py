@@ -1,46 +1,43 @@
 """Describes the served models as Ollama's tags, ps and show do."""
 
-import contextlib
 import hashlib
+import math
+from datetime import UTC, datetime, timedelta
 
-from qspec_llm.core.errors import InputError
+from qspec_llm.server.cards import Abilities, ModelCard
 from qspec_llm.server.fields import Json
-from qspec_llm.server.served import ModelFacts, ServedModel
-from qspec_llm.text.infill import infill
 
 SPELLINGS = {"max_tokens": "num_predict", "repetition_penalty": "repeat_penalty"}
+NEVER = "9999-12-31T00:00:00Z"
 
 
-def entries(model: ServedModel) -> list[Json]:
-    second = (
-        [model.embedding.name] if model.embedding and model.embedding.name != model.name else []
-    )
-    return [_entry(model, name) for name in (*model.names, *second)]
+def running(card: ModelCard, seconds_left: float) -> Json:
+    if math.isinf(seconds_left):
+        return listed(card) | {"expires_at": NEVER}
+    expiry = datetime.now(UTC) + timedelta(seconds=seconds_left)
+    return listed(card) | {"expires_at": expiry.isoformat()}
 
 
-def shown(model: ServedModel, name: str) -> Json:
-    entry = _entry(model, name)
-    family, own = entry["details"]["family"], name in model.names
-    facts = {"general.architecture": family, f"{family}.context_length": entry["context_length"]}
-    if own:
-        facts["general.parameter_count"] = model.facts.parameters
-    defaults = model.sampling_defaults if own else {}
+def shown(card: ModelCard) -> Json:
+    entry, abilities, family = listed(card), card.abilities(), card.facts.family
+    facts = {"general.architecture": family, f"{family}.context_length": card.max_length}
+    if card.facts.parameters:
+        facts["general.parameter_count"] = card.facts.parameters
+    defaults = abilities.sampling_defaults
     return {
         "modified_at": entry["modified_at"],
         "details": entry["details"],
         "model_info": facts,
-        "capabilities": _capabilities(model) if own else ["embedding"],
-        "template": (own and model.tokenizer.assets.chat_template) or "",
+        "capabilities": _capabilities(card, abilities),
+        "template": abilities.template or "",
         "parameters": "\n".join(
             f"{SPELLINGS.get(key, key)} {value}" for key, value in defaults.items()
         ),
     }
 
 
-def _entry(model: ServedModel, name: str) -> Json:
-    facts, length = model.facts, model.max_length
-    if model.embedding and name not in model.names:
-        facts, length = ModelFacts(), model.embedding.max_model_len
+def listed(card: ModelCard) -> Json:
+    facts = card.facts
     details = {
         "parent_model": "",
         "format": "qspec",
@@ -50,14 +47,14 @@ def _entry(model: ServedModel, name: str) -> Json:
         "quantization_level": facts.precision.upper(),
     }
     return {
-        "name": name,
-        "model": name,
-        "modified_at": model.created_at,
+        "name": card.name,
+        "model": card.name,
+        "modified_at": card.created_at,
         "size": facts.weight_bytes,
         "size_vram": facts.weight_bytes if facts.on_gpu else 0,
-        "digest": hashlib.sha256((facts.identity() or name).encode()).hexdigest(),
+        "digest": hashlib.sha256(facts.identity().encode()).hexdigest(),
         "details": details,
-        "context_length": length,
+        "context_length": card.max_length,
     }
 
 
@@ -67,14 +64,12 @@ def _count_text(parameters: int) -> str:
     return f"{parameters / 1e9:.1f}B" if parameters >= 1e9 else f"{parameters / 1e6:.2f}M"
 
 
-def _capabilities(model: ServedModel) -> list[str]:
+def _capabilities(card: ModelCard, abilities: Abilities) -> list[str]:
     found = {
-        "completion": model.generates,
-        "tools": model.generates and model.tokenizer.assets.chat_template is not None,
-        "thinking": model.generates and model.reasons,
-        "embedding": model.embedding is not None and model.embedding.name == model.name,
+        "completion": card.generates,
+        "tools": card.generates and abilities.template is not None,
+        "thinking": card.generates and abilities.reasons,
+        "embedding": card.embeds,
+        "insert": card.generates and abilities.fills_in,
     }
-    with contextlib.suppress(InputError):
-        infill(model.tokenizer, "", "")
-        found["insert"] = model.generates
     return [name for name, has in found.items() if has]

@@ -69,8 +69,8 @@ class OllamaWriter(Writer):
         return {
             "done": True,
             "done_reason": self.latest[0].delta.finish_reason,
-            "total_duration": nanoseconds(prefill.seconds + decode.seconds),
-            "load_duration": 0,
+            "total_duration": nanoseconds(self.load_seconds + prefill.seconds + decode.seconds),
+            "load_duration": round(self.load_seconds * 1e9),
             "prompt_eval_count": counts.prompt_tokens,
             "prompt_eval_duration": nanoseconds(prefill.seconds),
             "eval_count": counts.completion_tokens,

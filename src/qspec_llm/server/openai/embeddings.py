@@ -18,11 +18,12 @@ from qspec_llm.core.matrix import Floats
 from qspec_llm.engine.embedding import Embedder
 from qspec_llm.server.answer import while_connected
 from qspec_llm.server.bodies import ModelBody, Texts, TokenIds
+from qspec_llm.server.catalog import LoadedModel
 from qspec_llm.server.errors import TOO_LONG, ApiError
 from qspec_llm.server.fields import Json, Many
 from qspec_llm.server.guard import LOG_NOTES, client_salt
 from qspec_llm.server.host import Job
-from qspec_llm.server.routing import RouteContext
+from qspec_llm.server.routing import claim_of
 from qspec_llm.text.tokenizer import PromptTooLong
 
 INPUTS = Field(max_length=2048)
@@ -60,14 +61,13 @@ class EmbeddingBody(ModelBody):
 
 
 class Embeddings(Response):
-    def __init__(self, context: RouteContext, request: Request, body: EmbeddingBody) -> None:
+    def __init__(self, loaded: LoadedModel, request: Request, body: EmbeddingBody) -> None:
         super().__init__()
-        self.model = model = context.model.embedding_model(body.model)
-        embedder = context.embedder
-        assert embedder is not None
-        context.log_ignored(request, body.left_out())
+        model, embedder = loaded.model.embedding, loaded.embedder
+        assert model is not None and embedder is not None
+        self.model, self.load_seconds = model, claim_of(request).load_seconds
         self.start, self._salt = time.perf_counter(), client_salt(request, body.cache_salt)
-        self._host, self._base64 = context.host, body.encoding_format == "base64"
+        self._host, self._base64 = loaded.host, body.encoding_format == "base64"
         self._params = embedder.params(body.dimensions, body.prompt_name)
         inputs = prompt_list(body.input or "")
         if not (body.input_is_token_ids or all(isinstance(text, str) for text in inputs)):

@@ -20,26 +20,24 @@ from qspec_llm.text.tokenizer import PromptTooLong
 
 
 def add_openai_routes(app: FastAPI, context: RouteContext) -> None:
-    model = context.model
-
     @app.post("/v1/chat/completions", responses=ANSWER)
     def chat_completions(request: Request, body: ChatBody) -> Response:
-        context.accept(request, body)
+        model = context.accept(request, body)
         return context.answer(request, body, ChatWriter(model, body))
 
     @app.post("/v1/completions", responses=ANSWER)
     def completions(request: Request, body: CompletionBody) -> Response:
-        context.accept(request, body)
+        model = context.accept(request, body)
         return context.answer(request, body, CompletionWriter(model, body))
 
     @app.post("/v1/embeddings")
     def embeddings(request: Request, body: EmbeddingBody) -> Response:
-        return Embeddings(context, request, body)
+        return Embeddings(context.hold(request, body, "embed"), request, body)
 
     @app.post("/tokenize")
     def tokenize(request: Request, body: TokenizeBody) -> Response:
-        context.accept(request, body)
-        ids = _tokenize(model, body, context.max_counted)
+        model = context.accept(request, body, "tokenize")
+        ids = _tokenize(model, body, model.max_counted)
         return JSONResponse(
             {
                 "count": len(ids),
@@ -51,26 +49,27 @@ def add_openai_routes(app: FastAPI, context: RouteContext) -> None:
 
     @app.post("/detokenize", name="detokenize")
     def decode(request: Request, body: DetokenizeBody) -> Response:
-        context.accept(request, body)
+        model = context.accept(request, body, "tokenize")
         return JSONResponse({"prompt": detokenize(model, body.tokens)})
 
     _add_response_routes(app, context)
 
 
 def _add_response_routes(app: FastAPI, context: RouteContext) -> None:
-    model, store = context.model, Store()
+    store = Store()  # It is the server's, so a stored response outlasts an unload.
 
-    def read(request: Request, body: ResponsesBody, salt: str | None) -> ResponseInput:
-        context.accept(request, body)
+    def read(
+        request: Request, model: ServedModel, body: ResponsesBody, salt: str | None
+    ) -> ResponseInput:
         given = ResponseInput(body, store.items(body, salt))
         context.log_ignored(request, given.ignored_settings(model.chat.reasons))
         return given
 
     @app.post("/v1/responses", responses=ANSWER)
     def responses(request: Request, body: ResponsesBody) -> Response:
-        salt = client_salt(request, body.cache_salt)
+        model, salt = context.accept(request, body), client_salt(request, body.cache_salt)
         try:
-            writer = ResponseWriter(model, read(request, body, salt), store, salt)
+            writer = ResponseWriter(model, read(request, model, body, salt), store, salt)
         except (ApiError, PromptTooLong) as cause:
             if not (body.stream and ApiError.of(cause).code == TOO_LONG):
                 raise
@@ -80,8 +79,9 @@ def _add_response_routes(app: FastAPI, context: RouteContext) -> None:
 
     @app.post("/v1/responses/input_tokens")
     def count_input_tokens(request: Request, body: ResponsesBody) -> Response:
-        given = read(request, body, client_salt(request, body.cache_salt))
-        turn = model.chat.turn(given.conversation(model.chat.reasons), context.max_counted)
+        model = context.accept(request, body)
+        given = read(request, model, body, client_salt(request, body.cache_salt))
+        turn = model.chat.turn(given.conversation(model.chat.reasons), model.max_counted)
         return JSONResponse({"object": "response.input_tokens", "input_tokens": len(turn.prompt)})
 
     @app.get("/v1/responses/{id}")
