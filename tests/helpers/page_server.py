@@ -25,6 +25,7 @@ class Reply:
     """A finish reason, or what follows the text in place of one: "hang", "break" or "error"."""
     status: int = 200
     code: str | None = None
+    param: str | None = None
 
 
 def tokens_of(text):
@@ -40,13 +41,13 @@ class Handler(BaseHTTPRequestHandler):
         elif self.server.key and self.headers["Authorization"] != f"Bearer {self.server.key}":
             self._json(401, {"error": {"message": "the API key is missing or wrong"}})
         else:
-            self._json(200, {"data": [{"id": "scripted"}]})
+            self._json(200, {"data": self.server.models})
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(body)
         reply = self.server.replies.pop(0) if self.server.replies else Reply()
-        error = {"error": {"message": reply.text, "code": reply.code}}
+        error = {"error": {"message": reply.text, "code": reply.code, "param": reply.param}}
         if reply.status != 200:
             return self._json(reply.status, error)
         self._start(200, "text/event-stream")
@@ -107,6 +108,7 @@ def page_server():
     """Add to its `replies`, and read its `requests` and the `true_speed` of the last answer."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.replies, server.requests, server.key = [], [], None
+        server.models = [{"id": "scripted"}]
         server.url = f"http://127.0.0.1:{server.server_port}/"
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         try:

@@ -12,6 +12,7 @@ const SEEDS = 2 ** 31;
 
 let exchanges = [];
 let undoable = []; // How things stood before each New chat or Edit since the last request.
+let model; // The one that was picked. A server of one model needs no name.
 let lastView = null;
 let running = null; // The AbortController of the answer in progress.
 
@@ -19,7 +20,7 @@ let running = null; // The AbortController of the answer in progress.
 function save() {
   const fields = STORED_FIELDS.map((id) => [id, $(id)[valueName(id)]]);
   try {
-    sessionStorage.setItem(STORED, JSON.stringify({ exchanges, undoable, fields }));
+    sessionStorage.setItem(STORED, JSON.stringify({ exchanges, undoable, model, fields }));
     $("unsaved").hidden = true;
   } catch {
     $("unsaved").hidden = false;
@@ -30,7 +31,7 @@ function restore() {
   try {
     const stored = JSON.parse(sessionStorage.getItem(STORED));
     for (const [id, value] of stored.fields) $(id)[valueName(id)] = value;
-    ({ exchanges, undoable } = stored);
+    ({ exchanges, undoable, model } = stored);
     drawExchanges();
   } catch {
     [exchanges, undoable] = [[], []]; // Nothing is stored, or nothing that this page wrote.
@@ -119,6 +120,7 @@ function showAll() {
 async function run(comparing, seed) {
   const exchange = exchanges.at(-1);
   const fields = {
+    model,
     messages: messages(),
     seed,
     temperature: $("temperature").valueAsNumber,
@@ -173,6 +175,7 @@ async function fill(answer, view, fields, signal) {
       answer.refused = Boolean(error.refused);
     }
     if (error.status === UNAUTHORIZED) askForKey(error);
+    if (error.param === "model") showModel(); // Models may have been pulled or removed.
   }
   clearTimeout(timer);
   following(() => view.finish());
@@ -241,12 +244,22 @@ function askForKey(error) {
   $("key").focus();
 }
 
+function offerModels(names) {
+  const several = names.length > 1;
+  if (!names.includes(model)) model = several ? names[0] : undefined;
+  $("picker").replaceChildren(...names.map((name) => new Option(name, name, false, name === model)));
+  [$("picker").hidden, $("model").hidden] = [!several, several];
+  $("model").textContent = $("model").title = names[0] ?? "The server has no models yet.";
+}
+
 async function showModel() {
   try {
     const { data } = await (await request("v1/models", $("key").value.trim())).json();
-    $("model").textContent = $("model").title = data[0].id;
+    const chatting = data.filter((entry) => !entry.embedding_only);
+    offerModels((chatting.length ? chatting : data).map((entry) => entry.id));
     return true;
   } catch (error) {
+    $("model").hidden = false;
     $("model").textContent = $("model").title = sentence(error.message);
     if (error.status === UNAUTHORIZED || !$("login").hidden) askForKey(error);
     return false;
@@ -275,6 +288,7 @@ $("clear").addEventListener("click", () => {
   running = null;
   if (exchanges.length) replaceChat([], $("message").value);
 });
+$("picker").addEventListener("change", () => (model = $("picker").value));
 $("undo").addEventListener("click", undo);
 $("more").addEventListener("click", () => {
   $("more").ariaExpanded = String($("more").ariaExpanded !== "true");

@@ -15,7 +15,7 @@ class Failure extends Error {
 
   // Whether the server would not take this question, so that sending it again is of no use.
   get refused() {
-    return REFUSALS.includes(this.status);
+    return REFUSALS.includes(this.status) && this.param !== "model";
   }
 
   static of(error, status) {
@@ -23,10 +23,11 @@ class Failure extends Error {
     let advice = "Retry, and see the server's log if it fails again.";
     if (status === UNAUTHORIZED) advice = "Enter the key below.";
     else if (status === BUSY) advice = "Retry in a moment.";
+    else if (error?.param === "model") advice = "Choose a model above, and retry.";
     else if (error?.code === "context_length_exceeded" || status === TOO_LARGE) {
       advice = "Edit the question, ask a shorter one, or start a new chat.";
     } else if (status < 500) advice = "Change the settings and retry, or edit the question.";
-    return new Failure(message, advice, status);
+    return Object.assign(new Failure(message, advice, status), { param: error?.param });
   }
 }
 
