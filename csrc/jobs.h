@@ -40,8 +40,8 @@ struct Rows {
 // What a kernel needs beside the codes of one block of one row's activations.
 struct BlockMeta {
   float scale;
-  int32_t zero;  // Cancels the bias of the unsigned weight codes.
-  float sum;     // The dequantized block's sum, which multiplies the weights' zero points.
+  int32_t zero[2];  // For each vector of a tile. It cancels the bias of the unsigned weight codes.
+  float sum;        // The dequantized block's sum, which multiplies the weights' zero points.
 };
 
 // Neighbouring columns that share a format.

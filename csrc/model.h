@@ -92,6 +92,7 @@ class Model {
     int hadamard;
     Integers permutation;
     Floats gain, bias;
+    const Weights* next = nullptr;  // Those of the linear op that runs after this one.
   };
   struct Rope {
     Floats frequencies;
@@ -138,6 +139,7 @@ class Model {
   Planes whole_arena_;
   std::vector<std::shared_ptr<const Weights>> weights_;
   std::deque<Linear> linears_;
+  Linear* last_linear_ = nullptr;
   std::deque<Rope> ropes_;
   std::vector<CacheShape> cache_shapes_;
   std::vector<DeltaLayout> state_layouts_;

@@ -10,25 +10,36 @@ namespace {
 // Long enough to bridge the Python between two passes.
 constexpr auto kSpinTime = std::chrono::milliseconds(1);
 
+// A thread fetches this many cache lines between two looks at what it waits for.
+constexpr int kLinesALook = 4;
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace
+
 // Spins until `done` or for kSpinTime. It does not yield: that would hand a whole time slice to
 // any background job, however low its priority.
 template <class Done>
-bool spin_until(const Done& done) {
+bool Pool::spin_until(int thread, const Done& done) {
+  for (NextRead& next = next_reads_[thread]; next.at < next.end;) {
+    if (done()) return true;
+    for (int line = 0; line < kLinesALook; line++, next.at += 64) __builtin_prefetch(next.at, 0, 2);
+  }
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   for (int spins = 1; !done(); spins++) {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    asm volatile("yield");
-#endif
+    relax();
     if (spins % 64 == 0 && std::chrono::steady_clock::now() > deadline) return false;
   }
   return true;
 }
 
-}  // namespace
-
-Pool::Pool(int threads) : size_(threads), process_(getpid()), stretches_(threads) {
+Pool::Pool(int threads) : size_(threads), process_(getpid()), stretches_(threads), next_reads_(threads) {
   try {
     for (int thread = 1; thread < threads; thread++)
       crew_->workers.emplace_back([this, thread] { work(thread); });
@@ -68,7 +79,7 @@ void Pool::run(int count, const void* body, Call call) {
   }
   drain(0);
   const auto done = [&] { return !remaining_.load(std::memory_order_acquire); };
-  if (!spin_until(done))
+  if (!spin_until(0, done))
     while (!done()) std::this_thread::yield();  // A worker may be waiting for this very core.
 }
 
@@ -92,7 +103,7 @@ void Pool::drain(int thread) {
 void Pool::work(int thread) {
   for (uint64_t seen = 0; !stopping_;) {
     const auto called = [&] { return epoch_ != seen || stopping_; };
-    if (!spin_until(called)) {
+    if (!spin_until(thread, called)) {
       std::unique_lock lock(crew_->mutex);
       sleepers_++;
       crew_->wake.wait(lock, called);

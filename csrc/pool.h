@@ -31,7 +31,16 @@ class Pool {
     });
   }
 
+  // A body calls this with its own `thread`, to name the weights that the thread will read in its next
+  // long loop. Until then it fetches them whenever it waits, which keeps the memory busy.
+  void read_next(int thread, const char* weights) { next_reads_[thread] = {weights, weights + kReadAheadBytes}; }
+
  private:
+  // Half of a core's L2 cache, on most processors.
+  static constexpr size_t kReadAheadBytes = 512 << 10;
+  struct alignas(128) NextRead {
+    const char *at = nullptr, *end = nullptr;
+  };
   using Call = void (*)(const void*, int, int);
   struct alignas(128) Stretch {
     std::atomic<uint64_t> range{0};  // The end in the high half, the next item in the low.
@@ -46,10 +55,13 @@ class Pool {
   void drain(int thread);
   void work(int thread);
   void stop();
+  template <class Done>
+  bool spin_until(int thread, const Done& done);
 
   const int size_;
   const int process_;
   std::vector<Stretch> stretches_;
+  std::vector<NextRead> next_reads_;
   std::unique_ptr<Crew> crew_ = std::make_unique<Crew>();
   alignas(128) std::atomic<uint64_t> epoch_{0};
   const void* body_ = nullptr;

@@ -2,6 +2,7 @@
 //   kName, kLanes, kRegisters    its name, its floats in a vector, and its vector registers
 //   kTileRows, kTileQueries      the most rows, and queries, whose sums stay in registers
 //   kTurnPairs, kEightStreams    how far linear.h unrolls its loop, and how fetch.h prefetches
+//   kPairsOnly                   whether it multiplies as pairs.h does
 //   fused, widen, widen_bfloat, any_above, bytes_to_lanes, bytes_to_words, look_up
 //   WordPairs for attention, and store_wide with a Dot, as DotProduct in linear.h describes
 // isa/portable/kernels.cpp has the plainest form of each. All of them keep to arithmetic.h.
@@ -10,8 +11,8 @@
 #include "fetch.h"
 #include "crossed.h"
 #include "rows.h"
-#include "prepare.h"
 #include "codes.h"
+#include "prepare.h"
 #include "linear.h"
 #include "store_kv.h"
 #include "attention.h"

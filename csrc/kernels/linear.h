@@ -6,32 +6,38 @@
 // A Sum holds one output in each lane, for one row and one block, and must be exact in 32 bits.
 template <class D>
 concept DotProduct = requires(typename D::Sum sum, int32_t zero, I codes, int step, const char* x) {
-  // Starts at `zero`, the block's BlockMeta::zero.
+  // Starts at `zero`, one of the block's BlockMeta::zero.
   sum = D::start(zero);
   // A vector of codes takes kSteps steps, each with an equal share of its columns. Their weights
   // are unpacked once for all rows. `x` points at a row's activations for them, which are bytes in
   // column order or, if Wide, as the set's store_wide() left them.
   requires D::kSteps > 0;
   sum = D::add(sum, D::unpack(codes, step), D::fetch(x));
-  // It is called at least every kUnit columns, so that a narrow sum can be widened in time.
-  sum = D::settle(sum);
   codes = D::finish(sum);
 };
 
+QSPEC_INLINE bool has_zero_points(const Run& run) { return run.zero_points || run.lift != 0; }
+
+// The only float arithmetic of a product, which every kernel set does alike.
+template <bool WithZeroPoints>
+QSPEC_INLINE F add_block(F total, I sum, F scales, F zero_points, const BlockMeta& meta) {
+  total = fused(to_float(sum), scales * meta.scale, total);
+  return WithZeroPoints ? fused(zero_points, splat(meta.sum), total) : total;
+}
+
 template <int Type, bool Wide, int Rows, bool Crossed = false>
-__attribute__((noinline)) void multiply_codes(const Run& shared, const Streams& streams,
+__attribute__((noinline)) void multiply_codes(const Run& run, const Streams& streams,
                                               const char* x, F (*totals)[2]) {
   using Codes = Decoder<Type>;
-  using D = std::conditional_t<Crossed, CrossedDot, Dot<Codes::kBits, Wide, Rows>>;
+  using D = std::conditional_t<Crossed, CrossedDot<Wide>, Dot<Codes::kBits, Wide, Rows>>;
   static_assert(DotProduct<D>);
   constexpr int kBytes = Wide ? 2 : 1, kRowBytes = row_unit(Type) * kBytes;
   constexpr int kPairBytes = Codes::kColumns * kBytes, kUnitPairs = kRowBytes / kPairBytes;
   constexpr int kStepBytes = kPairBytes / (Codes::kVectors * D::kSteps);
   constexpr int kPairs = Codes::kAsStored ? kTurnPairs : 1;
-  const Run run = shared;
-  const auto* meta = reinterpret_cast<const BlockMeta*>(x + size_t(2) * run.columns * Rows);
+  const BlockMeta* meta = metas_of(x, run, Rows);
   const int pairs = run.block / Codes::kColumns;
-  const bool has_zero_points = run.zero_points || run.lift != 0;
+  const bool with_zero_points = has_zero_points(run);
   Streams in = streams;
   in.ahead.quick = in.second_ahead.quick = false;
   GroupScales group;
@@ -41,10 +47,13 @@ __attribute__((noinline)) void multiply_codes(const Run& shared, const Streams& 
       group_end += run.group;
       group.next(run, column, in);
     }
+    // Many rows need every register. Left to choose, GCC keeps the scales in four and spills activations.
+    if constexpr (Rows > kRegisters / 8) asm("" : "+m"(group));
     codes.start_block(in);
     typename D::Sum sums[Rows][2];
     QSPEC_UNROLL
-    for (int r = 0; r < Rows; r++) sums[r][0] = sums[r][1] = D::start(meta[r].zero);
+    for (int r = 0; r < Rows; r++)
+      for (int t = 0; t < 2; t++) sums[r][t] = D::start(meta[r].zero[Crossed ? t : 0]);
     [[maybe_unused]] I own[2] = {};  // What CrossedDot adds to every row alike.
     // One flat loop, of kPairs pairs a turn: around a nested one, GCC shuffles every sum from
     // register to register.
@@ -56,11 +65,11 @@ __attribute__((noinline)) void multiply_codes(const Run& shared, const Streams& 
         codes.next(in);
         QSPEC_UNROLL
         for (int half = 0; half < Codes::kVectors; half++) {
-          const I decoded[2] = {codes.decode(shared, 0, half), codes.decode(shared, 1, half)};
+          const I decoded[2] = {codes.decode(run, 0, half), codes.decode(run, 1, half)};
           QSPEC_UNROLL
           for (int step = 0; step < D::kSteps; step++, x += kStepBytes) {
-            const auto first = D::unpack(decoded[0], step), second = D::unpack(decoded[1], step);
-            if constexpr (Crossed) own[0] = D::add_own(own[0], first), own[1] = D::add_own(own[1], second);
+            auto first = D::unpack(decoded[0], step), second = D::unpack(decoded[1], step);
+            if constexpr (Crossed) crosses_at(step, 0) ? D::cross(first, own[0]) : D::cross(second, own[1]);
             QSPEC_UNROLL
             for (int r = 0; r < Rows; r++) {
               const auto inputs = D::fetch(x + r * kRowBytes);
@@ -72,24 +81,26 @@ __attribute__((noinline)) void multiply_codes(const Run& shared, const Streams& 
       }
       const bool unit_ends = (done += kPairs) % kUnitPairs == 0;
       x += unit_ends * (Rows - 1) * kRowBytes;
-      if (unit_ends) {
-        QSPEC_UNROLL
-        for (int r = 0; r < Rows; r++)
-          for (int t = 0; t < 2; t++) sums[r][t] = D::settle(sums[r][t]);
-      }
     } while (done < pairs);
     asm("" ::: "memory");  // Or GCC keeps a second copy of the totals on the stack.
-    const auto add_block = [&](bool with_zero_points) __attribute__((always_inline)) {
+    if constexpr (Rows > kRegisters / 8) asm("" : "+m"(group));
+    I finished[Rows][2];
+    const auto each_sum = [&](auto act) __attribute__((always_inline)) {
       QSPEC_UNROLL
       for (int r = 0; r < Rows; r++)
-        for (int t = 0; t < 2; t++) {
-          const F sum = to_float(I(U(D::finish(sums[r][t])) - U(own[t])));
-          const F total = fused(sum, group.scales[t] * meta[r].scale, totals[r][t]);
-          totals[r][t] = with_zero_points ? fused(group.zero_points[t], splat(meta[r].sum), total) : total;
-        }
+        for (int t = 0; t < 2; t++) act(r, t);
     };
-    if (has_zero_points) add_block(true);
-    else add_block(false);
+    each_sum([&](int r, int t) { finished[r][t] = I(U(D::finish(sums[r][t])) - U(own[t])); });
+    // Sums in words are always counted from the centre, which a run that counts from zero gives back.
+    if constexpr (sums_in_words(Codes::kBits, Wide))
+      if (run.centre == 0) each_sum([&](int r, int t) { finished[r][t] -= D::finish(D::start(meta[r].zero[0])); });
+    const auto add_blocks = [&]<bool With>() __attribute__((always_inline)) {
+      each_sum([&](int r, int t) {
+        totals[r][t] = add_block<With>(totals[r][t], finished[r][t], group.scales[t], group.zero_points[t], meta[r]);
+      });
+    };
+    if (with_zero_points) add_blocks.template operator()<true>();
+    else add_blocks.template operator()<false>();
   }
 }
 
@@ -136,7 +147,7 @@ using RunKernel = void (*)(const Run&, const Streams&, const char*, F (*)[2]);
 template <int Type, bool Wide, int Rows>
 constexpr RunKernel run_kernel() {
   if constexpr (is_float(kWeightTypes[Type])) return multiply_floats<Type, Rows>;
-  else return multiply_codes<Type, Wide, Rows>;
+  else return multiply_codes<Type, Wide || !multiplies_bytes(Decoder<Type>::kBits), Rows>;
 }
 template <bool Wide, int Rows, int... Types>
 constexpr RunKernel kRunKernels[] = {run_kernel<Types, Wide, Rows>()...};
@@ -145,8 +156,10 @@ template <int Rows = kMostRows, int... Types>
 QSPEC_INLINE RunKernel kernel_for(int type, int rows, bool wide, std::integer_sequence<int, Types...> all) {
   if constexpr (Rows > 1)
     if (rows < Rows) return kernel_for<Rows - 1>(type, rows, wide, all);
-  if constexpr (may_cross(Rows))
-    if (crosses(type, rows, wide)) return multiply_codes<kInt4, true, Rows, true>;
+  if constexpr (may_cross(Rows, true))
+    if (wide && crosses(type, Rows, true)) return multiply_codes<kInt4, true, Rows, true>;
+  if constexpr (may_cross(Rows, false))
+    if (!wide && crosses(type, Rows, false)) return multiply_codes<kInt4, false, Rows, true>;
   return (wide ? kRunKernels<true, Rows, Types...> : kRunKernels<false, Rows, Types...>)[type];
 }
 
@@ -173,30 +186,44 @@ QSPEC_INLINE void store_outputs(const LinearJob& job, int tile, int row, const F
   }
 }
 
-void multiply(const LinearJob& job, int tile) {
-  const Packed& weights = job.weights;
-  const char *first_plane = weights.tile_data[tile], *second_plane = weights.second_data[tile];
-  const int groups = job.row_groups, step = (kPair + groups - 1) / groups;
+QSPEC_INLINE void start_totals(const LinearJob& job, int tile, int rows, F (*totals)[2]) {
   F bias[2] = {};
   if (job.bias) __builtin_memcpy(bias, job.bias + tile * 2 * kLanes, sizeof bias);
-  for (int group = 0; group < job.row_groups; group++) {
-    const int first = group_start(job, group), rows = group_start(job, group + 1) - first;
+  for (int r = 0; r < rows; r++) totals[r][0] = bias[0], totals[r][1] = bias[1];
+}
+
+// The lines that a tile writes were last read on another core, or have left the cache. Asked for
+// now, they do not hold up its stores, and with those the atomic operation that takes the next tile.
+QSPEC_INLINE void claim_outputs(const LinearJob& job, int tile, RowGroup group) {
+  const int width = job.epilogue == Epilogue::kGated ? kLanes : 2 * kLanes;
+  for (int row = group.first; row < group.first + group.rows; row++)
+    for (int column = 0; column < width; column += 64 / sizeof(float))
+      __builtin_prefetch(job.target[row] + tile * width + column, 1);
+}
+
+// A lone reader of a tile fetches just ahead of itself. Several share the fetching of the next tile.
+QSPEC_INLINE Streams streams_of(const Packed& weights, int tile, const Run& run, int reader, int readers) {
+  const auto ahead = [&](const char* plane, size_t bytes, size_t offset) {
+    if (readers == 1) return Lookahead{uintptr_t(plane) + offset, kPair};
+    return Lookahead{uintptr_t(plane) + bytes + (reader * bytes + offset) / readers, (kPair + readers - 1) / readers};
+  };
+  const char *first = weights.tile_data[tile], *second = weights.second_data[tile];
+  return {first + run.tile_offset, second + run.second_offset, ahead(first, weights.tile_bytes, run.tile_offset),
+          ahead(second, weights.second_bytes, run.second_offset)};
+}
+
+void multiply(const LinearJob& job, int tile) {
+  const Packed& weights = job.weights;
+  for (int index = 0; index < job.row_groups; index++) {
+    const RowGroup group = row_group(job, index);
     F totals[kMostRows][2];
-    for (int r = 0; r < rows; r++) totals[r][0] = bias[0], totals[r][1] = bias[1];
-    // Row groups share the fetching of the next tile.
-    const auto ahead = [&](const char* plane, size_t bytes, size_t offset) {
-      const size_t share = (group * bytes + offset) / groups;
-      return Lookahead{uintptr_t(plane) + (groups > 1 ? bytes : 0) + share, step};
-    };
+    start_totals(job, tile, group.rows, totals);
+    claim_outputs(job, tile, group);
     for (const Run* run = weights.runs; run < weights.runs + weights.run_count; run++) {
-      const Streams streams{first_plane + run->tile_offset, second_plane + run->second_offset,
-                            ahead(first_plane, weights.tile_bytes, run->tile_offset),
-                            ahead(second_plane, weights.second_bytes, run->second_offset)};
-      const char* x = job.prepared + first * weights.row_bytes + rows * run->row_offset;
-      constexpr auto kTypes = std::make_integer_sequence<int, kWeightTypeCount>{};
-      kernel_for(run->type, rows, as_words(job, rows), kTypes)(*run, streams, x, totals);
+      const RunKernel kernel = kernel_for(run->type, group.rows, as_words(job, *run, group.rows), AllTypes{});
+      kernel(*run, streams_of(weights, tile, *run, index, job.row_groups), group.prepared(job, *run), totals);
     }
-    for (int r = 0; r < rows; r++) store_outputs(job, tile, first + r, totals[r]);
+    for (int r = 0; r < group.rows; r++) store_outputs(job, tile, group.first + r, totals[r]);
   }
 }
 

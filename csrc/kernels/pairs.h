@@ -1,6 +1,8 @@
 // Dot products for x86 without VNNI, whose multiplications add only neighbouring pairs.
 // The including file defines word_products and byte_products.
 
+constexpr bool kPairsOnly = true;
+
 // Stops the compiler from regrouping a chain of additions, which spills registers.
 QSPEC_INLINE I in_order(I sum) {
   asm("" : "+v"(sum));
@@ -12,23 +14,17 @@ QSPEC_INLINE I add_word_products(I sum, I a, I b) { return in_order(sum + word_p
 template <int Bits>
 struct ByteDot;
 
-// A unit's products fit 16-bit lanes (8 * 2 * 15 * 128), so they are widened once a unit.
+// Each word of a lane takes 32 of a block's products. Counted from the weights' centre, their sum is at
+// most 32 * 8 * 120 either way, so it fits and is widened only once, though it may wrap on the way.
+// BlockMeta::zero holds the two words' starts, which take off the centre.
 template <>
-struct ByteDot<4> {
+struct ByteDot<4> : PlainSum {
   static constexpr int kSteps = 2;
-  struct Sum {
-    I words, total;
-  };
-  static QSPEC_INLINE Sum start(int32_t zero) { return {I{}, splat(zero)}; }
-  static QSPEC_INLINE I unpack(I packed, int step) { return packed >> 4 * step & 0x0f0f0f0f; }
-  static QSPEC_INLINE I fetch(const char* x) { return PlainSum::fetch(x); }
-  static QSPEC_INLINE Sum add(Sum sum, I weights, I x) {
-    return {in_order(I(Words(sum.words) + Words(byte_products(weights, x)))), sum.total};
+  static QSPEC_INLINE I unpack(I packed, int step) { return in_order(packed >> 4 * step & 0x0f0f0f0f); }
+  static QSPEC_INLINE I add(I sum, I weights, I x) {
+    return in_order(I(Words(sum) + Words(byte_products(weights, x))));
   }
-  static QSPEC_INLINE Sum settle(Sum sum) {
-    return {I{}, add_word_products(sum.total, sum.words, splat(0x00010001))};
-  }
-  static QSPEC_INLINE I finish(Sum sum) { return sum.total; }
+  static QSPEC_INLINE I finish(I sum) { return word_products(sum, splat(0x00010001)); }
 };
 
 // A pair of products fits a 16-bit lane (2 * 127 * 128).
@@ -38,17 +34,6 @@ struct ByteDot<7> : PlainSum {
   static QSPEC_INLINE I unpack(I packed, int) { return packed; }
   static QSPEC_INLINE I add(I sum, I weights, I x) {
     return add_word_products(sum, byte_products(weights, x), splat(0x00010001));
-  }
-};
-
-// Whole bytes would saturate vpmaddubsw, so each nibble is multiplied apart.
-template <>
-struct ByteDot<8> : PlainSum {
-  static constexpr int kSteps = 1;
-  static QSPEC_INLINE I unpack(I packed, int) { return packed; }
-  static QSPEC_INLINE I add(I sum, I weights, I x) {
-    sum = add_word_products(sum, byte_products(weights & 0x0f0f0f0f, x), splat(0x00010001));
-    return add_word_products(sum, byte_products(weights >> 4 & 0x0f0f0f0f, x), splat(0x00100010));
   }
 };
 
@@ -74,7 +59,6 @@ struct LoneWordDot {
     sum.at[weights.place] = add_word_products(sum.at[weights.place], weights.words, x);
     return sum;
   }
-  static QSPEC_INLINE Sum settle(Sum sum) { return sum; }
   static QSPEC_INLINE I finish(Sum sum) { return sum.at[0] + (sum.at[1] >> 4) + (sum.at[2] >> 8); }
 };
 

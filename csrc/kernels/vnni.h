@@ -1,5 +1,7 @@
 // Dot products for x86 with VNNI. The including file defines QSPEC_VEX, which picks an encoding.
 
+constexpr bool kPairsOnly = false;
+
 // These are in assembly, because GCC surrounds the VNNI intrinsics with register copies.
 QSPEC_INLINE I add_word_products(I sum, I a, I b) {
   asm(QSPEC_VEX "vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
@@ -20,5 +22,34 @@ struct ByteDot : PlainSum {
   static QSPEC_INLINE I add(I sum, I weights, I x) { return add_byte_products(sum, weights, x); }
 };
 
+// A product takes four cycles or five and two start in each, so with fewer than ten sums the
+// multipliers wait. Few rows therefore keep two sums for each output, one for the low nibble of a byte
+// and one for the high. The high one need not be shifted down until the block ends.
+template <bool Wide>
+struct NibbleDot {
+  static constexpr int kSteps = Wide ? 4 : 2;
+  struct Sum {
+    I low, high;
+  };
+  struct Nibbles {
+    I codes;
+    bool high;
+  };
+  static QSPEC_INLINE Sum start(int32_t zero) { return {splat(zero), I{}}; }
+  static QSPEC_INLINE Nibbles unpack(I packed, int step) {
+    const bool high = step >= kSteps / 2;
+    const uint32_t low_nibbles = Wide ? 0x000f000f : 0x0f0f0f0f;
+    return {I(U(packed) >> (Wide && step % 2 ? 8 : 0) & low_nibbles << 4 * high), high};
+  }
+  static QSPEC_INLINE I fetch(const char* x) { return PlainSum::fetch(x); }
+  static QSPEC_INLINE Sum add(Sum sum, Nibbles weights, I x) {
+    I& part = weights.high ? sum.high : sum.low;
+    part = Wide ? add_word_products(part, weights.codes, x) : add_byte_products(part, weights.codes, x);
+    return sum;
+  }
+  static QSPEC_INLINE I finish(Sum sum) { return sum.low + (sum.high >> 4); }
+};
+
 template <int Bits, bool Wide, int Rows>
-using Dot = std::conditional_t<Wide, WordDot<Bits>, ByteDot<Bits>>;
+using Dot = std::conditional_t<Bits == 4 && Rows <= kRegisters / 8, NibbleDot<Wide>,
+                               std::conditional_t<Wide, WordDot<Bits>, ByteDot<Bits>>>;

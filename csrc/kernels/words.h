@@ -14,7 +14,6 @@ typedef uint16_t Words __attribute__((vector_size(4 * kLanes)));
 struct PlainSum {
   using Sum = I;
   static QSPEC_INLINE I start(int32_t zero) { return splat(zero); }
-  static QSPEC_INLINE I settle(I sum) { return sum; }
   static QSPEC_INLINE I finish(I sum) { return sum; }
   static QSPEC_INLINE I fetch(const char* x) { return splat(load<int32_t>(x)); }
 };

@@ -1,6 +1,7 @@
 // Weights, and the ops that read them: embeddings and linear layers.
 #include <bit>
 #include <limits>
+#include <utility>
 
 #include "../model.h"
 #include "../require.h"
@@ -85,6 +86,10 @@ int Model::define_linear(int index, int source, int target, int column, int epil
 
 void Model::add_linear(int index) {
   ops_.push_back([this, &linear = linear_at(index)] { run_linear(linear); });
+  // The first layer follows the last, in the next pass.
+  Linear& added = linears_[index];
+  added.next = last_linear_ ? std::exchange(last_linear_->next, added.weights) : added.weights;
+  last_linear_ = &added;
 }
 
 LinearJob Model::job_of(const Linear& linear) const {
@@ -141,8 +146,10 @@ void Model::run_linear(const Linear& linear) {
     pool_->for_each(job.rows, [&](int row, int thread) {
       kernels_.linear.prepare(job, row, scratch + size_t(packed.inputs) * thread);
     });
-    pool_->for_each(shortlisted ? int(tiles_.size()) : packed.tiles, [&](int item, int) {
+    pool_->for_each(shortlisted ? int(tiles_.size()) : packed.tiles, [&](int item, int thread) {
       kernels_.linear.multiply(job, shortlisted ? tiles_[item] : item);
+      if (const Weights* next = batch + 1 < batches ? linear.weights : linear.next)
+        pool_->read_next(thread, next->packed().tile_data[pool_->first_item(next->packed().tiles, thread)]);
     });
   }
 }

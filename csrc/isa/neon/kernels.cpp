@@ -10,7 +10,7 @@ namespace {
 
 constexpr char kName[] = "neon";
 constexpr int kLanes = 4, kRegisters = 32, kTileRows = 5, kTurnPairs = 1, kTileQueries = 3;
-constexpr bool kEightStreams = false;
+constexpr bool kEightStreams = false, kPairsOnly = false;
 #include "../../kernels/vectors.h"
 
 QSPEC_INLINE F fused(F a, F b, F c) {
@@ -62,7 +62,6 @@ struct Dot {
     if (Wide) sum.high = I(vdotq_lane_s32(int32x4_t(sum.high), int8x16_t(weights), x, 1));
     return sum;
   }
-  static QSPEC_INLINE Sum settle(Sum sum) { return sum; }
   static QSPEC_INLINE I finish(Sum sum) { return sum.low + sum.high * 256; }
 };
 #include "../../kernels/kernel_set.h"

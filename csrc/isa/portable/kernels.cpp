@@ -16,7 +16,7 @@ namespace {
 constexpr char kName[] = QSPEC_PORTABLE_NAME;
 constexpr int kLanes = QSPEC_PORTABLE_LANES;
 constexpr int kRegisters = 16, kTileRows = 3, kTurnPairs = 1, kTileQueries = 2;
-constexpr bool kEightStreams = false;
+constexpr bool kEightStreams = false, kPairsOnly = false;
 #include "../../kernels/vectors.h"
 
 #include "fused.h"
@@ -82,7 +82,6 @@ struct Dot {
       sum += __builtin_convertvector(weights.at[i] * x[i] + weights.at[i + 1] * x[i + 1], I);
     return sum;
   }
-  static QSPEC_INLINE I settle(I sum) { return sum; }
   static QSPEC_INLINE I finish(I sum) { return sum; }
 };
 #include "../../kernels/kernel_set.h"

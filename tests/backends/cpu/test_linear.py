@@ -95,7 +95,7 @@ def test_an_embedding_is_read_back_from_its_packed_form(any_backend, index):
     np.testing.assert_allclose(actual, tensors["rows"].dequantize()[:40], atol=1e-6)
 
 
-@pytest.mark.parametrize(("bits", "most"), [(4, 16), (8, 256)])
+@pytest.mark.parametrize(("bits", "most"), [(4, 16), (8, 240)])
 def test_activations_really_are_codes_of_that_width(native, bits, most):
     # Through an identity matrix of 4-bit weights, the output is the quantized input itself.
     model, tensors = identity_model(np.eye(64))
@@ -105,6 +105,26 @@ def test_activations_really_are_codes_of_that_width(native, bits, most):
     eye = Run(4, codes[:, ::2] | codes[:, 1::2] << 4, np.ones((64, 1), np.float16))
     tensors.update(rows=floats(x), head=Matrix((eye,)))
     assert len(np.unique(rows(native(model, tensors), range(64), bits))) == most
+
+
+@pytest.mark.parametrize("from_zero", [False, True])
+def test_every_pairing_of_extreme_codes_is_exact(native, from_zero):
+    # Sums in 16 bits and Winograd's factors in 8 are at their limits here. A value opposite the
+    # block's peak takes the most positive code.
+    random = np.random.default_rng(0)
+    x = random.choice([-1.0, 1.0], (64, 64))
+    x[0], x[1], x[1, 0] = -1, 1, -1
+    codes = random.choice([0x00, 0x0F, 0xF0, 0xFF], (64, 32)).astype(np.uint8)
+    codes[::16], codes[1::16] = 0x00, 0xFF
+    model, tensors = identity_model(np.eye(64))
+    head = Run(4, codes, np.ones((64, 1), np.float16), from_zero=from_zero)
+    tensors.update(rows=floats(x), head=Matrix((head,)))
+    backend, expected = native(model, tensors), reference(model, tensors)
+    for bits in (16, 8):
+        wanted = rows(expected, range(64), bits)
+        for count in (1, 2, 4, 5, 64):
+            actual = rows(backend, range(count), bits)
+            np.testing.assert_allclose(actual, wanted[:count], rtol=1e-6, atol=1e-4)
 
 
 @pytest.mark.parametrize("weight_bits", [4, 8])

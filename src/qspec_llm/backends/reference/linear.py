@@ -5,8 +5,9 @@ import numpy as np
 from qspec_llm.core.matrix import Floats, Matrix, Run, butterflies
 from qspec_llm.core.ops import CLAMP_LIMIT, CLAMPED_SLOPE, Activation
 
-CODE_LIMITS = {4: 8, 8: 128, 16: 127 * 256}
-"""Codes run from -limit to limit - 1. The widest also splits into two signed bytes."""
+CODE_LIMITS = {4: 8, 8: 120, 16: 127 * 256}
+"""Codes run from -limit to limit - 1. The widest also splits into two signed bytes, and one of 8
+bits leaves room in its byte to add a 4-bit weight (csrc/kernels/crossed.h)."""
 
 
 def inverse_rms(x: Floats, eps: float) -> Floats:
