@@ -33,7 +33,11 @@ MODEL_LIBRARIES = {
 NEEDED_TO_GENERATE = {"huggingface_hub", "numpy", "safetensors", "tokenizers"}
 """Only the constants of the hub's library are needed."""
 NOT_NEEDED_TO_GENERATE = (MODEL_LIBRARIES - NEEDED_TO_GENERATE) | {
+    "argparse",
+    "asyncio",
+    "concurrent.futures",
     "filelock",
+    "importlib.metadata",
     "httpx",
     "pydantic",
     "rich",
@@ -41,7 +45,12 @@ NOT_NEEDED_TO_GENERATE = (MODEL_LIBRARIES - NEEDED_TO_GENERATE) | {
     "qspec_llm.backends.reference.backend",
     "qspec_llm.checkpoint.foreign",
     "qspec_llm.checkpoint.gguf.families",
+    "qspec_llm.checkpoint.store.prefixes",
     "qspec_llm.cli.serve",
+    "qspec_llm.engine.speculation.block",
+    "qspec_llm.engine.speculation.draft_model",
+    "qspec_llm.engine.speculation.fitted_head",
+    "qspec_llm.engine.speculation.head",
     "qspec_llm.quantize",
 }
 

@@ -1,6 +1,5 @@
 """The two ways to use an engine's thread: from threads that block, and from an event loop."""
 
-import asyncio
 import itertools
 import queue
 import sys
@@ -117,7 +116,10 @@ class BlockingEngine(EngineAdapter):
 
 
 class AsyncEngine(EngineAdapter):
-    """Cancelling a task, or closing its generator, cancels the call's requests."""
+    """Cancelling a task, or closing its generator, cancels the call's requests.
+
+    asyncio is imported where it is used, to keep it out of the start-up of callers that block.
+    """
 
     async def complete(
         self, requests: Sequence[EngineRequest], progress: ProgressBar
@@ -142,6 +144,8 @@ class AsyncEngine(EngineAdapter):
         watch: Callable[[Piece], object] | None = None,
     ) -> Submission:
         """Starts the requests. `receive` is called on the running loop."""
+        import asyncio
+
         dispatch = asyncio.get_running_loop().call_soon_threadsafe
         submission = Submission(receive, deque(requests), dispatch, streams, watch=watch)
         self.thread.submit(submission)
@@ -153,6 +157,8 @@ class AsyncEngine(EngineAdapter):
         streams: bool,
         watch: Callable[[Piece], object] | None = None,
     ) -> AsyncGenerator[EngineEvent, None]:
+        import asyncio
+
         inbox, unfinished = asyncio.Queue[News](), len(requests)
         submission = self.submit(requests, inbox.put_nowait, streams, watch)
         try:

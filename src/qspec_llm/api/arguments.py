@@ -1,17 +1,19 @@
 """All the arguments of `LLM`: the engine's options, and those that vLLM's users bring."""
 
-import argparse
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
-from typing import TypeVar, get_args
+from typing import TYPE_CHECKING, TypeVar, get_args
 
 from qspec_llm.core import checks
 from qspec_llm.core.errors import InputError
 from qspec_llm.core.options import EngineOptions, option
 from qspec_llm.core.params import INTEGER_RANGES
 
-Parser = TypeVar("Parser", bound=argparse.ArgumentParser)
+if TYPE_CHECKING:
+    import argparse
+
+Parser = TypeVar("Parser", bound="argparse.ArgumentParser")
 
 DTYPES = ("auto", "half", "float16", "bfloat16", "float", "float32")
 RUNNERS = ("auto", "generate", "pooling")
@@ -45,6 +47,8 @@ class EngineArgs(EngineOptions):
     @classmethod
     def add_cli_args(cls, parser: Parser) -> Parser:
         """Adds a flag for each field, so that `LLM(**vars(parser.parse_args()))` works."""
+        import argparse  # The commands start without it.
+
         for member in fields(cls):
             flag, kind = "--" + member.name.replace("_", "-"), member.type
             usual = {"default": member.default, "help": member.metadata["help"]}

@@ -1,3 +1,4 @@
+import gc
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +13,7 @@ from qspec_llm.cli.flags import (
     with_flags,
 )
 from qspec_llm.cluster import ClusterOptions, ray_extra
+from qspec_llm.core.collector import collector_paused
 from qspec_llm.core.errors import InputError
 from qspec_llm.core.options import EngineOptions
 
@@ -135,8 +137,12 @@ def generate(
 
         start_sandbox()
 
-    from qspec_llm.api.llm import LLM
-    from qspec_llm.cli.answer import stream_answer
+    with collector_paused():  # Imports make many objects and no garbage.
+        from qspec_llm.api.llm import LLM
+        from qspec_llm.cli.answer import stream_answer
+
+        gc.freeze()  # These two make all objects old, or the next collection would walk them.
+        gc.unfreeze()
 
     effort = None if isinstance(asked, str) else reasoning_effort or default_effort(params)
     stream_answer(LLM(model, **vars(options)), asked, params, effort)

@@ -1,4 +1,7 @@
-"""Opens a model with its drafters, and picks the proposers that the options allow."""
+"""Opens a model with its drafters, and picks the proposers that the options allow.
+
+Each drafter is imported where it is opened, since most models start with none.
+"""
 
 from collections.abc import Iterable
 
@@ -10,10 +13,6 @@ from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.planes import weights_for
 from qspec_llm.core.program import Program
 from qspec_llm.core.published_head import BlockHead
-from qspec_llm.engine.speculation.block import BlockProposer
-from qspec_llm.engine.speculation.draft_model import DraftModel
-from qspec_llm.engine.speculation.fitted_head import FittedHeadProposer
-from qspec_llm.engine.speculation.head import HeadProposer
 from qspec_llm.engine.speculation.lookup import DraftFunction, FunctionLookup, NgramLookup
 from qspec_llm.engine.speculation.proposer import Drafter, Proposer
 from qspec_llm.engine.speculation.self_speculation import SelfSpeculation
@@ -48,6 +47,8 @@ def open_models(
     backend = open_backend(options.device, program, weights, options.threads, options)
     drafters: list[Drafter] = []
     if small is not None:
+        from qspec_llm.engine.speculation.draft_model import DraftModel
+
         own = build_program(small.config).with_cache_bits(options.cache_bits)
         drafters.append(DraftModel(options, open_drafter(backend, own, small.weights), backend))
     if head is not None:
@@ -56,6 +57,10 @@ def open_models(
 
 
 def _open_head(head: DraftHead | BlockHead, main: Backend, options: EngineOptions) -> Drafter:
+    from qspec_llm.engine.speculation.block import BlockProposer
+    from qspec_llm.engine.speculation.fitted_head import FittedHeadProposer
+    from qspec_llm.engine.speculation.head import HeadProposer
+
     if isinstance(head, BlockHead):
         return BlockProposer(options, head, main)
     program = head.program.with_cache_bits(options.cache_bits)

@@ -14,8 +14,9 @@ from qspec_llm.text.grammar.lark import grammar_error, literal, nested
 
 STRING = r'"(?:\\.|[^"\\\n])*+"'
 REGEX = r"/(?:\\.|[^/\\])++/[imslux]*"
-TOKEN = re.compile(
-    r"(?P<comment>(?://|#)[^\n]*)"
+# These are compiled when they are first used, since every command that chats imports this module.
+TOKEN = (
+    r"(?s)(?P<comment>(?://|#)[^\n]*)"
     r"|(?P<alias>->[ \t]*_?[a-z][\w-]*)"
     r"|(?P<imports>%import\s+common(?:\.\w+(?:\s*->\s*\w+)?|\s*\([\w\s,]*\)))"
     rf"|(?P<range>{STRING}\s*\.\.\s*{STRING})"
@@ -23,17 +24,15 @@ TOKEN = re.compile(
     rf"|(?P<regex>{REGEX})"
     r"|(?P<directive>%\w+|~(?!\s*\d)|<[^<>\s]+>)"
     r"|(?P<terminal>_?[A-Z][\w-]*)"
-    r"|(?P<rule>(?:(?<![^\s])[?!]+)?_?[a-z][\w-]*)",
-    re.DOTALL,
+    r"|(?P<rule>(?:(?<![^\s])[?!]+)?_?[a-z][\w-]*)"
 )
-ATOM = re.compile(
-    r"(?P<group>\((?:\?(?:P?<\w+>|(?P<flags>[a-zA-Z-]*)(?P<scope>[:)])))?)"
+ATOM = (
+    r"(?s)(?P<group>\((?:\?(?:P?<\w+>|(?P<flags>[a-zA-Z-]*)(?P<scope>[:)])))?)"
     r"|(?P<syntax>[|*+?^$]|\{[0-9,]+\}|\\[Az])"
     r"|\[\^?\]?(?:\\.|\[(?:\\.|[^\]\\])*+\]|[^\]\\])*+\]"
-    r"|\\[xuUpP]\{[^}]*\}|\\x..|\\u....|\\U........|\\[pP].|\\.|.",
-    re.DOTALL,
+    r"|\\[xuUpP]\{[^}]*\}|\\x..|\\u....|\\U........|\\[pP].|\\.|."
 )
-IGNORED = re.compile(rf"^[ \t]*%ignore[ \t]+({REGEX}|{STRING}|\w+)", re.MULTILINE)
+IGNORED = rf"(?m)^[ \t]*%ignore[ \t]+({REGEX}|{STRING}|\w+)"
 ESCAPED = ['"', "\\", *map(chr, range(0x20))]
 """JSON escapes these characters."""
 COMMON = {
@@ -61,11 +60,11 @@ def before_marker(lark: str, marker: str) -> str:
 
 def inside_json_string(lark: str) -> str:
     """Returns Lark for a sentence of the grammar, as it stands between JSON's quotes."""
-    escaped = TOKEN.sub(_escaped_token, lark)
+    escaped = re.sub(TOKEN, _escaped_token, lark)
     if whole := _as_terminal(escaped, "start: RULE_START"):
         return whole
     # A run of ignored blanks must not go on into the backslash of whatever follows it.
-    return nested(IGNORED.sub(r"%ignore (\1) & /[^\\\\]*|(\\\\.)/", escaped))
+    return nested(re.sub(IGNORED, r"%ignore (\1) & /[^\\\\]*|(\\\\.)/", escaped))
 
 
 def _as_terminal(lark: str, start: str) -> str | None:
@@ -76,9 +75,9 @@ def _as_terminal(lark: str, start: str) -> str | None:
             return ""
         return f"RULE_{token[0].lstrip('?!').upper()}" if token["rule"] else token[0]
 
-    if any(token["directive"] for token in TOKEN.finditer(lark)):
+    if any(token["directive"] for token in re.finditer(TOKEN, lark)):
         return None
-    grammar = f"{start}\n{TOKEN.sub(renamed, lark)}"
+    grammar = f"{start}\n{re.sub(TOKEN, renamed, lark)}"
     return None if grammar_error(grammar) else nested(grammar)
 
 
@@ -119,7 +118,7 @@ def _escaped_regex(token: str) -> str:
     """Rewrites each atom that matches an escaped character, so that it matches the escape."""
     source, _, flags = token[1:].rpartition("/")
     dot_all, parts = ["s" in flags], []
-    for atom in ATOM.finditer(source):
+    for atom in re.finditer(ATOM, source):
         text = atom[0]
         if atom["group"]:
             on, _, off = (atom["flags"] or "").partition("-")
