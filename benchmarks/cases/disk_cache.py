@@ -5,7 +5,6 @@ import random
 import tempfile
 import time
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 from benchmarks.engines import NO_DRAFTER, answer
@@ -33,13 +32,6 @@ def first_token(open_anew, prompt):
     seconds = time.perf_counter() - start
     engine.close()
     return seconds, output.logprobs
-
-
-def drop_from_memory(folder):
-    os.sync()
-    for path in Path(folder).glob("*/*.kv"):
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def speed(engine, disk, prompt_tokens, answer_tokens):
@@ -70,11 +62,9 @@ def disk_cache(
         ask = partial(first_token, open_anew, new_prompt(prompt))
         computed, expected = ask()
         yield f"First token of {prompt:,}, with the cache empty", f"{computed:.2f}", ""
-        for label, prepare in (("a restart", str), ("a reboot", partial(drop_from_memory, folder))):
-            prepare()
-            seconds, found = ask()
-            assert found == expected, "a hit from disk changed the answer"
-            yield f"The same bits after {label}", f"{seconds:.2f}", f"{computed / seconds:.0f}x"
+        seconds, found = ask()
+        assert found == expected, "a hit from disk changed the answer"
+        yield "The same bits after a restart", f"{seconds:.2f}", f"{computed / seconds:.0f}x"
         engine = open_anew()
         disks = engine.cache.disk, None
         works = {f"Prefill of {prefill}": (prefill, 1), f"Decode of {decode}": (1, decode + 1)}

@@ -127,6 +127,7 @@ class LabelledEntries(CacheEntries):
 
     def copy_out(self, entry, buffer):
         super().copy_out(entry, buffer[: self.own_size])
+        buffer = np.asarray(buffer)
         buffer[self.own_size :] = 0
         for table, key, row in self.places(entry, buffer):
             row[:] = table.get(key, (0, False))
@@ -135,6 +136,7 @@ class LabelledEntries(CacheEntries):
 
     def copy_in(self, entry, end, buffer):
         super().copy_in(entry, end, buffer[: self.own_size])
+        buffer = np.asarray(buffer)
         for table, key, row in self.places(entry, buffer):
             table[key] = Label(*row.tolist())
         if Kind.STATE in self.kinds:

@@ -5,10 +5,12 @@ control groups, so there the whole machine counts.
 """
 
 import ctypes
+import fcntl
 import os
 import resource
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -81,6 +83,13 @@ def return_freed_memory() -> None:
     """glibc keeps what is freed for reuse. Other allocators have no such call."""
     if LINUX and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(ctypes.c_size_t(0))
+
+
+def bypass_page_cache(descriptor: int) -> None:
+    """Is a hint, which some file systems do not take. Transfers must then be in whole blocks."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

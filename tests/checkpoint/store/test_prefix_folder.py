@@ -1,5 +1,7 @@
 """The files of the prefix cache on disk: damage, eviction, a full disk, kills and neighbours."""
 
+import errno
+import fcntl
 import os
 import random
 import shutil
@@ -12,21 +14,21 @@ import pytest
 import xxhash
 
 from qspec_llm.checkpoint.store import prefixes
-from qspec_llm.checkpoint.store.prefixes import PrefixFolder
+from qspec_llm.checkpoint.store.prefixes import EntryBuffer, PrefixFolder
 
-SIZE, FILE_SIZE, NO_LIMIT = 936, 1000, 10**9
+SIZE, FILE_SIZE, NO_LIMIT = 936, 4096, 10**9
 WRITER = """
 import os, random, sys
-from qspec_llm.checkpoint.store.prefixes import PrefixFolder
+from qspec_llm.checkpoint.store.prefixes import EntryBuffer, PrefixFolder
 folder, seed = PrefixFolder(), int(sys.argv[1])
 if seed < 0:
     os.utime = lambda *_, **__: os.kill(os.getpid(), 9)
-for turn, number in enumerate(random.Random(seed).choices(range(40), k=300)):
-    name, data = bytes([number] * 16), memoryview(bytearray(936))
-    if not folder.read(name, data):
-        folder.write(name, memoryview(bytes([number]) * 936), turn, 20_000)
-    else:
-        assert data == bytes([number]) * 936
+for turn, number in enumerate(random.Random(seed).choices(range(40), k=150)):
+    name, entry = bytes([number] * 16), EntryBuffer(936)
+    if not folder.read(name, entry):
+        entry.data[:] = bytes([number]) * 936
+        folder.write(name, entry, turn, 20 * 4096)
+    assert entry.data == bytes([number]) * 936
 """
 
 
@@ -41,13 +43,14 @@ def name_of(number):
 
 
 def write(folder, number, used=1, limit=NO_LIMIT, size=SIZE):
-    folder.write(name_of(number), memoryview(bytes([number]) * size), used, limit)
+    (entry := EntryBuffer(size)).data[:] = bytes([number]) * size
+    folder.write(name_of(number), entry, used, limit)
     return folder.path / f"{name_of(number).hex()}.kv"
 
 
 def is_sound(folder, number):
-    data = bytearray(SIZE)
-    return folder.read(name_of(number), memoryview(data)) and data == bytes([number]) * SIZE
+    entry = EntryBuffer(SIZE)
+    return folder.read(name_of(number), entry) and entry.data == bytes([number]) * SIZE
 
 
 def held(folder):
@@ -63,7 +66,7 @@ def test_an_entry_is_a_header_and_the_data_and_is_private(folder):
     data = b"\7" * SIZE
     numbers = b"".join(number.to_bytes(8, "little") for number in (1, SIZE))
     header = b"QSPECKV\0" + numbers + name_of(7) + xxhash.xxh3_128_digest(data) + bytes(8)
-    assert (path.read_bytes(), path.stat().st_mtime) == (header + data, 5)
+    assert (path.read_bytes(), path.stat().st_mtime) == ((header + data).ljust(FILE_SIZE, b"\0"), 5)
     assert {each.stat().st_mode & 0o777 for each in folder.path.iterdir()} == {0o600}
     assert folder.path.stat().st_mode & 0o777 == 0o700
     folder.path.chmod(0o777)
@@ -73,7 +76,7 @@ def test_an_entry_is_a_header_and_the_data_and_is_private(folder):
 
 def test_any_changed_bit_or_length_is_a_miss_and_is_removed(folder):
     whole, draw = (path := write(folder, 1)).read_bytes(), random.Random(0)
-    flips = [*range(64), *draw.sample(range(64, FILE_SIZE), 20), FILE_SIZE - 1]
+    flips = [*range(64), *draw.sample(range(64, 64 + SIZE), 20), 63 + SIZE]
     spoiled = [b"", whole[:30], whole[:-1], whole + b"\0", write(folder, 2).read_bytes()]
     for at in flips:
         spoiled.append(whole[:at] + bytes([whole[at] ^ 1 << draw.randrange(8)]) + whole[at + 1 :])
@@ -133,6 +136,15 @@ def test_it_leaves_part_of_the_disk_free(folder, monkeypatch):
     assert not held(folder)
 
 
+def test_a_file_system_that_must_cache_serves_as_well(folder, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(fcntl, "fcntl", refuse)
+    write(folder, 1)
+    assert is_sound(folder, 1)
+
+
 def test_clearing_takes_only_our_files_and_the_folder_may_vanish(folder):
     assert (folder.size_bytes(), folder.clear(), folder.path.exists()) == (0, 0, False)
     write(folder, 1)
@@ -151,5 +163,5 @@ def test_processes_share_the_folder_and_a_killed_one_leaves_it_whole(folder):
     assert start(-1).wait() == -signal.SIGKILL
     assert (folder.path / "partial").exists() and not held(folder)
     assert [process.wait() for process in [start(seed) for seed in range(3)]] == [0] * 3
-    assert 10_000 < folder.size_bytes() <= 20_000 and not (folder.path / "partial").exists()
+    assert 10 < folder.size_bytes() / FILE_SIZE <= 20 and not (folder.path / "partial").exists()
     assert all(is_sound(folder, number) for number in held(folder))

@@ -176,7 +176,7 @@ def test_what_is_evicted_before_it_is_written_is_copied_or_left_out(
 def test_a_damaged_entry_ends_the_hit_and_is_written_again(folder):
     first = once()
     whole = (third := entries(folder)[2]).read_bytes()
-    third.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
+    third.write_bytes(whole[:999] + bytes([whole[999] ^ 1]) + whole[1000:])
     second = once()
     assert (second.num_cached_tokens, answers([second])) == (32, answers([first]))
     assert third.read_bytes() == whole
@@ -210,7 +210,7 @@ def test_a_write_that_fails_half_way_loses_no_answer(folder):
     warnings, engine = [], load()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(disk_writer.log, "warning", lambda *words: warnings.append(words))
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
         try:
             result = ask(engine)
             engine.disk.flush()

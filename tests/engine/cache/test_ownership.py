@@ -93,7 +93,7 @@ def random_request(draw, texts):
     return prompt, params
 
 
-def random_engine(draw, family, drafter, published, disk_cache_gb):
+def random_engine(draw, family, drafter, published, disk_cache_gb, crowded):
     drafts = ["auto", "a4+lookup", "a8", "lookup", "off"]
     drafts += ["model", "model+lookup"] * 3 if drafter else []
     if build_program(model_of(family).config).head and drafter != FITTED:
@@ -104,8 +104,8 @@ def random_engine(draw, family, drafter, published, disk_cache_gb):
         published,
         draft=draw.choice(drafts),
         spec_tokens=draw.choice([None, 2, 5, 20]),
-        kv_cache_tokens=draw.choice([LONGEST, LONGEST, 400, 1024]),
-        max_num_seqs=draw.choice([1, 2, 8, 8]),
+        kv_cache_tokens=LONGEST if crowded else draw.choice([LONGEST, LONGEST, 400, 1024]),
+        max_num_seqs=8 if crowded else draw.choice([1, 2, 8, 8]),
         max_num_batched_tokens=draw.choice([9, 32, 32, 512]),
         disk_cache_gb=disk_cache_gb,
     )
@@ -132,21 +132,21 @@ def run_setup(seed, folder, published):
     family, drafter = draw.choice(list(FAMILIES)), draw.choice([None, FITTED, *FAMILIES])
     if draw.random() < 0.2:
         family, drafter = THEIR_MODEL, draw.choice(PUBLISHED)
-    # The smaller limit holds a few entries.
-    kinds = family, drafter, published, draw.choice([None, None, None, 1, 1, 0.0003])
+    disk_cache_gb = draw.choice([None, None, None, 1, 1, 0.0003])  # The last holds a few entries.
+    kinds = family, drafter, published, disk_cache_gb, (crowded := draw.random() < 0.25)
     engine = random_engine(draw, *kinds)
     texts, added, pauses = [[]], [], draw.choice([[0, 1, 4], [0, 4, 1000], [1000]])
-    for _ in range(draw.randint(2, 6)):
-        if restarts := engine.disk and added and draw.random() < 0.5:
+    for _ in range(8 if crowded else draw.randint(2, 6)):
+        if restarts := engine.disk and added and draw.random() < (0.2 if crowded else 0.7):
             totals.update(shut_down(engine))
             damage(draw, folder)
             engine = random_engine(draw, *kinds)
-        prompt, params = random_request(draw, texts)
+        prompt, params = random_request(draw, texts[1:] if restarts else texts)
         added.append((engine.add(prompt, params, cache_salt=draw.choice("aaab")), params))
         if restarts:
             engine.step()
             totals["from disk"] += engine.stats()["cached_tokens"]
-        for _ in range(draw.choice(pauses)):
+        for _ in range(0 if crowded else draw.choice(pauses)):
             engine.step()
         texts.append(prompt + added[-1][0].outputs[0].token_ids)
     totals.update(shut_down(engine))

@@ -3,11 +3,8 @@
 from enum import IntFlag
 
 import numpy as np
-from numpy.typing import NDArray
 
 from qspec_llm.backends.cpu.backend import CpuBackend
-
-Bytes = NDArray[np.uint8]
 
 
 class Kind(IntFlag):
@@ -27,12 +24,9 @@ class CacheEntries:
         # Pages are laid out alike by all kernel sets, but a state follows the vector's width.
         self.layout = f"{self._kinds} {self.size} {backend.isa if Kind.STATE in kinds else ''}"
 
-    def new_buffer(self) -> Bytes:
-        return np.empty(self.size, np.uint8)
+    def copy_out(self, entry: int, buffer: memoryview) -> None:
+        self._model.export_entry(self._kinds, entry, np.asarray(buffer))
 
-    def copy_out(self, entry: int, buffer: Bytes) -> None:
-        self._model.export_entry(self._kinds, entry, buffer)
-
-    def copy_in(self, entry: int, end: int, buffer: Bytes) -> None:
+    def copy_in(self, entry: int, end: int, buffer: memoryview) -> None:
         """`end` is the position after the entry's last token. No pass may be running."""
-        self._model.import_entry(self._kinds, entry, end, buffer)
+        self._model.import_entry(self._kinds, entry, end, np.asarray(buffer))

@@ -1,15 +1,19 @@
 """The folder of the prefix cache on disk, which several processes may use at once.
 
-An entry is one file: a header, and then the bytes of a page or a state. Its mtime is when it was
-last used. A writer holds the lock of the file `usage`, which counts the folder's bytes, and renames
-each entry into place once it is whole. Readers take no lock, and trust only the checksum, so
-nothing needs to be synced.
+An entry is one file: a header, the bytes of a page or a state, and padding to a whole block. Its
+mtime is when it was last used. A writer holds the lock of the file `usage`, which counts the
+folder's bytes, and renames each entry into place once it is whole. Readers take no lock, and trust
+only the checksum, so nothing needs to be synced.
+
+Entries bypass the page cache. Filling it takes several times the processor's time of all the rest,
+which the passes would lose, and would push the models' files out of it.
 
 `qspec list` needs the folder's size, so this module does not load NumPy.
 """
 
 import errno
 import fcntl
+import mmap
 import os
 import re
 import shutil
@@ -21,6 +25,7 @@ from pathlib import Path
 import xxhash
 
 from qspec_llm.checkpoint.store.cache import PRIVATE, ModelCache
+from qspec_llm.core.machine import bypass_page_cache
 from qspec_llm.core.terminal import size_text
 
 FORMAT_VERSION = 1
@@ -28,6 +33,7 @@ FORMAT_VERSION = 1
 MAGIC = b"QSPECKV\0"
 HEADER = struct.Struct("<8sQQ16s16s8x")
 """It holds the magic, the version, the data's size, the entry's name and the data's XXH3-128."""
+BLOCK_BYTES = 4096
 FOLDER, USAGE, PARTIAL = "prefixes", "usage", "partial"
 OWN_FILE = re.compile(rf"[0-9a-f]{{32}}\.kv|{PARTIAL}")
 COUNT = struct.Struct("<Q")
@@ -35,6 +41,23 @@ KEPT_SHARE = 0.9
 """Eviction has to list the folder, so it goes down to this share of the limit at once."""
 SPARE_BYTES, SPARE_SHARE = 10**9, 0.05
 """The cache leaves the lesser of these free on its disk, where a job's results may need them."""
+
+
+def file_size(data_size: int) -> int:
+    return -(-(HEADER.size + data_size) // BLOCK_BYTES) * BLOCK_BYTES
+
+
+class EntryBuffer:
+    """Holds an entry's file in aligned memory."""
+
+    def __init__(self, data_size: int) -> None:
+        self.whole = memoryview(mmap.mmap(-1, file_size(data_size), mmap.MAP_PRIVATE))
+        self.data = self.whole[HEADER.size : HEADER.size + data_size]
+
+    def header_for(self, name: bytes) -> bytes:
+        checksum = xxhash.xxh3_128()
+        checksum.update(self.data)  # This lets go of the GIL.
+        return HEADER.pack(MAGIC, FORMAT_VERSION, len(self.data), name, checksum.digest())
 
 
 class PrefixFolder:
@@ -52,14 +75,15 @@ class PrefixFolder:
     def has(self, name: bytes) -> bool:
         return os.path.lexists(self._file(name))
 
-    def read(self, name: bytes, data: memoryview) -> bool:
-        """Fills `data`, and tells whether the entry was sound. One that was not is removed."""
-        with suppress(OSError), open(self._file(name), "rb", opener=_open_private) as file:
+    def read(self, name: bytes, entry: EntryBuffer) -> bool:
+        """Fills `entry`, and tells whether it was sound. One that was not is removed."""
+        size = len(entry.whole)
+        with suppress(OSError), open(self._file(name), "rb", 0, opener=_open_entry) as file:
             found = os.fstat(file.fileno())
-            if (found.st_size, found.st_uid) == (HEADER.size + len(data), os.geteuid()):
-                header = file.read(HEADER.size)
-                if file.readinto(data) == len(data) and header == _header(name, data):
-                    return True
+            is_ours = (found.st_size, found.st_uid) == (size, os.geteuid())
+            is_whole = is_ours and file.readinto(entry.whole) == size
+            if is_whole and entry.whole[: HEADER.size] == entry.header_for(name):
+                return True
         with suppress(OSError):
             self._file(name).unlink()
         return False
@@ -67,21 +91,22 @@ class PrefixFolder:
     def touch(self, name: bytes, size: int, used: int) -> bool:
         """Records a use at this time in nanoseconds, and tells whether the entry is there."""
         with suppress(FileNotFoundError):
-            if (path := self._file(name)).lstat().st_size == HEADER.size + size:
+            if (path := self._file(name)).lstat().st_size == file_size(size):
                 os.utime(path, ns=(used, used))
                 return True
         return False
 
-    def write(self, name: bytes, data: memoryview, used: int, limit: int) -> None:
+    def write(self, name: bytes, entry: EntryBuffer, used: int, limit: int) -> None:
         """Adds an entry, and evicts others to stay within `limit` bytes. It may raise OSError."""
-        header, partial = _header(name, data), self.path / PARTIAL
+        entry.whole[: HEADER.size], partial = entry.header_for(name), self.path / PARTIAL
         if not self.path.is_dir():
             self.create()
         with self._locked() as usage:
-            self._make_room(usage, len(header) + len(data), limit)
+            self._make_room(usage, len(entry.whole), limit)
             try:
-                with open(partial, "wb", opener=_open_private) as file:
-                    file.writelines((header, data))
+                with open(partial, "wb", buffering=0, opener=_open_entry) as file:
+                    if file.write(entry.whole) < len(entry.whole):
+                        raise OSError("the disk took only part of an entry")
                 os.utime(partial, ns=(used, used))
                 partial.replace(self._file(name))
             except FileNotFoundError:
@@ -152,10 +177,9 @@ class PrefixFolder:
                         yield found.st_mtime_ns, found.st_size, file.name
 
 
-def _header(name: bytes, data: memoryview) -> bytes:
-    checksum = xxhash.xxh3_128()
-    checksum.update(data)  # Unlike the library's one-line calls, this lets go of the GIL.
-    return HEADER.pack(MAGIC, FORMAT_VERSION, len(data), name, checksum.digest())
+def _open_entry(path: str, flags: int) -> int:
+    bypass_page_cache(descriptor := _open_private(path, flags))
+    return descriptor
 
 
 def _open_private(path: str | Path, flags: int) -> int:

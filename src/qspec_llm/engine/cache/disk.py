@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable
 from weakref import WeakSet
 
 from qspec_llm.backends.cpu.entries import CacheEntries
-from qspec_llm.checkpoint.store.prefixes import FORMAT_VERSION
+from qspec_llm.checkpoint.store.prefixes import FORMAT_VERSION, EntryBuffer
 from qspec_llm.core.rows import PAGE_TOKENS
 from qspec_llm.engine.cache.disk_writer import DiskWriter, PendingWrite
 from qspec_llm.engine.cache.pages import PagePool
@@ -87,10 +87,10 @@ class DiskPool:
         failed = {page for page, _ in wanted}
 
         def read(part: list[tuple[int, int]]) -> None:
-            buffer = self._source.new_buffer()
+            buffer = EntryBuffer(self._source.size)
             for page, entry in part:
-                if self._writer.folder.read(self._name(sequence.page_key(page)), buffer.data):
-                    self._source.copy_in(entry, (page + 1) * PAGE_TOKENS, buffer)
+                if self._writer.folder.read(self._name(sequence.page_key(page)), buffer):
+                    self._source.copy_in(entry, (page + 1) * PAGE_TOKENS, buffer.data)
                     failed.remove(page)
 
         # Neighbouring entries share memory pages, which two threads would both have to fault in.

@@ -1,14 +1,16 @@
 """The thread that writes pages and states to disk. The engine's thread never waits for it."""
 
+import functools
 import logging
 import os
 import queue
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from weakref import WeakSet
 
-from qspec_llm.backends.cpu.entries import Bytes, CacheEntries
-from qspec_llm.checkpoint.store.prefixes import PrefixFolder
+from qspec_llm.backends.cpu.entries import CacheEntries
+from qspec_llm.checkpoint.store.prefixes import EntryBuffer, PrefixFolder
 
 log = logging.getLogger(__name__)
 
@@ -30,27 +32,30 @@ class PendingWrite:
     """These writes of its pool hold a copy."""
     done: bool = False
     _detached: bool = False
-    _copy: Bytes | None = None
+    _copy: EntryBuffer | None = None
 
     def detach(self) -> None:
         """Is called on the engine's thread, before the entry is given other contents."""
         if not self.done and len(self.copied) * self.source.size < MAX_COPIED_BYTES:
-            self._copy = self.source.new_buffer()
-            self.source.copy_out(self.entry, self._copy)
+            self._copy = EntryBuffer(self.source.size)
+            self.source.copy_out(self.entry, self._copy.data)
             self.copied.add(self)
         self._detached = True
 
-    def data(self) -> Bytes | None:
-        buffer = self.source.new_buffer()
-        self.source.copy_out(self.entry, buffer)
+    def contents(self, buffer: EntryBuffer) -> EntryBuffer | None:
+        self.source.copy_out(self.entry, buffer.data)
         # If it is still attached now, the entry did not change while it was read.
         return self._copy if self._detached else buffer
+
+
+Order = PendingWrite | threading.Event | None
+"""An event is set when its turn comes, and None ends the thread."""
 
 
 class DiskWriter:
     def __init__(self, folder: PrefixFolder, limit: int) -> None:
         self.folder, self._limit = folder, limit
-        self._queue = queue.SimpleQueue[PendingWrite | threading.Event | None]()
+        self._queue = queue.SimpleQueue[Order]()
         self._thread: threading.Thread | None = None
         self._closed = self._warned = False
         self._finished, self._process = 0, 0
@@ -86,21 +91,22 @@ class DiskWriter:
             self._queue.put(None)
 
     def _run(self) -> None:
-        while self._serve(self._queue.get()):
+        buffers = functools.cache(EntryBuffer)  # New memory would cost more than the writing.
+        while self._serve(self._queue.get(), buffers):
             self._finished += 1
 
-    def _serve(self, order: PendingWrite | threading.Event | None) -> bool:
+    def _serve(self, order: Order, buffers: Callable[[int], EntryBuffer]) -> bool:
         if isinstance(order, threading.Event):
             order.set()
         elif order is not None:
-            self._write(order)
+            self._write(order, buffers)
         return order is not None
 
-    def _write(self, write: PendingWrite) -> None:
+    def _write(self, write: PendingWrite, buffers: Callable[[int], EntryBuffer]) -> None:
         try:
             is_there = self.folder.touch(write.name, write.source.size, write.used)
-            if not is_there and (data := write.data()) is not None:
-                self.folder.write(write.name, data.data, write.used, self._limit)
+            if not is_there and (entry := write.contents(buffers(write.source.size))):
+                self.folder.write(write.name, entry, write.used, self._limit)
         except (OSError, MemoryError) as error:
             if not self._warned:
                 message = "The disk cache in %s is leaving entries out, which changes no answer: %s"
