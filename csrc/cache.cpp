@@ -18,6 +18,21 @@ size_t partial_size(const AttendJob& job) {
   return size_t(job.span_count) * job.query_count * (job.heads.padded_dim + kPartialExtra);
 }
 
+// A prefill's rows have left the cache by now, and a KV head's parts of them lie too far apart for
+// the processor to foresee.
+// It must be inlined, or GCC drops the call as one that has no effect.
+__attribute__((always_inline)) inline void fetch_heads(const StoreJob& job, const float* row,
+                                                       int kv_head) {
+  constexpr int kLineFloats = 16;
+  const Heads& heads = job.heads;
+  const int group = heads.count / heads.kv_count;
+  for (int i = 0; i < group * heads.dim; i += kLineFloats)
+    __builtin_prefetch(row + kv_head * group * heads.dim + i);
+  for (int i = 0; !job.queries_only && i < heads.dim; i += kLineFloats)
+    for (const int first : {heads.count, heads.count + heads.kv_count})
+      __builtin_prefetch(row + (first + kv_head) * heads.dim + i);
+}
+
 }  // namespace
 
 Cache::Cache(const Kernels& kernels, Pool& pool, const std::vector<CacheShape>& shapes, int pages,
@@ -111,6 +126,7 @@ void Cache::store(const std::vector<Part>& parts, int cache, const StoreJob& job
     const Stretch& at = stretches_[item / kv_heads];
     const int kv_head = item % kv_heads;
     const int page = pages_of(*at.segment, shapes_[cache].window)[at.first / kPageTokens];
+    for (int i = 0; i < at.count; i++) fetch_heads(job, qkv[at.row + i], kv_head);
     for (int i = 0; i < at.count; i++)
       kernels_.store_kv(job, qkv[at.row + i], kv_head,
                         rotations + size_t(at.row + i) * job.rotary_dim, head(cache, kv_head), page,

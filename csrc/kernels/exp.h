@@ -17,13 +17,20 @@ QSPEC_INLINE F exp2_of(F x) {
   return x < kLeastExponent ? F{} : power;
 }
 
-// 2^x for x up to 0, to three parts in a million: enough for what is then rounded to 16 bits.
-QSPEC_INLINE F rough_exp2_of(F x) {
-  const F shifted = x + kRounder, f = x - (shifted - kRounder);
-  F p = splat(0.0095828534f);
-  p = fused(p, f, splat(0.055906428f));
-  p = fused(p, f, splat(0.24024099f));
-  p = fused(p, f, splat(0.69312419f));
-  p = fused(p, f, splat(1.0f));
-  return x < kLeastExponent ? F{} : F(U(p) + (U(shifted) << 23));
+// Turns each x * factor, which is at most 0, into 2 to that power, to three parts in a million:
+// enough for what is then rounded to 16 bits. Below kLeastExponent the results mean nothing.
+// `whole` gets the nearest integer to each exponent. The vectors take each step together, since one
+// alone would mostly wait.
+template <int Count>
+QSPEC_INLINE void rough_exp2_of(F (&x)[Count], F (&whole)[Count], float factor) {
+  F shifted[Count], f[Count];
+  QSPEC_UNROLL for (int i = 0; i < Count; i++) shifted[i] = fused(x[i], splat(factor), splat(kRounder));
+  QSPEC_UNROLL for (int i = 0; i < Count; i++) whole[i] = shifted[i] - kRounder;
+  QSPEC_UNROLL for (int i = 0; i < Count; i++) f[i] = fused(x[i], splat(factor), -whole[i]);
+  QSPEC_UNROLL for (int i = 0; i < Count; i++) x[i] = splat(0.0095828534f);
+  QSPEC_UNROLL
+  for (const float coefficient : {0.055906428f, 0.24024099f, 0.69312419f, 1.0f}) {
+    QSPEC_UNROLL for (int i = 0; i < Count; i++) x[i] = fused(x[i], f[i], splat(coefficient));
+  }
+  QSPEC_UNROLL for (int i = 0; i < Count; i++) x[i] = F(U(x[i]) + (U(shifted[i]) << 23));
 }

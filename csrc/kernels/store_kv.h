@@ -1,7 +1,9 @@
 // One row and KV head: norm and rotate its queries and key, and write key and value to the cache.
 
 // Rounded, a key or a query is at most about this long, so that their product fits 32 bits.
-constexpr float kLongest = 32767;
+constexpr float kLongest = 46000;
+// No element of theirs is larger, so that attention_crossed.h can add two in 16 bits.
+constexpr float kLargestElement = 16383;
 // A 16-bit value leaves two bits spare, which gives the weights that mix values more room.
 constexpr float kLargestValue = 8191, kLargestByte = 127;
 constexpr float kLeastScale = 1e-20f;
@@ -38,6 +40,11 @@ QSPEC_INLINE float length_of(const float* x, int n) { return __builtin_sqrtf(sum
 
 QSPEC_INLINE float peak_of(const float* x, int n) { return __builtin_fabsf(extreme_of(x, n)); }
 
+// The least scale of a query, or of a 16-bit key.
+QSPEC_INLINE float fitting_words(const float* x, int n) {
+  return greater(length_of(x, n) / kLongest, peak_of(x, n) / kLargestElement);
+}
+
 QSPEC_INLINE H to_words(F x) { return __builtin_convertvector(U(x + kRounder), H); }
 
 // Rounds to multiples of the next bfloat16 above `fitting`, which it returns.
@@ -60,7 +67,7 @@ void write_head(const Heads& heads, const HeadCache& cache, float* key, const fl
     for (int d = 0; d < heads.dim; d++) key[d] = (key[d] - cache.shift[d]) / cache.sizes[d];
     spread(heads, key);
   }
-  const float fitting = cache.bytes ? peak_of(key, n) / kLargestByte : length_of(key, n) / kLongest;
+  const float fitting = cache.bytes ? peak_of(key, n) / kLargestByte : fitting_words(key, n);
   scales[slot] = round_head(key, n, fitting, codes);
   for (int d = 0; d < n; d += 2)
     for (int i = 0; i < 2; i++) keys[d * kPageTokens + 2 * slot + i] = Item(codes[d + i]);

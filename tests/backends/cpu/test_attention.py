@@ -69,3 +69,21 @@ def test_keys_and_values_past_the_range_of_the_cache_saturate(native):
     )
     assert np.isfinite(actual).all()
     assert max(map(relative_error, actual, wanted)) < 1e-3
+
+
+@pytest.mark.parametrize("bits", [16, 8])
+def test_the_largest_codes_give_many_queries_the_bits_of_one(native, bits):
+    # On AMD, many queries add a key to a query, and a value to a weight, in 16 bits. Every head
+    # here is one channel alone, so that codes and weights are as large as they can be.
+    model, tensors = attention(2, 1, 32, pairs=1, bits=bits)
+    x, random = tensors["x"].runs[0].codes, np.random.default_rng(0)
+    heads = np.eye(32)[random.integers(2, 6, (len(x), 4))] * random.choice([-9, 9], (len(x), 4, 1))
+    heads[:, 3] = random.choice([-1, 1], (len(x), 32))
+    heads[0, 0], heads[0, 2] = np.eye(32)[[8, 8]] * 9
+    x[:] = heads.reshape(x.shape)
+    tokens, pages = sequences(300)[0]
+    sequence = [0 if i in (0, 290) else max(token, 1) for i, token in enumerate(tokens)], pages
+    backend = native(model, tensors, PAGES)
+    whole = backend.logits([part(sequence, 0, 300)], 16)
+    alone = [backend.logits([part(sequence, i, i + 1)], 16)[0] for i in range(260, 300)]
+    assert np.array_equal(alone, whole[260:])
