@@ -36,10 +36,13 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def engines(tiny_model):
-    """They differ in all that may differ."""
-    choices = ({"draft": "off"}, {"draft": "a4", "spec_tokens": 3, "max_num_seqs": 2})
+    """They differ in all that may differ, the kernel set too."""
     model = load_model(str(tiny_model))
-    return [Engine.load(model, EngineOptions(threads=1, **options)) for options in choices]
+    first = Engine.load(model, EngineOptions(threads=1, draft="off"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("QSPEC_ISA", "portable")
+        options = EngineOptions(threads=1, draft="a4", spec_tokens=3, max_num_seqs=2)
+        return first, Engine.load(model, options)
 
 
 def hosting(engine, max_queue=64):

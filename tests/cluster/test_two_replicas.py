@@ -2,6 +2,7 @@
 
 import ipaddress
 import itertools
+import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ from helpers.processes import alive, replicas
 from helpers.server import ENDLESS, aborting, joined, serve, wait_until
 from helpers.support import COUNT, PARIS, SMOL
 
+from qspec_llm.backends.cpu.backend import instruction_sets
 from qspec_llm.core import machine
 
 pytestmark = [
@@ -31,6 +33,13 @@ REQUESTS = [
     {**LONG, "temperature": 0},
     {**LONG, "seed": 5, "presence_penalty": 1},
 ]
+CHOOSE_KERNELS = """
+import os, pathlib
+if (choice := pathlib.Path(__file__).with_name("kernels")).exists():
+    os.environ["QSPEC_ISA"] = choice.read_text()
+    choice.with_name(str(os.getpid())).touch()
+"""
+"""A process that starts once there is a file `kernels` uses those, and leaves its id beside it."""
 
 
 @pytest.fixture(scope="module")
@@ -40,9 +49,18 @@ def single(cache):
 
 
 @pytest.fixture(scope="module")
-def pair(cache):
-    with serve(SMOL, *LIMITS, "--replicas", 2, "--shutdown-timeout", 1) as server:
-        yield server
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site")
+    (folder / "sitecustomize.py").write_text(CHOOSE_KERNELS)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def pair(cache, site):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+        with serve(SMOL, *LIMITS, "--replicas", 2, "--shutdown-timeout", 1) as server:
+            yield server
 
 
 def ask(server, number, started=lambda: None):
@@ -110,19 +128,22 @@ def test_a_conversation_stays_on_its_replica_though_the_other_is_idler(pair):
     pair.wait_until_idle()
 
 
-def test_killing_a_replica_under_load_changes_no_answer(single, pair):
-    expected = ask_all(single)
-    victim, _ = replicas(pair.process.pid)
-    tokens = pair.metric("generation_tokens_total")
-    all_started = threading.Barrier(len(REQUESTS), victim.kill, timeout=60)
-    assert ask_all(pair, all_started.wait) == expected
-    assert pair.metric("num_failovers_total") > 0
-    assert pair.metric("generation_tokens_total") > tokens
-    assert pair.send("/health")[0] == 200
+def test_killing_a_replica_under_load_changes_no_answer_even_on_other_kernels(single, pair, site):
+    expected, sets = ask_all(single), instruction_sets()
+    (site / "kernels").write_text("avx2" if "avx2" in sets[1:] else sets[-1])
+    # The second to die leaves its streams to the replica that took the place of the first.
+    for victim in replicas(pair.process.pid):
+        tokens, moved = map(pair.metric, ("generation_tokens_total", "num_failovers_total"))
+        all_started = threading.Barrier(len(REQUESTS), victim.kill, timeout=60)
+        assert ask_all(pair, all_started.wait) == expected
+        assert pair.metric("num_failovers_total") > moved
+        assert pair.metric("generation_tokens_total") > tokens
+        assert pair.send("/health")[0] == 200
 
-    wait_until(lambda: pair.metric("num_replicas") == 2, 120)
-    assert not alive(victim)
-    pair.wait_until_idle()
+        wait_until(lambda: pair.metric("num_replicas") == 2, 120)
+        assert not alive(victim)
+        assert (site / str(replicas(pair.process.pid)[-1].pid)).exists()
+        pair.wait_until_idle()
 
 
 def test_ray_keeps_to_loopback(pair):
