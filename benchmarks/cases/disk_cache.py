@@ -4,6 +4,7 @@ import os
 import random
 import tempfile
 import time
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -18,6 +19,8 @@ from qspec_llm.core.options import EngineOptions
 
 FIRST_TOKEN = SamplingParams(max_tokens=1, temperature=0, logprobs=5)
 SIZE_GB = 20
+CHUNK = 128
+"""In passes of this many rows, a short prefill overlaps its writing as a long one does."""
 
 
 def new_prompt(length):
@@ -52,20 +55,20 @@ def disk_cache(
     options = EngineOptions(
         draft="off", draft_model=NO_DRAFTER, kv_cache_tokens=2 * prompt, disk_cache_gb=SIZE_GB
     )
-    open_anew = partial(open_engine, load_model(hub_id(model)), options)
+    assets = load_model(hub_id(model))
     yield Table("disk-cache", f"Work, on {model}", "Seconds", "Speed over no disk cache (range)")
     # /tmp is often in memory.
     with (
         tempfile.TemporaryDirectory(dir="/var/tmp") as folder,
         mock.patch.dict(os.environ, QSPEC_CACHE=folder),
     ):
-        ask = partial(first_token, open_anew, new_prompt(prompt))
+        ask = partial(first_token, partial(open_engine, assets, options), new_prompt(prompt))
         computed, expected = ask()
         yield f"First token of {prompt:,}, with the cache empty", f"{computed:.2f}", ""
         seconds, found = ask()
         assert found == expected, "a hit from disk changed the answer"
         yield "The same bits after a restart", f"{seconds:.2f}", f"{computed / seconds:.0f}x"
-        engine = open_anew()
+        engine = open_engine(assets, replace(options, max_num_batched_tokens=CHUNK))
         disks = engine.cache.disk, None
         works = {f"Prefill of {prefill}": (prefill, 1), f"Decode of {decode}": (1, decode + 1)}
         for label, work in works.items():

@@ -154,6 +154,15 @@ def test_responses_and_counters_outlast_an_unload_and_nothing_else_does(root, mo
         assert server.metric("time_to_first_token_seconds_count") == 2
 
 
+def test_a_prefix_outlasts_an_unload_with_a_disk_cache():
+    with serving(disk_cache_gb=1) as server:
+        first = server.complete(list(range(2, 42)), logprobs=1)
+        server.ollama.generate("llama", keep_alive=0)
+        wait_until(lambda: not loaded(server))
+        second = server.complete(list(range(2, 42)), logprobs=1)
+    assert (second.usage.prompt_tokens_details.cached_tokens, second.choices) == (32, first.choices)
+
+
 def test_keep_alive_and_qspec_ps():
     def rows():
         return json.loads(invoke("ps", "--url", server.url, "--json").stdout)

@@ -6,6 +6,7 @@ import os
 import queue
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from weakref import WeakSet
 
@@ -37,9 +38,10 @@ class PendingWrite:
     def detach(self) -> None:
         """Is called on the engine's thread, before the entry is given other contents."""
         if not self.done and len(self.copied) * self.source.size < MAX_COPIED_BYTES:
-            self._copy = EntryBuffer(self.source.size)
-            self.source.copy_out(self.entry, self._copy.data)
-            self.copied.add(self)
+            with suppress(OSError):  # With no memory for a copy, the entry is left out.
+                self._copy = EntryBuffer(self.source.size)
+                self.source.copy_out(self.entry, self._copy.data)
+                self.copied.add(self)
         self._detached = True
 
     def contents(self, buffer: EntryBuffer) -> EntryBuffer | None:
