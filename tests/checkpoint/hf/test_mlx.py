@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import tiny
-from helpers.families import FAMILIES
+from helpers.families import FAMILIES, YARN
 from helpers.foreign_models import (
     TOKENS,
     assert_drafts_change_nothing,
@@ -21,6 +21,7 @@ from helpers.foreign_models import (
     info_report,
     logits_of,
 )
+from helpers.mxfp4 import pack_experts
 from helpers.support import relative_error
 from safetensors.torch import save_file
 
@@ -48,7 +49,8 @@ CHANGES = {
     "gemma3": {"final_logit_softcapping": None, "rope_scaling": None, "sliding_window_pattern": 2},
     "gemma4-small": {},
     "gemma4-experts": {"global_head_dim": 64, "top_k_experts": 6},
-    "gpt_oss": {"num_experts_per_tok": 6},
+    # mlx-lm always rounds the ends of YaRN's ramp.
+    "gpt_oss": {"num_experts_per_tok": 6, "rope_parameters": YARN | {"rope_type": "yarn"}},
     "lfm2_moe": {"num_experts_per_tok": 6, "conv_bias": True},
 }
 
@@ -57,9 +59,13 @@ def save_original(folder, family):
     """Spelled and wrapped as published models are, since mlx-lm reads only that."""
     kind, fields = FAMILIES[family][0], FAMILIES[family][1] | CHANGES.get(family, {})
     model = tiny.save_model(folder, kind, **fields)
+    if kind == "gpt_oss":
+        pack_experts(folder, model)
     config = fields | json.loads((folder / "config.json").read_text())
     if theta := config["rope_parameters"].get("rope_theta"):
         config["rope_theta"] = theta
+    if kind == "gpt_oss":
+        config["rope_scaling"] = config["rope_parameters"]
     if kind.endswith("_text"):
         prefix = "language_model.model." if family == "gemma3" else "model.language_model."
         tensors = {n.replace("model.", prefix, 1): t.detach() for n, t in model.named_parameters()}

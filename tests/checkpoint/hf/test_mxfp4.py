@@ -2,26 +2,23 @@
 
 import numpy as np
 import pytest
-import torch
 from helpers import tiny
 from helpers.families import FAMILIES
 from helpers.foreign_models import (
     assert_drafts_change_nothing,
-    edit_json,
     edit_tensors,
     expected_logits,
     held_bytes,
     info_report,
     logits_of,
 )
+from helpers.mxfp4 import MXFP4, pack_experts
 from helpers.support import relative_error
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from qspec_llm.api.loading import load_model
 from qspec_llm.checkpoint.hf.schemes import read_scheme
 from qspec_llm.core.errors import ModelError
 
-MXFP4 = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}
 EXPERTS = "model.layers.1.mlp.experts"
 
 
@@ -31,19 +28,7 @@ def published(tmp_path):
     model = tiny.save_model(
         tmp_path, "gpt_oss", **FAMILIES["gpt_oss"][1] | {"num_experts_per_tok": 6}
     )
-
-    def pack(tensors):
-        for name, weights in model.state_dict().items():
-            if name.endswith(("gate_up_proj", "down_proj")):
-                count, inputs, outputs = tensors.pop(name).shape
-                shape = (count, outputs, inputs // 32)
-                blocks = torch.randint(256, (*shape, 16), dtype=torch.uint8)
-                scales = torch.randint(120, 123, shape, dtype=torch.uint8)
-                tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
-                weights.copy_(convert_moe_packed_tensors(blocks, scales))
-
-    edit_tensors(tmp_path, pack)
-    edit_json(tmp_path / "config.json", quantization_config=MXFP4)
+    pack_experts(tmp_path, model)
     return tmp_path, model
 
 
