@@ -142,6 +142,8 @@ def run_setup(seed, folder, published):
             damage(draw, folder)
             engine = random_engine(draw, *kinds)
         prompt, params = random_request(draw, texts[1:] if restarts else texts)
+        if crowded:  # Short answers would end before the pages ran out.
+            params.max_tokens = 70
         added.append((engine.add(prompt, params, cache_salt=draw.choice("aaab")), params))
         if restarts:
             engine.step()
