@@ -9,9 +9,9 @@ find_package(Threads REQUIRED)
 
 add_library(core STATIC
   csrc/arithmetic.cpp
-  csrc/cache.cpp csrc/dispatch.cpp csrc/model.cpp csrc/pool.cpp csrc/sampler.cpp csrc/states.cpp
+  csrc/cache.cpp csrc/contenders.cpp csrc/dispatch.cpp csrc/model.cpp csrc/pool.cpp csrc/sampler.cpp csrc/states.cpp
   csrc/entries.cpp csrc/weights.cpp csrc/weights_row.cpp
-  csrc/ops/attention.cpp csrc/ops/experts.cpp csrc/ops/linear.cpp csrc/ops/rows.cpp
+  csrc/ops/attention.cpp csrc/ops/experts.cpp csrc/ops/linear.cpp csrc/ops/output_head.cpp csrc/ops/rows.cpp
   csrc/ops/short_conv.cpp
   csrc/isa/portable/kernels.cpp)
 target_include_directories(core PUBLIC csrc)

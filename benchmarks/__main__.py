@@ -20,6 +20,7 @@ MODULES = {
     "dspark": ("dspark",),
     "recording": ("record-planner",),
     "passes": ("pass-rows", "int8-cache"),
+    "output_head": ("head-shapes", "head-cut"),
     "peers": ("peers", "peer-shapes", "imported"),
     "quality": ("perplexity", "planes", "precisions"),
     "quantizing": ("quantize-cost", "quantize-speed"),

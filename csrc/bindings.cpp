@@ -78,7 +78,7 @@ std::vector<Segment> segments_of(const nb::list& objects) {
     READ(object, segment, state), READ(object, segment, committed), READ(object, segment, restore);
     READ(object, segment, saves), READ(object, segment, output_hidden_states);
     READ(object, segment, input_hidden_states), READ(object, segment, hints);
-    READ(object, segment, shortlist);
+    READ(object, segment, shortlist), READ(object, segment, drafting);
     const nb::object options = object.attr("sampling");
     Sampling& s = segment.sampling;
     READ(options, s, temperature), READ(options, s, top_k), READ(options, s, top_p);
@@ -193,8 +193,7 @@ NB_MODULE(_native, module) {
         std::vector<Choice> choices;
         {
           nb::gil_scoped_release release;
-          model.forward(segments, bits, first_plane);
-          choices = model.sample(segments);
+          choices = model.run(segments, bits, first_plane);
         }
         nb::list rows;
         for (const Choice& choice : choices)

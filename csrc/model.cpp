@@ -100,7 +100,7 @@ void Model::check(const Segment& segment) const {
   cache_->check(segment);
 }
 
-int Model::forward(const std::vector<Segment>& segments, int bits, bool first_plane) {
+int Model::run_ops(const std::vector<Segment>& segments, int bits, bool first_plane) {
   require(bits == 4 || bits == 8 || bits == 16, "activations have 4, 8 or 16 bits");
   require(cache_ && picked_ && !segments.empty(), "a pass needs a program, a cache and rows");
   tokens_.clear();
@@ -132,13 +132,13 @@ int Model::forward(const std::vector<Segment>& segments, int bits, bool first_pl
   return outputs;
 }
 
-std::vector<Choice> Model::sample(const std::vector<Segment>& segments) {
+std::vector<Draw> Model::draws_of(const std::vector<Segment>& segments) const {
   std::vector<Draw> draws;
   for (const Segment& segment : segments)
     for (int i = 0; i < segment.outputs; i++) {
       const int position = segment.start + segment.rows() - segment.outputs + i + 1;
       const int chosen = i - int(segment.targets.size());
-      Draw draw{&segment.sampling, position, -1, segment.logprobs, {}, nullptr};
+      Draw draw{&segment.sampling, position, -1, segment.logprobs, {}, nullptr, segment.drafting};
       if (chosen < 0) {
         draw.target = segment.targets[i];
         draw.logprobs = segment.prompt_logprobs;
@@ -148,10 +148,30 @@ std::vector<Choice> Model::sample(const std::vector<Segment>& segments) {
       if (!segment.history.empty()) draw.history = std::span(segment.history).first(position);
       draws.push_back(draw);
     }
+  return draws;
+}
+
+int Model::forward(const std::vector<Segment>& segments, int bits, bool first_plane) {
+  const int outputs = run_ops(segments, bits, first_plane);
+  if (head_) run_whole_head();
+  return outputs;
+}
+
+std::vector<Choice> Model::run(const std::vector<Segment>& segments, int bits, bool first_plane) {
+  run_ops(segments, bits, first_plane);
+  const std::vector<Draw> draws = draws_of(segments);
+  std::vector<Choice> choices = head_ ? choose_by_output_head(draws) : choose(draws);
+  if (std::ranges::any_of(draws, [](const Draw& draw) { return draw.logprobs >= 0; }))
+    pool_->for_each(int(draws.size()), [&](int row, int thread) {
+      samplers_[thread].score(logits()[row], draws[row], choices[row]);
+    });
+  return choices;
+}
+
+std::vector<Choice> Model::choose(std::span<const Draw> draws) {
   std::vector<Choice> choices(draws.size());
-  const Rows rows = logits();
   pool_->for_each(int(draws.size()), [&](int row, int thread) {
-    choices[row] = samplers_[thread].choose(rows[row], draws[row]);
+    choices[row] = samplers_[thread].choose(logits()[row], draws[row]);
   });
   return choices;
 }

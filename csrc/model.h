@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cache.h"
+#include "output_head.h"
 #include "states.h"
 #include "weights.h"
 
@@ -53,6 +54,8 @@ class Model {
   void add_boost(int source, int target);
   void add_pick(Integers buffers);
   void add_hidden_states_out(int source, Floats norm, Integers buffers);
+  // Ends a program with a linear op whose weights are in two planes, and a soft cap unless it is 0.
+  void add_output_head(int linear, float cap, Floats scales);
 
   // Runs on the other model's workers. Two sets would spin against each other between passes.
   void share_threads(const Model& other);
@@ -67,8 +70,8 @@ class Model {
 
   // Leaves one row of logits for each of the segments' outputs, and returns how many there are.
   int forward(const std::vector<Segment>& segments, int bits, bool first_plane);
-  // One choice for each row that forward() left.
-  std::vector<Choice> sample(const std::vector<Segment>& segments);
+  // Runs the same pass, and makes one choice for each output. It may leave only bounds of logits.
+  std::vector<Choice> run(const std::vector<Segment>& segments, int bits, bool first_plane);
 
   Rows logits() const { return rows_of(kLogits); }
   // The hidden states that segments asked forward() for, one row after another.
@@ -112,11 +115,25 @@ class Model {
   std::vector<std::span<char>> entry_ranges(int kinds, int entry) const;
   Heads heads_of(int cache, int count) const;
   void check(const Segment& segment) const;
+  int run_ops(const std::vector<Segment>& segments, int bits, bool first_plane);
+  std::vector<Draw> draws_of(const std::vector<Segment>& segments) const;
+  std::vector<Choice> choose(std::span<const Draw> draws);
+  void plan_output_head(std::span<const Draw> draws);
+  std::vector<Choice> choose_by_output_head(std::span<const Draw> draws);
+  std::vector<Choice> choose_from_estimates(std::span<const Draw> draws);
+  std::vector<Choice> choose_from_whole_head(std::span<const Draw> draws);
+  void run_whole_head();
+  void bound_and_cap_rows(bool bound);
+  void want_tiles(std::span<const Draw> draws, Contest contest);
+  void finish_contests(std::span<const Draw> draws);
+  void finish_wanted_tiles();
+  void finish_tiles(int first, int count);
   void keep_rows(const Integers& buffers, bool with_hidden);
   const float* rotations(Rope& rope);
-  LinearJob job_of(const Linear& linear) const;
+  void link_linear(int index);
+  LinearJob job_of(const Linear& linear, int bits, bool first_plane) const;
   bool choose_tiles(const Packed& head);
-  void run_linear(const Linear& linear);
+  void run_linear(const Linear& linear, int bits, bool first_plane);
   void route(Experts& experts);
   void run_experts(Experts& experts, int step, Rows source, Rows target);
   void mix_experts(const Experts& experts, Rows outputs);
@@ -145,6 +162,7 @@ class Model {
   std::vector<DeltaLayout> state_layouts_;
   std::vector<size_t> ring_sizes_;
   std::vector<std::function<void()>> ops_;
+  std::unique_ptr<OutputHead> head_;
   bool picked_ = false, outputs_hidden_states_ = false;
   int input_width_ = 0;
   size_t weight_bytes_ = 0, second_plane_bytes_ = 0;
@@ -169,7 +187,7 @@ class Model {
   X(define_linear) X(define_cache) X(define_rope) X(define_state) X(add_embed) X(add_linear)   \
   X(add_experts) X(add_store_kv) X(add_attend) X(add_delta_net) X(add_norm) X(add_gate)        \
   X(add_scale) X(add_soft_cap) X(add_gather) X(add_scatter) X(add_boost) X(add_pick)           \
-  X(add_hidden_states_in) X(add_hidden_states_out) X(add_short_conv) X(allocate_cache)
+  X(add_hidden_states_in) X(add_hidden_states_out) X(add_short_conv) X(add_output_head) X(allocate_cache)
 
 double seconds_now();
 // Bytes a second that `threads` threads read from memory.

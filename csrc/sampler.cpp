@@ -6,16 +6,13 @@
 #include <functional>
 
 namespace qspec {
-namespace {
 
-uint64_t noise_key(uint64_t stream, int position) {
-  uint64_t x = stream + uint64_t(position) * 0x9e3779b97f4a7c15;
+uint64_t Draw::noise_key() const {
+  uint64_t x = sampling->stream + uint64_t(position) * 0x9e3779b97f4a7c15;
   x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
   x = (x ^ x >> 27) * 0x94d049bb133111eb;
   return x ^ x >> 31;
 }
-
-}  // namespace
 
 Sampler::Sampler(const Kernels& kernels, int vocab)
     : kernels_(kernels), vocab_(vocab), padded_(int(round_up(vocab, 32))), counts_(vocab) {
@@ -100,40 +97,49 @@ float Sampler::nucleus_cutoff(float cutoff, float top_p) {
 }
 
 Choice Sampler::choose(float* logits, const Draw& draw) {
+  Choice choice;
+  choice.token = draw.target;
+  if (draw.target >= 0) return choice;
   std::fill(logits + vocab_, logits + padded_, -INFINITY);
   const Sampling& s = *draw.sampling;
   float* weights = weights_.data();
-  Choice choice;
-  choice.token = draw.target;
-  if (draw.target < 0) {
-    const float* x = adjust(logits, draw);
-    TopTwo top = kernels_.top_two(x, padded_);
-    if (!std::isfinite(top.best)) return choice;
-    choice.margin = top.best - top.second;
-    if (s.temperature > 0) {
-      kernels_.exponentiate(x, padded_, top.best, s.temperature, weights);
-      float cutoff = s.min_p;
-      if (s.top_k > 0 && s.top_k < vocab_)
-        cutoff = std::max(cutoff, weights[largest(x, s.top_k).back().first]);
-      if (s.top_p < 1) cutoff = nucleus_cutoff(cutoff, s.top_p);
-      top = kernels_.race(weights, padded_, cutoff, noise_key(s.stream, draw.position));
-      choice.margin = float(log_of(top.best / top.second)) * s.temperature;
+  const float* x = adjust(logits, draw);
+  TopTwo top = kernels_.top_two(x, padded_);
+  if (!std::isfinite(top.best)) return choice;
+  choice.margin = top.best - top.second;
+  choice.deciding = {top.index};
+  if (s.temperature > 0) {
+    kernels_.exponentiate(x, padded_, top.best, s.temperature, weights);
+    float cutoff = s.min_p;
+    if (s.top_k > 0 && s.top_k < vocab_) {
+      cutoff = std::max(cutoff, weights[largest(x, s.top_k).back().first]);
+      const float below = std::nextafter(cutoff, 0.0f);
+      for (int i = 0; (i = kernels_.next_above(weights, i, padded_, below)) < padded_; i++)
+        choice.deciding.push_back(i);
     }
-    choice.token = top.index;
+    if (s.top_p < 1) cutoff = nucleus_cutoff(cutoff, s.top_p);
+    top = kernels_.race(weights, padded_, cutoff, draw.noise_key());
+    if (top.index >= 0) choice.deciding.push_back(top.index);
+    choice.margin = float(log_of(top.best / top.second)) * s.temperature;
   }
-  if (draw.logprobs >= 0 && choice.token >= 0) {
-    const float maximum = kernels_.top_two(logits, padded_).best;
-    const float log_sum = float(log_of(kernels_.exponentiate(logits, padded_, maximum, 1, weights)));
-    choice.logprob = logits[choice.token] - maximum - log_sum;
-    const float own = logits[choice.token];
-    int ahead = 0;
-    for (int i = 0; i < choice.token; i++) ahead += logits[i] >= own;
-    for (int i = choice.token + 1; i < vocab_; i++) ahead += logits[i] > own;
-    choice.rank = ahead + 1;
-    choice.top = largest(logits, draw.logprobs);
-    for (auto& entry : choice.top) entry.second = entry.second - maximum - log_sum;
-  }
+  choice.token = top.index;
   return choice;
+}
+
+void Sampler::score(float* logits, const Draw& draw, Choice& choice) {
+  if (draw.logprobs < 0 || choice.token < 0) return;
+  std::fill(logits + vocab_, logits + padded_, -INFINITY);
+  float* weights = weights_.data();
+  const float maximum = kernels_.top_two(logits, padded_).best;
+  const float log_sum = float(log_of(kernels_.exponentiate(logits, padded_, maximum, 1, weights)));
+  choice.logprob = logits[choice.token] - maximum - log_sum;
+  const float own = logits[choice.token];
+  int ahead = 0;
+  for (int i = 0; i < choice.token; i++) ahead += logits[i] >= own;
+  for (int i = choice.token + 1; i < vocab_; i++) ahead += logits[i] > own;
+  choice.rank = ahead + 1;
+  choice.top = largest(logits, draw.logprobs);
+  for (auto& entry : choice.top) entry.second = entry.second - maximum - log_sum;
 }
 
 }  // namespace qspec

@@ -15,7 +15,7 @@ struct Segment {
   int start = 0, outputs = 0, logprobs = -1, prompt_logprobs = -1, tail = 0;
   int state = 0, committed = -1, restore = -1;
   std::vector<std::pair<int, int>> saves;
-  bool output_hidden_states = false;
+  bool output_hidden_states = false, drafting = false;
   Sampling sampling;
   std::span<const int32_t> masks, blocks, shortlist;
   std::span<const float> input_hidden_states;

@@ -130,7 +130,7 @@ void Model::run_experts(Experts& e, int step, Rows source, Rows target) {
   for (const int expert : e.busy) {
     const int first = e.firsts[expert];
     const bool by_visit = step == kSteps - 1;
-    LinearJob& job = e.jobs[expert] = job_of(*e.linears[expert * kSteps + step]);
+    LinearJob& job = e.jobs[expert] = job_of(*e.linears[expert * kSteps + step], bits_, first_plane_);
     job.rows = e.firsts[expert + 1] - first;
     job.row_groups = (job.rows + kernels_.linear.tile_rows - 1) / kernels_.linear.tile_rows;
     job.source = by_visit ? source.from(first) : source;

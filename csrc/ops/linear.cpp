@@ -85,17 +85,21 @@ int Model::define_linear(int index, int source, int target, int column, int epil
 }
 
 void Model::add_linear(int index) {
-  ops_.push_back([this, &linear = linear_at(index)] { run_linear(linear); });
+  ops_.push_back([this, &linear = linear_at(index)] { run_linear(linear, bits_, first_plane_); });
+  link_linear(index);
+}
+
+void Model::link_linear(int index) {
   // The first layer follows the last, in the next pass.
   Linear& added = linears_[index];
   added.next = last_linear_ ? std::exchange(last_linear_->next, added.weights) : added.weights;
   last_linear_ = &added;
 }
 
-LinearJob Model::job_of(const Linear& linear) const {
+LinearJob Model::job_of(const Linear& linear, int bits, bool first_plane) const {
   LinearJob job{};
-  job.weights = first_plane_ ? linear.weights->first_plane() : linear.weights->packed();
-  job.bits = bits_;
+  job.weights = first_plane ? linear.weights->first_plane() : linear.weights->packed();
+  job.bits = bits;
   job.permutation = linear.permutation.empty() ? nullptr : linear.permutation.data();
   job.gain = linear.gain.data();
   job.eps = linear.eps;
@@ -121,8 +125,8 @@ bool Model::choose_tiles(const Packed& head) {
   return true;
 }
 
-void Model::run_linear(const Linear& linear) {
-  LinearJob job = job_of(linear);
+void Model::run_linear(const Linear& linear, int bits, bool first_plane) {
+  LinearJob job = job_of(linear, bits, first_plane);
   const Packed& packed = job.weights;
   const Rows source = rows_of(linear.source), target = rows_of(linear.target);
   float* scratch = row_scratch_.reserve(size_t(packed.inputs) * pool_->size());
@@ -133,7 +137,7 @@ void Model::run_linear(const Linear& linear) {
     });
 
   const int tile_rows = kernels_.linear.tile_rows, groups = (rows_ + tile_rows - 1) / tile_rows;
-  const int fitting = int(kPreparedBytes / (packed.row_bytes * tile_rows)) * (bits_ < 16 ? 2 : 1);
+  const int fitting = int(kPreparedBytes / (packed.row_bytes * tile_rows)) * (bits < 16 ? 2 : 1);
   const int most = std::max(fitting, 3), batches = (groups + most - 1) / most;
   for (int batch = 0; batch < batches; batch++) {
     const int first_group = batch * groups / batches;

@@ -30,7 +30,7 @@ def continuation(prompt, count):
 class FakeBackend:
     """Each cache slot holds a hash of the text so far, so one wrong page changes the answer."""
 
-    name, weight_bytes, second_plane_bytes = "fake", 1000, 0
+    name, weight_bytes, second_plane_bytes, skipped_bytes = "fake", 1000, 0, 0
     program = Program(
         ops=(),
         widths=(1, 1, 1, 1, VOCAB),

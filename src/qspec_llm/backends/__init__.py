@@ -24,6 +24,8 @@ class Backend(Protocol):
     weight_bytes: int
     second_plane_bytes: int
     """A pass over the first plane does not read this part of `weight_bytes`."""
+    skipped_bytes: int
+    """An output head that runs in two stages leaves nearly all of this part unread."""
 
     def allocate_cache(self, pages: int, window_pages: int = 0, states: int = 1) -> None:
         """By default, the caches that have a window get as many pages as the others."""

@@ -106,4 +106,4 @@ def weight_bytes_a_pass(backend: Backend, rows: int) -> int:
             each = sum(sum(step.outputs) * program.widths[step.source] for step in op.experts[0])
             missed = len(op.experts) * (1 - op.active / len(op.experts)) ** rows
             unread += missed * each * USUAL_WEIGHT_BYTES
-    return backend.weight_bytes - round(unread)
+    return backend.weight_bytes - backend.skipped_bytes - round(unread)

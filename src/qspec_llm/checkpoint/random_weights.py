@@ -4,12 +4,17 @@ import math
 import zlib
 from collections.abc import Container
 from dataclasses import replace
+from statistics import NormalDist
 
 import numpy as np
+from numpy.typing import NDArray
 
 from qspec_llm.core.allocation import Role, allocate_zero_points, table_group
 from qspec_llm.core.matrix import Floats, Matrix, Run, block_for
 from qspec_llm.core.program import Program
+
+TRAINED_CODES = NormalDist(128, 43)
+"""A trained table's 8-bit codes lie so. Evenly spread ones would flatter a head in two stages."""
 
 
 class RandomWeights:
@@ -57,10 +62,16 @@ class DefaultRandomWeights(RandomWeights):
         if (scales := run.scales) is None:
             return matrix
         if run.bits == 8:
-            run = replace(run, scales=scales[:, : inputs // table_group(inputs)].copy())
+            fewer = scales[:, : inputs // table_group(inputs)].copy()
+            run = replace(run, codes=_bell_shaped(run.codes), scales=fewer)
         elif role := self._roles.get(name):
             run = replace(run, zero_points=scales / np.float16(2))
             if role == Role.MIXING:  # Seeded by the width, since matrices of one op must agree.
                 order = np.random.default_rng(inputs).permutation(inputs).astype(np.int32)
                 matrix = replace(matrix, permutation=order)
         return replace(matrix, runs=(run,))
+
+
+def _bell_shaped(codes: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    table = bytes(round(TRAINED_CODES.inv_cdf((code + 0.5) / 256)) for code in range(256))
+    return np.frombuffer(bytearray(codes).translate(table), np.uint8).reshape(codes.shape)

@@ -109,6 +109,8 @@ class Segment:
     """A draft head gets the n-gram proposal for the token after each row, or NO_HINT."""
     shortlist: NDArray[np.int32] | None = None
     """Only these blocks of ids need logits. Others may get minus infinity, so it is for drafts."""
+    drafting: bool = False
+    """The choices are only drafts, so an output head in two stages may cut more of its work."""
 
     @property
     def end(self) -> int:
@@ -129,7 +131,9 @@ class SampledToken(NamedTuple):
     token: int
     """This is -1 when no token had a finite logit."""
     margin: float
-    """The token beat the runner-up by this much, in logits."""
+    """The token beat the runner-up by this much, in logits. An output head that runs in two
+    stages gives only an estimate.
+    """
     logprob: float
     top: list[tuple[int, float]]
     rank: int = 0

@@ -59,7 +59,7 @@ void define_weights(Model& model) {
 }
 
 void run_pass(Model& model) {
-  const int bits = integer(), first_plane = integer();
+  const int bits = integer(), first_plane = integer(), choosing = integer();
   std::vector<Segment> segments(integer());
   std::deque<std::vector<int32_t>> arrays;
   std::deque<std::vector<float>> scores, inputs;
@@ -71,7 +71,7 @@ void run_pass(Model& model) {
       *field = arrays.emplace_back(list<int32_t>());
     s.input_hidden_states = inputs.emplace_back(list<float>());
     for (int* field : {&s.state, &s.committed, &s.restore}) *field = integer();
-    s.output_hidden_states = integer();
+    s.output_hidden_states = integer(), s.drafting = integer();
     for (int count = integer(); count; count--) s.saves.push_back({integer(), integer()});
     s.scores = scores.emplace_back(integer());
     Sampling& o = s.sampling;
@@ -84,7 +84,8 @@ void run_pass(Model& model) {
     o.stream = list<uint64_t>().at(0);
     for (int count = integer(); count; count--) o.logit_bias.push_back({integer(), real()});
   }
-  const int rows = model.forward(segments, bits, first_plane);
+  const int rows = choosing ? 0 : model.forward(segments, bits, first_plane);
+  const auto choices = choosing ? model.run(segments, bits, first_plane) : std::vector<Choice>();
   std::vector<float> logits;
   for (int row = 0; row < rows; row++) {
     const float* first = model.logits().data + row * model.logits().stride;
@@ -93,7 +94,7 @@ void run_pass(Model& model) {
   reply(logits);
   reply(Floats(model.hidden_states().begin(), model.hidden_states().end()));
   for (const auto& filled : scores) reply(filled);
-  for (const Choice& choice : model.sample(segments)) {
+  for (const Choice& choice : choices) {
     std::vector<float> fields{float(choice.token), choice.margin, choice.logprob, float(choice.rank)};
     for (const auto& [token, logprob] : choice.top) fields.insert(fields.end(), {float(token), logprob});
     reply(fields);

@@ -82,18 +82,18 @@ class DrivenModel:
         return self.last_hidden_states
 
     def logits(self, *arguments):
-        return self.run_pass(*arguments)[0]
+        return self.run_pass(*arguments, choosing=False)[0]
 
     def run(self, *arguments):
-        return self.run_pass(*arguments)[1], 0.0
+        return self.run_pass(*arguments, choosing=True)[1], 0.0
 
-    def run_pass(self, segments, bits, first_plane):
-        self.send("pass", bits, first_plane, len(segments))
+    def run_pass(self, segments, bits, first_plane, choosing):
+        self.send("pass", bits, first_plane, choosing, len(segments))
         for s in segments:
             o = s.sampling
             self.send(s.tokens, s.pages, s.window_pages, s.targets, s.history, s.hints, o.banned)
             self.send(s.masks, s.blocks, s.shortlist, s.input_hidden_states)
-            self.send(s.state, s.committed, s.restore, s.output_hidden_states)
+            self.send(s.state, s.committed, s.restore, s.output_hidden_states, s.drafting)
             self.send(len(s.saves), *(field for save in s.saves for field in save))
             self.send(0 if s.scores is None else s.scores.size, s.start, s.outputs, s.logprobs)
             self.send(s.prompt_logprobs, s.tail, o.top_k, o.prompt_length, o.banned_until)
@@ -108,7 +108,7 @@ class DrivenModel:
             if (scores := self.receive()).size:
                 s.scores.flat = scores
         choices = []
-        for _ in logits:
+        for _ in range(sum(s.outputs for s in segments) if choosing else 0):
             token, margin, logprob, rank, *top = self.receive().tolist()
             pairs = list(zip(map(int, top[::2]), top[1::2], strict=True))
             choices.append((int(token), margin, logprob, pairs, int(rank)))

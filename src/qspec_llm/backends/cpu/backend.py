@@ -7,7 +7,7 @@ import time
 from itertools import accumulate, pairwise
 
 from qspec_llm.backends import _native
-from qspec_llm.backends.cpu.loader import Loader
+from qspec_llm.backends.cpu.loader import Loader, Table
 from qspec_llm.core import checks, machine
 from qspec_llm.core.errors import InputError
 from qspec_llm.core.matrix import Floats, Weights
@@ -57,11 +57,14 @@ class CpuBackend:
         borrowed = {}
         if lender is not None:
             for name, table in lender.tables.items():
-                borrowed[name] = self.model.borrow_weights(lender.model, table)
-        self.tables: dict[str, int] = Loader(self.model, program, weights, borrowed).load()
+                lent = self.model.borrow_weights(lender.model, table.weights)
+                borrowed[name] = table._replace(weights=lent)
+        loader = Loader(self.model, program, weights, borrowed)
+        self.tables: dict[str, Table] = loader.load()
         machine.return_freed_memory()  # The originals of the last matrices, which nothing reuses.
         self.weight_bytes = self.model.weight_bytes()
-        self.second_plane_bytes = self.model.second_plane_bytes()
+        self.skipped_bytes = loader.head_second_plane_bytes
+        self.second_plane_bytes = self.model.second_plane_bytes() - self.skipped_bytes
 
     def allocate_cache(self, pages: int, window_pages: int = 0, states: int = 1) -> None:
         try:

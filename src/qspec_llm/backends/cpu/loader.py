@@ -1,12 +1,13 @@
 """Hands a Program to csrc/, repacking one op's weights at a time and letting the originals go."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from qspec_llm.backends import _native
+from qspec_llm.backends.cpu import output_head
 from qspec_llm.backends.key_balance import key_balance
 from qspec_llm.core import arithmetic, ops
 from qspec_llm.core.errors import ModelError
@@ -21,19 +22,28 @@ NO_ROTATION = Rope(())
 REUSED_BYTES = 8 << 20
 
 
+class Table(NamedTuple):
+    """An embedding or an output head, which a draft head may borrow."""
+
+    weights: int
+    scales: Floats | None = None
+    """A head that runs in two stages has the largest scale of each token here."""
+
+
 class Loader:
     def __init__(
-        self, model: _native.Model, program: Program, weights: Weights, tables: Mapping[str, int]
+        self, model: _native.Model, program: Program, weights: Weights, tables: Mapping[str, Table]
     ) -> None:
         """`tables` holds the embedding and the output head, if the model has them already."""
         self._model, self._program, self._weights = model, program, weights
         self._tables = dict(tables)
+        self.head_second_plane_bytes = 0
         self._ropes = {
             rope: model.define_rope(np.array(rope.frequencies, np.float32), rope.scale)
             for rope in (NO_ROTATION, *program.ropes)
         }
 
-    def load(self) -> dict[str, int]:
+    def load(self) -> dict[str, Table]:
         """Returns its tables, for a draft head to borrow."""
         # Once glibc has freed a block, it reuses smaller ones in place of returning each to the
         # system. Every matrix would otherwise be read into new pages, at a fault for each.
@@ -41,9 +51,35 @@ class Loader:
         self._define_caches()
         for state in self._program.states:
             self._model.define_state(*state)
-        for op in self._program.ops:
-            self._add(op)
+        if (ending := output_head.output_ops(self._program)) is None:
+            self._add_all(self._program.ops)
+        else:
+            self._add_with_head(*ending)
         return self._tables
+
+    def _add_with_head(self, head: Linear, cap: ops.SoftCap | None) -> None:
+        """Packs the output head first, since it may be the embedding too."""
+        name = head.weights[0]
+        if name not in self._tables:
+            shape = self._program.vocab, self._program.widths[head.source]
+            self._pack_head(name, self._weights.matrix(name, shape))
+        if name not in self._tables or (scales := self._tables[name].scales) is None:
+            self._add_all(self._program.ops)
+            return
+        self._add_all(self._program.ops[: -2 if cap else -1])
+        (linear,) = self._define_linear(head)
+        self._model.add_output_head(linear, cap.cap if cap else 0.0, scales)
+
+    def _pack_head(self, name: str, matrix: Matrix) -> None:
+        if not matrix.transforms_input:
+            halves = output_head.in_two_planes(matrix)
+            scales = None if halves is None else output_head.largest_scales(halves)
+            self._tables[name] = Table(self._pack(halves or matrix, False, False), scales)
+            self.head_second_plane_bytes = 0 if halves is None else self._model.second_plane_bytes()
+
+    def _add_all(self, listed: Iterable[Op]) -> None:
+        for op in listed:
+            self._add(op)
 
     def _define_caches(self) -> None:
         program, none = self._program, np.empty(0, np.float32)
@@ -155,7 +191,7 @@ class Loader:
 
         if len(op.weights) == 1 and op.weights[0] in self._tables:
             gain = np.ones(inputs, np.float32) if norm is None else norm
-            table = self._tables[op.weights[0]]
+            table = self._tables[op.weights[0]].weights
             return [define(table, 0, op.epilogue, 0, _integers(()), gain * op.scale, bias)]
 
         parts = zip(op.weights, op.outputs, strict=True)
@@ -167,7 +203,7 @@ class Loader:
                 column, epilogue = 0, GATE if row else Epilogue.STORE
             packed = self._pack(matrix, epilogue == Epilogue.GATED, whole)
             if op.target == Buffer.LOGITS and len(groups) == 1 and not matrix.transforms_input:
-                self._tables[op.weights[0]] = packed
+                self._tables[op.weights[0]] = Table(packed)
             order = _integers(()) if matrix.permutation is None else matrix.permutation
             gain, own_bias = matrix.gain(norm) * op.scale, bias[row : row + matrix.shape[0]]
             defined.append(define(packed, column, epilogue, matrix.hadamard, order, gain, own_bias))
@@ -179,8 +215,8 @@ class Loader:
             matrix = self._weights.matrix(name, shape)
             if matrix.transforms_input:
                 raise ModelError(f"the embedding {name} cannot have an input transform")
-            self._tables[name] = self._pack(matrix, gated=False, whole=False)
-        return self._tables[name]
+            self._tables[name] = Table(self._pack(matrix, gated=False, whole=False))
+        return self._tables[name].weights
 
     def _pack(self, matrix: Matrix, gated: bool, whole: bool) -> int:
         if any(run.columns % UNIT for run in matrix.runs):

@@ -51,6 +51,7 @@ class CudaBackend:
         )
         self.weight_bytes = self.weights.bytes
         self.second_plane_bytes = self.weights.second_plane_bytes
+        self.skipped_bytes = 0
         longest = options.max_model_len or program.max_positions
         self.limits = Limits.of(program, device.gpu.memory, options.max_num_batched_tokens, longest)
         self.scratch = Scratch(device, program, self.weights, self.limits)

@@ -244,6 +244,7 @@ class ReferenceBackend(Interpreter):
         runs = [run for matrix in self._matrices.values() for run in matrix.runs]
         self.weight_bytes = sum(array.nbytes for run in runs for array in run.arrays().values())
         self.second_plane_bytes = sum(len(r.codes) * r.columns // 2 for r in runs if r.has_planes)
+        self.skipped_bytes = 0
         self.memory = Memory()
 
     def allocate_cache(self, pages: int, window_pages: int = 0, states: int = 1) -> None:

@@ -72,7 +72,7 @@ class Draft:
             skip += sequence.pending - 1
         self.inputs = self.tokens + carried
         segment = sequence.segment(sequence.pending, self.inputs, skip)
-        segment.outputs = 1 + len(carried)
+        segment.outputs, segment.drafting = 1 + len(carried), True
         if segment.masks is not None:
             segment.masks = segment.masks[-segment.outputs :]
         return segment

@@ -133,6 +133,7 @@ class HeadProposer(Drafter):
             return None  # It has no hidden state for a token that lookup drafted past it.
         segment = sequence.segment(1, draft.tokens, skip=len(draft.tokens))
         segment.output_hidden_states, segment.input_hidden_states = True, backlog.own_state
+        segment.drafting = True
         # A grammar may allow only rare tokens.
         segment.shortlist = backlog.shortlist.blocks() if segment.masks is None else None
         if not draft.tokens:

@@ -1,0 +1,49 @@
+"""Prepares an 8-bit output head to run in two stages, as csrc/output_head.h describes."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from qspec_llm.core.matrix import Floats, Matrix
+from qspec_llm.core.ops import Buffer, Epilogue, Linear, SoftCap
+from qspec_llm.core.program import Program
+
+SMALLEST_VOCAB = 1024
+"""A smaller head has too few tiles for the first stage to rule many out."""
+LARGEST_CODE = 128
+
+
+class OutputOps(NamedTuple):
+    linear: Linear
+    cap: SoftCap | None
+
+
+def output_ops(program: Program) -> OutputOps | None:
+    """Returns a program's last ops, if they make its logits from one large matrix."""
+    *others, last = program.ops
+    cap = last if isinstance(last, SoftCap) and last.target == Buffer.LOGITS else None
+    linear = others[-1] if cap else last
+    if not isinstance(linear, Linear) or program.vocab < SMALLEST_VOCAB:
+        return None
+    fills_logits = (linear.target, linear.epilogue) == (Buffer.LOGITS, Epilogue.STORE)
+    return OutputOps(linear, cap) if fills_logits and linear.outputs == (program.vocab,) else None
+
+
+def in_two_planes(matrix: Matrix) -> Matrix | None:
+    """Returns the same weights with the halves of their codes apart, if they are plain bytes."""
+    if any(run.weight_type != "int8" or run.steps is not None for run in matrix.runs):
+        return None
+    return replace(matrix, runs=tuple(replace(run, split=True) for run in matrix.runs))
+
+
+def largest_scales(matrix: Matrix) -> Floats:
+    """Returns what the error of each token's first-stage logit is at most in proportion to."""
+    largest = np.zeros(matrix.shape[0], np.float32)
+    for run in matrix.runs:
+        sizes = np.abs(run.group_scales())
+        # The first stage rounds the activations too, and a zero point multiplies that error.
+        if (zero_points := run.group_zero_points()) is not None:
+            sizes += np.abs(zero_points) / LARGEST_CODE
+        largest = np.maximum(largest, sizes.max(axis=1))
+    return largest
