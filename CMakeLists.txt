@@ -13,6 +13,7 @@ add_library(core STATIC
   csrc/entries.cpp csrc/weights.cpp csrc/weights_row.cpp
   csrc/ops/attention.cpp csrc/ops/experts.cpp csrc/ops/linear.cpp csrc/ops/output_head.cpp csrc/ops/rows.cpp
   csrc/ops/short_conv.cpp
+  csrc/indexer.cpp csrc/ops/indexed.cpp csrc/ops/streams.cpp
   csrc/isa/portable/kernels.cpp)
 target_include_directories(core PUBLIC csrc)
 target_link_libraries(core PUBLIC Threads::Threads)

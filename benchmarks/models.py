@@ -10,6 +10,7 @@ from ml_dtypes import bfloat16
 from safetensors.numpy import save_file
 
 from benchmarks.processes import QSPEC, call, run
+from qspec_llm.core.assets import GGUF_MATRICES
 from qspec_llm.models import build_program
 
 SMOLLM2_SIZES = ("135M", "360M", "1.7B")
@@ -104,6 +105,71 @@ SHAPES = {
         "num_key_value_heads": 8,
         "num_local_experts": 32,
         "rope_theta": 1.5e5,
+    },
+    "Qwen4-MoE-twelfth": {  # Qwen3.8-Flash-Next, with 32 of its 512 experts and a small table.
+        "model_type": "qwen4_exp",
+        "vocab_size": 20704,
+        "hidden_size": 2560,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 24,
+        "num_key_value_heads": 2,
+        "partial_rotary_factor": 0.25,
+        "rope_theta": 1e7,
+        "linear_num_value_heads": 48,
+        "output_gate_type": "sigmoid",
+        "indexer_head_dim": 128,
+        "num_experts": 32,
+        "moe_intermediate_size": 640,
+        "shared_expert_intermediate_size": 640,
+        "ple_layer_ids": [2],
+        "ngram_vocab_size_base": 20000,
+        "eos_token_id": 1,
+        GGUF_MATRICES: True,
+    },
+    "Ministral-3-3B-quarter": {
+        "model_type": "ministral3",
+        "vocab_size": 30240,
+        "tie_word_embeddings": True,
+        "hidden_size": 3072,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 6,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+    },
+    "Qwen3-VL-2B-half": {
+        "model_type": "qwen3_vl",
+        "vocab_size": 75968,
+        "tie_word_embeddings": True,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 14,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+    },
+    "Qwen2.5-VL-3B-quarter": {
+        "model_type": "qwen2_5_vl",
+        "vocab_size": 37984,
+        "tie_word_embeddings": True,
+        "hidden_size": 2048,
+        "intermediate_size": 11008,
+        "num_hidden_layers": 9,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+    },
+    "Granite-4.0-350M": {  # It has the type that its GGUF file gives it.
+        "model_type": "granite",
+        "vocab_size": 100352,
+        "tie_word_embeddings": True,
+        "max_position_embeddings": 32768,
+        "hidden_size": 1024,
+        "intermediate_size": 2048,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "embedding_multiplier": 12.0,
+        "attention_multiplier": 0.015625,
+        "residual_multiplier": 0.263,
+        "logits_scaling": 4.0,
     },
     "LFM2-1.2B-half": LFM2
     | {

@@ -88,6 +88,11 @@ const std::vector<int32_t>& Cache::pages_of(const Segment& segment, bool windowe
   return windowed && !segment.window_pages.empty() ? segment.window_pages : segment.pages;
 }
 
+std::span<const int32_t> Cache::listed(const Segment& segment, int cache, int kv_head) const {
+  const size_t count = segment.blocks.size() / (shapes_.size() * most_heads_);
+  return segment.blocks.subspan((size_t(cache) * most_heads_ + kv_head) * count, count);
+}
+
 void Cache::check(const Segment& segment) const {
   for (const bool windowed : {false, true}) {
     if (windowed && !widest_window_) continue;
@@ -153,8 +158,8 @@ void Cache::attend(const std::vector<Part>& parts, int cache, const AttendJob& c
       job.seen_by_all = causal ? 0 : segment.end() - 1;
       job.window = window;
       job.pages = pages_of(segment, window).data();
-      job.block_count = int(segment.blocks.size() / (shapes_.size() * most_heads_));
-      job.blocks = segment.blocks.data() + list * job.block_count;
+      job.block_count = int(listed(segment, cache, kv_head).size());
+      job.blocks = listed(segment, cache, kv_head).data();
       job.tail = segment.tail;
       job.last_head = kv_head + 1 == heads.kv_count;
       // From the end, so that the scored rows fall in one job.

@@ -13,6 +13,14 @@ struct CacheShape {
   std::vector<float> shift, sizes;
 };
 
+// What an indexer lets one row see: the pages, of which its own is the last, and their tokens.
+struct ChosenTokens {
+  const Segment* segment;
+  int row, position;
+  std::vector<int32_t> pages{};
+  std::vector<uint16_t> visible{};
+};
+
 // The KV pool, and the two ops that touch it. Caches that have a window have pages of their own,
 // since those are freed sooner.
 class Cache {
@@ -27,6 +35,11 @@ class Cache {
   // `common` has the heads, the factor, the first position and the sinks of all heads.
   void attend(const std::vector<Part>& parts, int cache, const AttendJob& common, bool causal,
               Rows qkv, Rows target);
+  void attend_chosen(const std::vector<ChosenTokens>& choices, int cache, const AttendJob& common,
+                     Rows qkv, Rows target);
+  HeadCache head(int cache, int kv_head) const;
+  // The pages before the segment's tail that this head reads.
+  std::span<const int32_t> listed(const Segment& segment, int cache, int kv_head) const;
 
   // [slab][cache][KV head][keys, values][page]. A head's pages lie together for
   // speed, yet a short context touches only the first slabs, so memory is taken as it is needed.
@@ -42,7 +55,6 @@ class Cache {
     size_t slab_stride = 0, scale_stride = 0;
     size_t slabs() const { return round_up(pages, kSlabPages) / kSlabPages; }
   };
-  HeadCache head(int cache, int kv_head) const;
   const std::vector<int32_t>& pages_of(const Segment& segment, bool windowed) const;
   void run_jobs();
 

@@ -30,6 +30,8 @@ class Model {
   int define_cache(int kv_heads, int dim, int window, int bits, Floats shift, Floats sizes);
   int define_rope(Floats frequencies, float scale);
   int define_state(int key_heads, int value_heads, int key_dim, int value_dim, int taps);
+  int define_indexer(int cache, int source, int heads, int rope, int block, int budget,
+                     Floats query_norm, Floats key_norm);
 
   void add_embed(int weights, int target, int first_token, bool hints);
   void add_hidden_states_in(int target);
@@ -40,13 +42,19 @@ class Model {
   void add_store_kv(int cache, int source, int heads, int rope, Floats query_norm, Floats key_norm,
                     bool value_norm, bool queries_only);
   void add_attend(int cache, int source, int target, int heads, float divisor, int first,
-                  bool causal, Floats sinks);
+                  bool causal, Floats sinks, int indexer);  // The indexer is -1 if there is none.
   void add_short_conv(int source, int target, int dilation, bool gated, Floats weights, Floats bias);
   void add_delta_net(int state, int source, int rates, int target, Floats taps, Floats decay_rates,
-                     Floats decay_biases, Floats norm);
+                     Floats decay_biases, Floats norm, int gate);
   void add_norm(int source, int target, int epilogue, Floats weight);
   void add_gate(int source, int target, int activation);
   void add_scale(int target, float factor);
+  void add_scale_by_position(int target, int columns, float gain, int step);
+  // In these, `gates` is -1 if there are none.
+  void add_norm_streams(int streams, int source, int target, Floats weight);
+  void add_mix_streams(int streams, int source, int target, int gates);
+  void add_spread_over_streams(int source, int target, int gates, float scale, int epilogue);
+  void add_match_streams(int streams, int source, int other, int target);
   void add_soft_cap(int target, float cap);
   // Three numbers for each span: its buffer, its first column and its columns.
   void add_gather(int target, Integers spans);
@@ -106,6 +114,7 @@ class Model {
     void rotation_at(int position, float* rotation) const;
   };
   struct Experts;
+  struct Indexing;
 
   Rows rows_of(int buffer) const;
   int width_of(int buffer) const;
@@ -134,6 +143,7 @@ class Model {
   LinearJob job_of(const Linear& linear, int bits, bool first_plane) const;
   bool choose_tiles(const Packed& head);
   void run_linear(const Linear& linear, int bits, bool first_plane);
+  void attend_indexed(int indexer, int cache, const AttendJob& common, Rows qkv, Rows target);
   void route(Experts& experts);
   void run_experts(Experts& experts, int step, Rows source, Rows target);
   void mix_experts(const Experts& experts, Rows outputs);
@@ -158,6 +168,7 @@ class Model {
   std::deque<Linear> linears_;
   Linear* last_linear_ = nullptr;
   std::deque<Rope> ropes_;
+  std::vector<std::shared_ptr<Indexing>> indexings_;
   std::vector<CacheShape> cache_shapes_;
   std::vector<DeltaLayout> state_layouts_;
   std::vector<size_t> ring_sizes_;
@@ -187,6 +198,8 @@ class Model {
   X(define_linear) X(define_cache) X(define_rope) X(define_state) X(add_embed) X(add_linear)   \
   X(add_experts) X(add_store_kv) X(add_attend) X(add_delta_net) X(add_norm) X(add_gate)        \
   X(add_scale) X(add_soft_cap) X(add_gather) X(add_scatter) X(add_boost) X(add_pick)           \
+  X(define_indexer) X(add_scale_by_position) X(add_norm_streams) X(add_mix_streams)            \
+  X(add_spread_over_streams) X(add_match_streams)                                              \
   X(add_hidden_states_in) X(add_hidden_states_out) X(add_short_conv) X(add_output_head) X(allocate_cache)
 
 double seconds_now();

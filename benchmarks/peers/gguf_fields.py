@@ -2,6 +2,7 @@
 
 import gguf
 
+from qspec_llm.checkpoint.gguf.qwen4 import HASH_FIELDS
 from qspec_llm.core.ops import Attend, DeltaNet, Experts, ShortConv, StoreKV
 
 ARCHITECTURES = {
@@ -13,6 +14,10 @@ ARCHITECTURES = {
     "qwen3_5": "qwen35",
     "qwen3_5_moe": "qwen35moe",
     "gemma4_unified": "gemma4",
+    "ministral3": "mistral3",
+    "qwen2_5_vl": "qwen2vl",
+    "qwen3_vl": "qwen3vl",
+    "qwen4_exp": "qwen4exp",
     "gpt_oss": "gpt-oss",
     "lfm2": "lfm2",
     "lfm2_moe": "lfm2moe",
@@ -43,11 +48,17 @@ def describe(writer, config, program):
         fields |= _gemma4(program)
     if writer.arch.startswith("lfm"):
         fields |= _lfm(program)
+    if writer.arch.startswith(("qwen35", "qwen4")) or writer.arch.endswith("vl"):
+        pairs = len(program.ropes[0].frequencies)
+        fields["rope.dimension_sections"] = [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0]
+    if writer.arch == "qwen4exp":
+        fields |= _qwen4(program)
     for key, value in fields.items():
         kind = (
             gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         )
-        writer.add_key_value(f"{writer.arch}.{key}", value, kind)
+        items = gguf.GGUFValueType.UINT64 if key in HASH_FIELDS.values() else None
+        writer.add_key_value(f"{writer.arch}.{key}", value, kind, items)
 
 
 def _common(config, program):
@@ -61,7 +72,7 @@ def _common(config, program):
     return multipliers | {
         "vocab_size": program.vocab,
         "context_length": program.max_positions,
-        "embedding_length": program.widths[0],
+        "embedding_length": program.hidden_size,
         "feed_forward_length": downs[0],
         "block_count": program.layers,
         "attention.head_count": last.heads,
@@ -90,12 +101,11 @@ def _experts(program):
 def _recurrence(program):
     if not program.states:
         return {}
-    state, pairs = program.states[0], len(program.ropes[0].frequencies)
+    state = program.states[0]
     mixers = [isinstance(op, DeltaNet) for op in program.ops if isinstance(op, DeltaNet | Attend)]
     return {
         "attention.recurrent_layers": mixers,
         "full_attention_interval": mixers.index(False) + 1,
-        "rope.dimension_sections": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0],
         "ssm.conv_kernel": state.taps,
         "ssm.state_size": state.key_dim,
         "ssm.group_count": state.key_heads,
@@ -119,6 +129,26 @@ def _lfm(program):
         fields["attention.sliding_window_pattern"] = [bool(c and c.window) for c in caches]
         fields["rope.freq_base_swa"] = 1e4
     return fields
+
+
+def _qwen4(program):
+    (table,), index = program.ngram_tables, attentions(program)[0].indexer
+    mixers = [op for op in program.ops if isinstance(op, DeltaNet | Attend)]
+    longest, shapes = len(table.multipliers), program.matrices()
+    return {key: list(getattr(table, name)) for name, key in HASH_FIELDS.items()} | {
+        "hyper_connection.count": program.streams,
+        "hyper_connection.low_rank": shapes["model.hyper_connection_mixer.input_mix_weight_up"][1],
+        "attention.indexer.head_count": index.heads,
+        "attention.indexer.key_length": program.caches[index.cache].head_dim,
+        "attention.indexer.top_k": index.budget,
+        "attention.compress_ratios": [index.block * isinstance(op, Attend) for op in mixers],
+        "embedding_length_per_layer_input": table.width,
+        "ple.layers": [int(table.name.split(".")[2])],
+        "ple.ngram_size": longest,
+        "ple.heads_per_ngram": len(table.sizes) // (longest - 1),
+        "ple.conv_kernel": next(op.taps for op in program.ops if isinstance(op, ShortConv)),
+        "ple.eos_token_id": table.separator,
+    }
 
 
 def _gemma4(program):

@@ -82,10 +82,11 @@ def stored_shapes(program, architecture):
         shapes[str(stored)] = (
             (program.states[0].channels, program.states[0].taps) if is_taps else (length,)
         )
-        if stored.module == "shortconv.conv":
-            shapes[str(stored)] = (program.hidden_size, length // program.hidden_size)
+        if stored.module in ("shortconv.conv", "ple_conv1d"):
+            shapes[str(stored)] = (program.widths[0], length // program.widths[0])
         elif stored.number is not None:
             shapes[str(stored)] = (stored.number + 1, length)
+    shapes |= {f"{LAYER_TABLE}.weight": table.shape for table in program.ngram_tables}
     if architecture in ("gemma4", "lfm3"):
         shapes["rope_freqs.weight"] = (program.caches[attentions(program)[-1].cache].head_dim // 2,)
     return shapes

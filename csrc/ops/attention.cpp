@@ -96,7 +96,7 @@ void Model::add_store_kv(int cache, int source, int count, int rope, Floats quer
 }
 
 void Model::add_attend(int cache, int source, int target, int count, float divisor, int first,
-                       bool causal, Floats sinks) {
+                       bool causal, Floats sinks, int indexer) {
   AttendJob common{};
   common.heads = heads_of(cache, count);
   common.factor = kLog2e / divisor;
@@ -104,17 +104,21 @@ void Model::add_attend(int cache, int source, int target, int count, float divis
   for (const int buffer : {source, target}) require_width(buffer, count * common.heads.dim);
   require(count > 0 && source != target && first >= 0 && first < kPageTokens && divisor > 0,
           "bad attention op");
+  require(indexer < 0 || (indexer < int(indexings_.size()) && causal && sinks.empty() && !picked_ &&
+                          !cache_shapes_[cache].window && count <= kJobQueries * common.heads.kv_count),
+          "an indexer needs every row, and plain causal attention with at most 96 heads to a KV head");
   require(sinks.empty() || int(sinks.size()) == count, "each head needs its sink");
   ops_.push_back([=, this]() mutable {
     common.sinks = or_null(sinks);
     const double start = seconds_now();
-    cache_->attend(parts_, cache, common, causal, rows_of(source), rows_of(target));
+    if (indexer >= 0) attend_indexed(indexer, cache, common, rows_of(source), rows_of(target));
+    else cache_->attend(parts_, cache, common, causal, rows_of(source), rows_of(target));
     attention_seconds_ += seconds_now() - start;
   });
 }
 
 void Model::add_delta_net(int state, int source, int rates, int target, Floats taps,
-                          Floats decay_rates, Floats decay_biases, Floats norm) {
+                          Floats decay_rates, Floats decay_biases, Floats norm, int gate) {
   require(state >= 0 && state < int(state_layouts_.size()) && !picked_ && source != target &&
               rates != target,
           "a delta net needs a state and every row");
@@ -135,6 +139,7 @@ void Model::add_delta_net(int state, int source, int rates, int target, Floats t
     job.decay_biases = decay_biases.data();
     job.norm = norm.data();
     job.eps = eps_;
+    job.gate = Activation(gate);
     job.source = rows_of(source), job.rates = rows_of(rates), job.target = rows_of(target);
     states_->run(parts_, state, job);
   });

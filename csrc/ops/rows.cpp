@@ -54,6 +54,18 @@ void Model::add_scale(int target, float factor) {
   });
 }
 
+void Model::add_scale_by_position(int target, int columns, float gain, int step) {
+  require(columns >= 0 && step > 0, "bad scaling by position");
+  require_width(target, columns);
+  ops_.push_back([=, this] {
+    for (const Part& part : parts_)
+      for (int row = std::max(step - part.start(), 0); row < part.rows; row++) {
+        const float factor = float(1 + gain * log1p_of((part.start() + row) / step));
+        for (float& value : std::span(rows_of(target)[part.first_row + row], columns)) value *= factor;
+      }
+  });
+}
+
 void Model::add_soft_cap(int target, float cap) {
   constexpr int kChunk = 1 << 14;  // One row of logits is long enough to share out.
   const int width = width_of(target), chunks = (width + kChunk - 1) / kChunk;

@@ -25,7 +25,7 @@ GRANITE4 = GRANITE | {
 MINISTRAL3 = {
     "head_dim": 64,
     "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, "llama_4_scaling_beta": 0.1}
-    | {"mscale": 1.0, "mscale_all_dim": 1.0, "factor": 2.0, ORIGINAL: 1024},
+    | {"mscale": 1.0, "mscale_all_dim": 1.0, "factor": 64.0, ORIGINAL: 32},
 }
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 GEMMA = {
@@ -77,6 +77,11 @@ FAMILIES = {
     "qwen3_5_moe": (
         "qwen3_5_moe_text",
         tiny.QWEN3_5 | EXPERTS | {"shared_expert_intermediate_size": 96},
+    ),
+    "qwen4": ("qwen4_text", tiny.QWEN4 | {"attention_bias": True, "indexer_compress_ratio": 8}),
+    "qwen4_moe": (
+        "qwen4_moe_text",
+        tiny.QWEN4 | tiny.NGRAMS | EXPERTS | {"shared_expert_intermediate_size": 96},
     ),
     "gemma3": (
         "gemma3_text",

@@ -17,6 +17,10 @@ ARCHITECTURES = {
     "qwen3_moe": "qwen3moe",
     "qwen3_5_text": "qwen35",
     "qwen3_5_moe_text": "qwen35moe",
+    "granitemoehybrid": "granite",
+    "ministral3": "mistral3",
+    "qwen2": "qwen2vl",  # For text, the vision models differ from these only in their names.
+    "qwen3": "qwen3vl",
     "gemma3_text": "gemma3",
     "gemma4_text": "gemma4",
     "gemma4_unified_text": "gemma4",
@@ -42,7 +46,7 @@ PLAIN_FIELDS = {
     "expert_count": "num_local_experts num_experts",
     "expert_used_count": "num_experts_per_tok top_k_experts",
     "expert_feed_forward_length": "moe_intermediate_size",
-    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size shared_intermediate_size",
     "ssm.conv_kernel": "linear_conv_kernel_dim",
     "ssm.state_size": "linear_key_head_dim",
     "ssm.group_count": "linear_num_key_heads",
@@ -113,7 +117,14 @@ def describe(config, architecture, heads):
     if full["rope_type"] == "yarn":
         fields |= {"rope.scaling.type": "yarn", "rope.scaling.factor": full["factor"]}
         fields["rope.scaling.original_context_length"] = full["original_max_position_embeddings"]
-        fields["rope.scaling.yarn_truncate"] = full["truncate"]
+        fields["rope.scaling.yarn_truncate"] = full.get("truncate", True)
+    if architecture == "mistral3":
+        fields["rope.scaling.yarn_log_multiplier"] = full["mscale_all_dim"]
+        fields["attention.temperature_scale"] = full["llama_4_scaling_beta"]
+    if architecture.endswith("vl"):
+        fields |= {"rope.dimension_sections": [6, 5, 5, 0], "n_deepstack_layers": 3}
+    if config["model_type"] == "granitemoehybrid":
+        fields |= {"ssm.conv_kernel": 4, "ssm.inner_size": 256, "rope.scaling.finetuned": True}
     if architecture == "gpt-oss":
         fields["expert_feed_forward_length"] = config["intermediate_size"]
     if architecture.startswith("lfm"):
@@ -165,7 +176,9 @@ def _as_stored(name, values, config, architecture):
         return -np.exp(values) if name.endswith("A_log") else values.squeeze()
     if architecture in ("gemma3", "qwen35", "qwen35moe") and name.endswith("norm.weight"):
         return values + ("linear_attn" not in name)
-    if architecture in ("smollm3", "granite", "granitemoe") and re.search(r"\.[qk]_proj", name):
+    if architecture in ("smollm3", "granite", "granitemoe", "mistral3") and re.search(
+        r"\.[qk]_proj", name
+    ):
         heads = config["num_attention_heads" if "q_proj" in name else "num_key_value_heads"]
         return values[interleave(np.arange(len(values)), heads)]
     if architecture == "gpt-oss" and ".experts." in name:
@@ -185,6 +198,11 @@ def stored_tensors(model, architecture, head):
     for name, tensor in (model.state_dict() | head).items():
         if name == "lm_head.weight" and config["tie_word_embeddings"]:
             continue
+        if "shared_mlp.input_linear" in name:
+            for part, half in zip(("gate", "up"), np.split(tensor.numpy(), 2), strict=True):
+                tensors[f"blk.{name.split('.')[2]}.ffn_{part}.weight"] = half
+            continue
+        name = name.replace("shared_mlp.output_linear", "mlp.down_proj")
         if name.startswith("mtp."):
             _, part, rest = name.replace("layers.0.", "").split(".", 2)
             name = f"model.layers.{layers}.{HEAD_PARTS.get(part, part)}.{rest}"
@@ -201,7 +219,7 @@ def stored_tensors(model, architecture, head):
     return tensors
 
 
-def _rearrange(tensors, merged):
+def rearrange(tensors, merged):
     for name in list(tensors):
         if "ffn_gate_up_exps" in name and not merged:
             halves = np.split(tensors.pop(name), 2, axis=1)
@@ -223,7 +241,7 @@ def save_family(path, model, kind="F32", head=None, merged=False, edit=None, blo
     config, architecture = model.config.to_dict(), ARCHITECTURES[model.config.model_type]
     fields = describe(config, architecture, int(bool(head)))
     tensors = stored_tensors(model, architecture, head or {})
-    _rearrange(tensors, merged)
+    rearrange(tensors, merged)
     if architecture == "gemma4":
         pairs = fields["attention.key_length"] // 2
         tensors["rope_freqs.weight"] = np.where(np.arange(pairs) < pairs // 4, 1, 1e30)

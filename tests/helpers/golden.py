@@ -79,6 +79,9 @@ class HashedWeights:
             return values - 3
         return values if name.endswith("bias") else values + np.float32(0.75)
 
+    def table(self, name, shape):
+        return hashed_floats(name, *shape).__getitem__
+
 
 def installed(isa=None):
     def open_backend(program, weights, pages):
@@ -99,7 +102,7 @@ def answer(backend, vocab, prompt, precision):
         sampled = {} if step % 2 else {"sampling": SAMPLED, "history": tokens[:]}
         choices += backend.run([replace(segment, logprobs=ALTERNATIVES, **sampled)], *how).choices
         tokens.append(choices[-1].token)
-        segment = Segment(tokens[-1:], len(tokens) - 1, pages)
+        segment = Segment(tokens[-1:], len(tokens) - 1, pages, preceding=tokens[:-1])
     return np.array([[c.token, c.logprob, *np.ravel(c.top)] for c in choices], "<f4")
 
 

@@ -16,6 +16,7 @@ FAMILIES = {
     "some windows": CONFIG | MODELS["shared caches"] | {"global_head_dim": 32},
     "recurrent": CONFIG | MODELS["recurrent"],
     "recurrent, with an MTP head": CONFIG | SMALLEST["dense recurrent"],
+    "streams, with an MTP head": CONFIG | CPU_MODELS["streams"] | {"mtp_num_hidden_layers": 1},
     "windows and convolutions": CONFIG | CPU_MODELS["gated heads"],
 }
 

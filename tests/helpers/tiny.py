@@ -43,6 +43,22 @@ QWEN3_5 = {
         "mrope_interleaved": True,
     },
 }
+QWEN4 = QWEN3_5 | {
+    "layer_types": ["linear_attention", "indexed_attention", "linear_attention"],
+    "hc_count": 3,
+    "hc_lowrank": 32,
+    "indexer_n_heads": 12,  # With few, many blocks score zero, and PyTorch breaks ties its own way.
+    "indexer_head_dim": 24,
+    "indexer_budget": 24,
+}
+NGRAMS = {
+    "ple_layer_ids": [1, 3],
+    "ple_embed_dim": 128,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 200,
+    "split_ngram_parts": 4,
+    "output_gate_type": "sigmoid",
+}
 GEMMA4_SMALL = {
     "num_hidden_layers": 4,
     "layer_types": ["sliding_attention", "full_attention"] * 2,
@@ -90,6 +106,8 @@ def save_model(folder, model_type="llama", dtype=torch.float32, **config):
                 tensor += 0.2 * torch.randn_like(tensor)
             elif name.endswith(("router.weight", "gate.weight")) and not tensor.any():
                 tensor += 0.1 * torch.randn_like(tensor)
+            elif name.endswith("ple.conv1d.weight"):
+                tensor += 0.3 * torch.randn_like(tensor)
             if "gemma4" in model_type and name.endswith("q_norm.weight"):
                 tensor *= 0.2  # Its scores have no other scale, and trained norms are this small.
     model.save_pretrained(folder)

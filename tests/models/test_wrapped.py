@@ -121,10 +121,6 @@ def test_the_flat_layout_of_qwen2_5_vl_runs_and_refuses_an_image(tmp_path):
 
 
 def test_what_these_families_cannot_do_is_named():
-    ministral = tiny.SHAPE | MINISTRAL3 | {"model_type": "mistral3"}
-    assert build_program(ministral).max_positions == 1024
-    with pytest.raises(ModelError, match=r"past 1024 positions.*llama_4_scaling_beta"):
-        build_program(ministral, 1025)
     granite = tiny.SHAPE | FAMILIES["granite4"][1] | {"model_type": "granitemoehybrid"}
     with pytest.raises(ModelError, match="Mamba layers"):
         build_program(granite | {"layer_types": ["mamba", "attention"]})

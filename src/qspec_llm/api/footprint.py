@@ -13,6 +13,7 @@ from qspec_llm.checkpoint.hf.schemes import read_scheme
 from qspec_llm.checkpoint.native.format import CONVERTED_FROM, SECOND_PLANE, is_checkpoint
 from qspec_llm.checkpoint.native.reader import read_description
 from qspec_llm.checkpoint.native.second_plane import plane_shapes
+from qspec_llm.checkpoint.native.tables import stored_bytes
 from qspec_llm.checkpoint.tensors import FLOATS
 from qspec_llm.core.program import Program
 
@@ -27,6 +28,7 @@ def weight_format(path: Path, config: Mapping[str, Any], program: Program) -> di
             **description["quantization"],
         }
         if size := sum(shard.stat().st_size for shard in path.glob("weights-*.safetensors")):
+            size -= sum(stored_bytes(table.shape) for table in program.ngram_tables)
             if CONVERTED_FROM in facts:
                 return facts | {"weight_bytes": size}
             return facts | {

@@ -46,6 +46,29 @@ class Model:
     def define_state(
         self, key_heads: int, value_heads: int, key_dim: int, value_dim: int, taps: int, /
     ) -> int: ...
+    def define_indexer(
+        self,
+        cache: int,
+        source: int,
+        heads: int,
+        rope: int,
+        block: int,
+        budget: int,
+        query_norm: _Floats,
+        key_norm: _Floats,
+        /,
+    ) -> int: ...
+    def add_norm_streams(
+        self, streams: int, source: int, target: int, weight: _Floats, /
+    ) -> None: ...
+    def add_mix_streams(self, streams: int, source: int, target: int, gates: int, /) -> None: ...
+    def add_spread_over_streams(
+        self, source: int, target: int, gates: int, scale: float, epilogue: int, /
+    ) -> None: ...
+    def add_match_streams(self, streams: int, source: int, other: int, target: int, /) -> None: ...
+    def add_scale_by_position(
+        self, target: int, columns: int, gain: float, step: int, /
+    ) -> None: ...
     def add_embed(self, weights: int, target: int, first_token: int, hints: bool, /) -> None: ...
     def add_hidden_states_in(self, target: int, /) -> None: ...
     def add_linear(self, linear: int, /) -> None: ...
@@ -84,6 +107,7 @@ class Model:
         first: int,
         causal: bool,
         sinks: _Floats,
+        indexer: int,
         /,
     ) -> None: ...
     def add_short_conv(
@@ -106,6 +130,7 @@ class Model:
         decay_rates: _Floats,
         decay_biases: _Floats,
         norm: _Floats,
+        gate: int,
         /,
     ) -> None: ...
     def add_norm(self, source: int, target: int, epilogue: int, weight: _Floats, /) -> None: ...

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from qspec_llm.core import machine
 from qspec_llm.core.errors import ModelError
 from qspec_llm.core.matrix import UNIT, Floats, Matrix, Run, Weights, block_for, rotate, row_chunks
+from qspec_llm.core.ngrams import open_table
 from qspec_llm.core.program import Program
 from qspec_llm.core.rounding import round_to_nearest
 
@@ -46,6 +47,8 @@ class ForeignWeights(ABC):
         types = {name: self.stored_type(name, shape) for name, shape in program.matrices().items()}
         for name, length in program.vectors().items():
             finite(name, self.vector(name, length))
+        for table in program.ngram_tables:
+            open_table(self, table.name, table.shape)
         return types
 
 

@@ -11,10 +11,13 @@ from numpy.typing import NDArray
 
 from qspec_llm.core.allocation import Role, allocate_zero_points, table_group
 from qspec_llm.core.matrix import Floats, Matrix, Run, block_for
+from qspec_llm.core.ngrams import RowReader
 from qspec_llm.core.program import Program
 
 TRAINED_CODES = NormalDist(128, 43)
 """A trained table's 8-bit codes lie so. Evenly spread ones would flatter a head in two stages."""
+DISTINCT_ROWS = 1021
+"""An n-gram table repeats this many rows."""
 
 
 class RandomWeights:
@@ -45,6 +48,11 @@ class RandomWeights:
 
     def vector(self, name: str, length: int) -> Floats:
         return np.ones(length, np.float32)
+
+    def table(self, name: str, shape: tuple[int, int]) -> RowReader:
+        random = np.random.default_rng(zlib.crc32(name.encode()))
+        rows = random.random((DISTINCT_ROWS, shape[1]), np.float32) - np.float32(0.5)
+        return lambda numbers: rows[numbers % DISTINCT_ROWS]
 
 
 class DefaultRandomWeights(RandomWeights):

@@ -63,10 +63,12 @@ def _model(model: str, options: EngineOptions) -> tuple[Program, dict[str, Any]]
         path = locate(ModelRef(model, options.revision))
     config = read_config(str(path))
     program = build_program(config).with_cache_bits(options.cache_bits)
+    on_disk = sum(table.shape[0] * table.width for table in program.ngram_tables)
     return program, {
         "name": model,
         "architecture": config["model_type"],
         "parameters": sum(rows * columns for rows, columns in program.matrices().values()),
+        **({"ngram_parameters_on_disk": on_disk} if on_disk else {}),
         "layers": program.layers,
         "max_model_len": program.max_positions,
         **weight_format(path, config, program),

@@ -8,6 +8,14 @@ from qspec_llm.core.matrix import Weights
 
 ROPE_GAIN = "gguf_attn_factor"
 """A RoPE setting that transformers has no name for: a factor on the scale of any rotation."""
+GGUF_MATRICES = "gguf_matrices"
+"""This config field says that matrices are split and joined as llama.cpp's converter does it."""
+MLX_STREAMS = (
+    "whose converters do not say which of its norms they have shifted by one; use the original "
+    "model, its FP8 version or a GGUF file"
+)
+NGRAM_SEPARATOR = "ngram_eos_token_id"
+"""N-grams end at the text model's own `eos_token_id`, whatever its wrapper says."""
 
 
 @dataclass(frozen=True)
@@ -51,4 +59,6 @@ def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
     inner = config.get("text_config")
     if not isinstance(inner, dict):
         return dict(config)
+    if inner.get("ple_layer_ids"):
+        inner = {NGRAM_SEPARATOR: inner.get("eos_token_id")} | inner
     return inner | {k: v for k, v in config.items() if v is not None and k != "text_config"}

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
+from qspec_llm.core.ngrams import NgramTable
+
 
 class Buffer(IntEnum):
     """The buffers that most models have. A model numbers any others from here on."""
@@ -48,6 +50,14 @@ class Embed:
     """A large table comes in parts. Each fills the rows of its own tokens."""
     hints: bool = False
     """Embeds `Segment.hints` in place of the tokens, and gives zeros to a row that has none."""
+
+
+@dataclass(frozen=True)
+class EmbedNgrams:
+    """Looks up the n-grams that end at each token. The tables' heads lie side by side."""
+
+    tables: tuple[NgramTable, ...]
+    target: int
 
 
 @dataclass(frozen=True)
@@ -126,6 +136,38 @@ class StoreKV:
 
 
 @dataclass(frozen=True)
+class ScaleByPosition:
+    """Multiplies a row's first columns by `1 + gain * log(1 + position // step)`."""
+
+    target: int
+    columns: int
+    gain: float
+    step: int
+
+
+@dataclass(frozen=True)
+class Indexer:
+    """Chooses the tokens that a row attends to: its best whole blocks, and any after the last one.
+
+    A block's key is the mean of its tokens' keys, normed, and rotated as at its first position.
+    Its score is the sum of its positive products with the row's queries. Of equal scores the first
+    wins. In a sparse view, it chooses among the pages that are listed for the first KV head.
+    """
+
+    cache: int
+    """It keeps its keys here, in a layout of its own and never in 8 bits."""
+    source: int
+    heads: int
+    """The source holds this many queries, then one key."""
+    rope: Rope
+    query_norm: str
+    key_norm: str
+    block: int
+    budget: int
+    """The chosen blocks hold this many tokens."""
+
+
+@dataclass(frozen=True)
 class Attend:
     cache: int
     source: int
@@ -139,6 +181,7 @@ class Attend:
     """Without the causal mask, a row also sees the later rows of its segment."""
     sinks: str | None = None
     """A vector with a score for each head, which joins the softmax and has no value."""
+    indexer: Indexer | None = None
 
 
 @dataclass(frozen=True)
@@ -156,6 +199,7 @@ class DeltaNet:
     log_decay: str
     decay_bias: str
     norm: str
+    gate: Activation = Activation.SILU
 
 
 @dataclass(frozen=True)
@@ -215,6 +259,50 @@ class SoftCap:
     cap: float
 
 
+@dataclass(frozen=True)
+class NormStreams:
+    """Norms each of `Program.streams` by itself, with its own part of the weight."""
+
+    source: int
+    target: int
+    weight: str
+
+
+@dataclass(frozen=True)
+class MixStreams:
+    """Takes the mean of the streams, after multiplying them by the sigmoids of any gates."""
+
+    source: int
+    target: int
+    gates: int | None
+
+
+@dataclass(frozen=True)
+class SpreadOverStreams:
+    """Gives each part of the target that is as wide as the source `scale * source`.
+
+    With gates, which have a column for each part, that is also multiplied by their sigmoid.
+    """
+
+    source: int
+    target: int
+    gates: int | None
+    scale: float = 1.0
+    epilogue: Epilogue = Epilogue.ADD
+
+
+@dataclass(frozen=True)
+class MatchStreams:
+    """Gives each stream the signed square root of `dot(source, other) / sqrt(its width)`."""
+
+    source: int
+    other: int
+    target: int
+
+
+StreamOp = NormStreams | MixStreams | SpreadOverStreams | MatchStreams
+
+
 class Span(NamedTuple):
     buffer: int
     first: int
@@ -271,6 +359,9 @@ class HiddenStatesOut:
 
 Op = (
     Embed
+    | EmbedNgrams
+    | StreamOp
+    | ScaleByPosition
     | HiddenStatesIn
     | Linear
     | Experts
@@ -295,14 +386,22 @@ def live_before(op: Op, live_after: frozenset[int]) -> frozenset[int]:
     match op:
         case Embed(tokens=range(start=start)) if start:
             return live_after | {op.target}
-        case Embed() | HiddenStatesIn():
+        case Embed() | EmbedNgrams() | HiddenStatesIn():
             return live_after - {op.target}
         case Linear() | Norm() | Experts():
             read = {op.source, op.scores} if isinstance(op, Experts) else {op.source}
             if op.epilogue == Epilogue.ADD:
                 read.add(op.target)
             return live_after - {op.target} | read
-        case Attend() | Scatter() | ShortConv():
+        case MixStreams() | SpreadOverStreams():
+            adds = isinstance(op, SpreadOverStreams) and op.epilogue == Epilogue.ADD
+            others = {op.gates, op.target if adds else None}
+            return live_after - {op.target} | {op.source, *(b for b in others if b is not None)}
+        case MatchStreams():
+            return live_after - {op.target} | {op.source, op.other}
+        case Attend(indexer=Indexer(source=index)):
+            return live_after - {op.target} | {op.source, index}
+        case Attend() | Scatter() | ShortConv() | NormStreams():
             return live_after - {op.target} | {op.source}
         case DeltaNet():
             return live_after - {op.target} | {op.source, op.rates}
@@ -310,7 +409,7 @@ def live_before(op: Op, live_after: frozenset[int]) -> frozenset[int]:
             return live_after - {op.target} | {span.buffer for span in op.spans}
         case Gate() | Boost():
             return live_after | {op.source, op.target}
-        case Scale() | SoftCap():
+        case Scale() | ScaleByPosition() | SoftCap():
             return live_after | {op.target}
         case StoreKV():
             return live_after | {op.source}

@@ -5,6 +5,7 @@ from dataclasses import replace
 from qspec_llm.core.assets import ModelAssets
 from qspec_llm.core.errors import InputError
 from qspec_llm.core.matrix import Floats, Matrix, Weights
+from qspec_llm.core.ngrams import RowReader, open_table
 from qspec_llm.core.ops import Buffer, Embed
 from qspec_llm.core.program import Program
 
@@ -61,3 +62,6 @@ class _Split:
 
     def vector(self, name: str, length: int) -> Floats:
         return self._weights.vector(name, length)
+
+    def table(self, name: str, shape: tuple[int, int]) -> RowReader:
+        return open_table(self._weights, name, shape)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from qspec_llm.core import ops
 from qspec_llm.core.errors import ModelError
 from qspec_llm.core.matrix import Floats, Weights
+from qspec_llm.core.ngrams import NgramTable
 from qspec_llm.core.ops import (
     Buffer,
     Embed,
@@ -26,6 +27,8 @@ from qspec_llm.core.rows import UNCOMMITTED_ROWS
 FLOAT_BYTES = 4
 CACHE_SCALE_BYTES = 2
 """A cached key or value is integers and one scale."""
+LAST_STREAMS = -1
+"""Among the layers whose hidden states are asked for, this is all the streams after the last."""
 
 
 class Cache(NamedTuple):
@@ -76,6 +79,8 @@ class Program:
     norm_offset: float = 0.0
     """This is added to the stored weight of every norm but a delta net's own."""
     max_positions: int
+    streams: int = 1
+    """`Buffer.HIDDEN` holds this many residual streams side by side."""
     head: "Program | None" = None
     """The model's own MTP head reads the hidden states that `HiddenStatesOut` gives."""
 
@@ -85,7 +90,7 @@ class Program:
 
     @property
     def hidden_size(self) -> int:
-        return self.widths[Buffer.HIDDEN]
+        return self.widths[Buffer.HIDDEN] // self.streams
 
     @property
     def hidden_states_width(self) -> int:
@@ -123,25 +128,34 @@ class Program:
         stores = (op for op in self.ops if isinstance(op, StoreKV))
         return list(dict.fromkeys(op.rope for op in stores if op.rope))
 
+    @property
+    def ngram_tables(self) -> list[NgramTable]:
+        """These stay on disk, and are not among `matrices`."""
+        return [table for op in self.ops if isinstance(op, ops.EmbedNgrams) for table in op.tables]
+
     def with_cache_bits(self, bits: int) -> Self:
-        caches = tuple(cache._replace(bits=bits) for cache in self.caches)
+        kept = {op.indexer.cache for op in self.ops if isinstance(op, ops.Attend) and op.indexer}
+        caches = tuple(c if i in kept else c._replace(bits=bits) for i, c in enumerate(self.caches))
         return replace(self, caches=caches, head=self.head and self.head.with_cache_bits(bits))
 
     def with_hidden_layers(self, layers: Sequence[int]) -> Self:
         """Returns the same model, made to output these layers' hidden states side by side.
 
         They are numbered as transformers' `hidden_states`: layer i is the residual stream that
-        enters layer i, and `self.layers` is what leaves the final norm.
+        enters layer i, and `self.layers` is what leaves the final norm. Of several streams, a layer
+        gives the mean.
         """
-        if not layers or not all(0 <= layer <= self.layers for layer in layers):
+        least = LAST_STREAMS if self.streams > 1 else 0
+        if not layers or not all(least <= layer <= self.layers for layer in layers):
             raise ModelError(
                 f"the drafter reads the hidden states of layers {list(layers)}, and the model has "
                 f"those of 0 to {self.layers}"
             )
         if list(layers) == [self.layers]:
             return self
-        inner = sorted(set(layers) - {self.layers})
+        inner = sorted(set(layers) - {self.layers, LAST_STREAMS})
         buffers = {layer: len(self.widths) + index for index, layer in enumerate(inner)}
+        outputs = buffers | {LAST_STREAMS: Buffer.HIDDEN}
         whole_row = (ops.Span(Buffer.HIDDEN, 0, self.hidden_size),)
         listed: list[Op] = []
         layer = 0
@@ -149,12 +163,14 @@ class Program:
             if isinstance(op, ops.PickRows):
                 op = ops.PickRows(op.buffers + tuple(buffers[i] for i in inner if i < layer))
             elif isinstance(op, HiddenStatesOut):
-                op = replace(op, layers=tuple(buffers.get(i, op.source) for i in layers))
+                op = replace(op, layers=tuple(outputs.get(i, op.source) for i in layers))
             listed.append(op)
             # A layer has one of these, and has not yet added to the residual stream there.
             convolves = isinstance(op, ops.ShortConv) and op.gated
             if convolves or isinstance(op, ops.Attend | ops.DeltaNet):
-                if layer in buffers:
+                if layer in buffers and self.streams > 1:
+                    listed.append(ops.MixStreams(Buffer.HIDDEN, buffers[layer], None))
+                elif layer in buffers:
                     listed.append(ops.Gather(whole_row, buffers[layer]))
                 layer += 1
         return replace(
@@ -210,6 +226,8 @@ class Program:
                     lengths[op.query_norm] = lengths[op.key_norm] = self.caches[op.cache].head_dim
                 case ops.Norm():
                     lengths[op.weight] = op.group or self.widths[op.source]
+                case ops.NormStreams():
+                    lengths[op.weight] = self.widths[op.source]
                 case HiddenStatesOut():
                     lengths[op.norm] = self.widths[op.source]
                 case ops.Scale(factor=str(name)):
@@ -220,6 +238,9 @@ class Program:
                     lengths[op.scales] = lengths[op.choice_bias] = len(op.experts)
                 case ops.Attend():
                     lengths[op.sinks] = op.heads
+                    if index := op.indexer:
+                        dim = self.caches[index.cache].head_dim
+                        lengths[index.query_norm] = lengths[index.key_norm] = dim
                 case ops.ShortConv():
                     lengths[op.weights] = self.widths[op.target] * op.taps
                     lengths[op.bias] = self.widths[op.target]

@@ -18,6 +18,8 @@ UNCOMMITTED_ROWS = 16
 FREED = -1
 """This takes the place of a page that a window has left behind."""
 NO_HINT = -1
+PRECEDING_TOKENS = 7
+"""An n-gram embedding looks at most this far back."""
 SHORTLIST_BLOCK = 32
 """A shortlist names this many token ids together."""
 
@@ -111,6 +113,8 @@ class Segment:
     """Only these blocks of ids need logits. Others may get minus infinity, so it is for drafts."""
     drafting: bool = False
     """The choices are only drafts, so an output head in two stages may cut more of its work."""
+    preceding: Sequence[int] = ()
+    """N-gram embeddings need the PRECEDING_TOKENS before `start`, or as many as there are."""
 
     @property
     def end(self) -> int:

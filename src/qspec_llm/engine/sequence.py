@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from qspec_llm.core.rows import GREEDY, PAGE_TOKENS, Constraint, Sampling, Segment
+from qspec_llm.core.rows import GREEDY, PAGE_TOKENS, PRECEDING_TOKENS, Constraint, Sampling, Segment
 from qspec_llm.engine.cache.pages import page_key
 
 
@@ -75,8 +75,11 @@ class Sequence:
         recurrent state.
         """
         start, end = self.num_computed_tokens, self.num_computed_tokens + count
-        tokens = (self.tokens[start:end] + drafts)[skip:]
+        before = min(start, PRECEDING_TOKENS)
+        text = self.tokens[start - before : end] + drafts
+        tokens = text[before + skip :]
         segment = Segment(tokens, start + skip, self.pages, 0, self.sampling)
+        segment.preceding = text[: before + skip]
         segment.window_pages, segment.state = self.window_pages, self.state
         segment.committed = min(segment.start, end - 1)
         if not skip:

@@ -16,6 +16,7 @@ from qspec_llm.core.ops import (
     Experts,
     HiddenStatesIn,
     HiddenStatesOut,
+    Indexer,
     Linear,
     Op,
     PickRows,
@@ -72,13 +73,21 @@ class Heads:
 class Builder:
     """Its methods add ops in the order in which they are called."""
 
-    def __init__(self, config: Config, activation: Activation = Activation.SILU) -> None:
+    def __init__(
+        self, config: Config, activation: Activation = Activation.SILU, streams: int = 1
+    ) -> None:
         config.require("is_causal", True)
         self.config, self.activation = config, activation
         self.hidden, self.vocab = config.size("hidden_size"), config.size("vocab_size")
         self.layers = config.size("num_hidden_layers", limit=MAX_LAYERS)
         self.ops: list[Op] = []
-        self._buffers = {("hidden", self.hidden): 0, ("logits", self.vocab): int(Buffer.LOGITS)}
+        self.streams = streams
+        self.source: int = HIDDEN
+        """Attention, MLPs and the output head read this buffer."""
+        self._buffers = {
+            ("hidden", streams * self.hidden): 0,
+            ("logits", self.vocab): int(Buffer.LOGITS),
+        }
         self._caches: list[Cache] = []
         self._states: list[State] = []
 
@@ -127,17 +136,20 @@ class Builder:
         divisor: float | None = None,
         first: int = 0,
         sinks: str | None = None,
+        indexer: Indexer | None = None,
         **options: Any,
     ) -> int:
         """`options` are those of `StoreKV`."""
         target, divisor = self.buffer("attended", heads.queries), divisor or math.sqrt(heads.dim)
         self.add(
             StoreKV(cache, source, heads.count, rope, **options),
-            Attend(cache, source, target, heads.count, divisor, first, sinks=sinks),
+            Attend(
+                cache, source, target, heads.count, divisor, first, sinks=sinks, indexer=indexer
+            ),
         )
         return target
 
-    def gate_and_up(self, prefix: str, inner: int, norm: str, **options: Any) -> int:
+    def gate_and_up(self, prefix: str, inner: int, norm: str | None, **options: Any) -> int:
         """The first half of an MLP, from the residual stream."""
         self.add(op := self._gate_and_up(prefix, inner, norm, "inner", **options))
         return op.target
@@ -151,7 +163,7 @@ class Builder:
         scores: int,
         active: int,
         inner: int,
-        norm: str,
+        norm: str | None,
         target: int = HIDDEN,
         scale: float = 1.0,
         bias: bool = False,
@@ -172,15 +184,16 @@ class Builder:
     def finish(
         self,
         max_positions: int,
-        norm: str = "model.norm.weight",
+        norm: str | None = "model.norm.weight",
         scale: float = 1.0,
         cap: float | None = None,
+        outputs: tuple[int, ...] = (),
         **options: Any,
     ) -> Program:
-        """Adds the output head. `options` are those of `Program`."""
+        """Adds the output head. `outputs` go to `HiddenStatesOut`, `options` to `Program`."""
         head = EMBEDDING if self.config.flag("tie_word_embeddings") else "lm_head"
-        self.add(HiddenStatesOut(HIDDEN, norm))
-        logits = self.linear(head, {"": self.vocab}, HIDDEN, "logits", norm=norm, scale=scale)
+        self.add(HiddenStatesOut(self.source, norm, outputs))
+        logits = self.linear(head, {"": self.vocab}, self.source, "logits", norm=norm, scale=scale)
         if cap:
             self.add(SoftCap(logits, cap))
         return self.program(max_positions, **options)
@@ -191,6 +204,7 @@ class Builder:
             ops=tuple(_with_pick(self.ops)),
             widths=self._widths(),
             layers=self.layers,
+            streams=self.streams,
             caches=tuple(self._caches),
             states=tuple(self._states),
             eps=self.config.number("rms_norm_eps", 1e-6),
@@ -203,11 +217,17 @@ class Builder:
         return tuple(widths.get(buffer, 1) for buffer in range(max(widths) + 1))
 
     def _gate_and_up(
-        self, prefix: str, inner: int, norm: str, role: str, fused: bool = False, **options: Any
+        self,
+        prefix: str,
+        inner: int,
+        norm: str | None,
+        role: str,
+        fused: bool = False,
+        **options: Any,
     ) -> Linear:
         outputs = {"gate_up_proj": 2 * inner} if fused else {"gate_proj": inner, "up_proj": inner}
         options |= {"epilogue": Epilogue.GATED, "activation": self.activation}
-        return self._linear(prefix, outputs, HIDDEN, role, norm=norm, **options)
+        return self._linear(prefix, outputs, self.source, role, norm=norm, **options)
 
     def _linear(
         self,

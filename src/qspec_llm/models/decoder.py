@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from qspec_llm.core.errors import ModelError
+from qspec_llm.core.ops import ScaleByPosition
 from qspec_llm.core.program import Program
 from qspec_llm.models.builder import HIDDEN, Builder, Heads, activation_of
 from qspec_llm.models.config import MAX_POSITIONS, Config
@@ -47,6 +48,8 @@ class Traits:
     window: Windows = lambda layer: 0
     embedding_scale: float = 1.0
     attention_divisor: float | None = None
+    query_scaling: tuple[float, int] | None = None
+    """The gain and the step by which queries grow with their position."""
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     sparse: Callable[[int], bool] = lambda layer: True
@@ -71,8 +74,11 @@ def decoder(config: Config, traits: Traits, max_model_len: int | None) -> Progra
     for layer in range(model.layers):
         at = f"model.layers.{layer}."
         attention, norm = f"{at}self_attn.", f"{at}input_layernorm.weight"
+        source = model.linear(attention, qkv, HIDDEN, "qkv", norm=norm, bias=traits.qkv_bias)
+        if traits.query_scaling:
+            model.add(ScaleByPosition(source, heads.queries, *traits.query_scaling))
         attended = model.attend(
-            model.linear(attention, qkv, HIDDEN, "qkv", norm=norm, bias=traits.qkv_bias),
+            source,
             heads,
             model.cache(heads, traits.window(layer)),
             rope if traits.rotates(layer) else None,

@@ -10,7 +10,7 @@ from qspec_llm.chat.turns import Chat
 from qspec_llm.core.errors import InputError, ModelError, QSpecError
 from qspec_llm.core.program import Program
 from qspec_llm.core.prompts import as_messages
-from qspec_llm.core.rows import Sampling, Segment, pages_for
+from qspec_llm.core.rows import PRECEDING_TOKENS, Sampling, Segment, pages_for
 from qspec_llm.text.tokenizer import Tokenizer
 
 WINDOW_TOKENS = 256
@@ -93,6 +93,7 @@ def write_windows(backend: Backend, tokenizer: Tokenizer, count: int) -> Iterato
                 if choice.token < 0:
                     raise ModelError("the model's logits are not finite")
                 segment.tokens, segment.start = [choice.token], len(window)
+                segment.preceding = window[-PRECEDING_TOKENS:]
                 window.append(choice.token)
         yield from (window[:size] for window in windows)
 

@@ -8,6 +8,7 @@ from rich.progress import track
 from qspec_llm.checkpoint.native.format import CONVERTED_FROM
 from qspec_llm.checkpoint.native.writer import write_checkpoint
 from qspec_llm.core.assets import ModelAssets
+from qspec_llm.core.ngrams import open_table
 from qspec_llm.models import build_program
 from qspec_llm.text.tokenizer import Tokenizer
 
@@ -23,4 +24,7 @@ def save_converted(source: ModelAssets, destination: Path) -> None:
         matrices = program.matrices().items()
         for name, shape in track(matrices, "Converting", console=Console(stderr=True)):
             writer.add_matrix(name, source.weights.matrix(name, shape))
+        for table in program.ngram_tables:
+            rows = open_table(source.weights, table.name, table.shape)
+            writer.add_table(table.name, table.shape, rows)
         writer.finish(source.config, text, record)

@@ -23,6 +23,7 @@ from qspec_llm.core.allocation import Role, allocate_zero_points, table_group
 from qspec_llm.core.assets import ModelAssets
 from qspec_llm.core.errors import InputError, ModelError
 from qspec_llm.core.matrix import UNIT, Floats, Matrix, Run, row_chunks
+from qspec_llm.core.ngrams import open_table
 from qspec_llm.core.ops import Buffer, Epilogue, HiddenStatesOut, Linear
 from qspec_llm.core.program import Program
 from qspec_llm.models import build_program
@@ -225,6 +226,7 @@ class _Job:
                     at_boundary(count)
         if self.program.head is None:
             return
+        # With several streams there is no final norm, and the head reads them as they are.
         norm = next(op.norm for op in self.program.ops if isinstance(op, HiddenStatesOut))
         head = self._streams(self.program.head, hidden)
         for state in (*head.original, *head.quantized):
@@ -240,6 +242,10 @@ class _Job:
         with write_checkpoint(destination, self.source.permissions) as writer:
             for name, length in program.vectors().items():
                 writer.add_vector(name, finite(name, weights.vector(name, length)))
+            for table in program.ngram_tables:
+                writer.add_table(
+                    table.name, table.shape, open_table(weights, table.name, table.shape)
+                )
             calibrated = {name for _, op in self.linears for name in op.weights}
             delicate = program.delicate_matrices()
             for name, shape in program.matrices().items():
@@ -253,7 +259,10 @@ class _Job:
             for matrix, (_, op) in zip(matrices, self.linears, strict=True):
                 first = 0
                 for name, rows in zip(op.weights, op.outputs, strict=True):
-                    writer.add_matrix(name, matrix.take_rows(slice(first, first := first + rows)))
+                    own = matrix.take_rows(slice(first, first := first + rows))
+                    if name in calibrated:  # Of the ops that share a matrix, the first rounds it.
+                        calibrated.remove(name)
+                        writer.add_matrix(name, own)
             record = {
                 "method": self.options.method,
                 "gptq": self.options.gptq,

@@ -270,7 +270,7 @@ class Streams(Interpreter):
         emphasis = np.ones((count, 1), np.float32)
         for segment, rows in state.rows():
             emphasis[rows.start] = max(1, FIRST_TOKEN_SHARE * len(segment.tokens)) ** 0.5
-        if op.epilogue == Epilogue.ADD:
+        if op.epilogue == Epilogue.ADD and op.target == Buffer.HIDDEN:
             # The residual stream is only ever read through a norm, so its errors are relative.
             # A first token's is hundreds of times the others', and would drown them out.
             emphasis *= inverse_rms(state.buffers[op.target], self.program.eps)

@@ -37,6 +37,9 @@ CHANGES = {
     "gemma4-small": {},
     "gemma4-experts": {"global_head_dim": 64},
     "gemma4_unified": {"global_head_dim": 64},
+    "ministral3": {},
+    "qwen2": {},
+    "qwen3": {},
     "gpt_oss": {},
     "lfm2": {},
     "lfm2_moe": {},
@@ -140,6 +143,13 @@ def test_mixed_types_keep_their_values_wherever_rows_and_columns_move(family, tm
     for name, shape in build_program(ours.config).matrices().items():
         assert np.array_equal(*(m.weights.matrix(name, shape).dequantize() for m in (ours, floats)))
     assert relative_error(logits_of(ours, length=8), logits_of(floats, length=8)) < 3e-3
+
+
+def test_granite_4_without_mamba_layers_is_a_granite_file(tmp_path, caplog):
+    model = tiny.save_model(tmp_path, FAMILIES["granite4"][0], **FAMILIES["granite4"][1])
+    source = open_model(str(save_family(tmp_path / "m.gguf", model)))
+    assert relative_error(logits_of(source), expected_logits(model)) < 2e-3
+    assert "ignoring" not in caplog.text
 
 
 def test_the_draft_head_of_a_quantized_file_drafts(made, tmp_path):

@@ -70,6 +70,20 @@ CPU_MODELS = {
         "head_dim": 48,
         "sliding_window": 19,
     },
+    "streams": MODELS["recurrent"]
+    | {
+        "model_type": "qwen4_moe",
+        "partial_rotary_factor": 0.25,
+        "hc_count": 3,
+        "hc_lowrank": 32,
+        "indexer_n_heads": 7,
+        "indexer_head_dim": 16,
+        "indexer_budget": 20,
+        "ple_layer_ids": [1],
+        "ngram_vocab_size_base": 500,
+        "eos_token_id": 1,
+        "output_gate_type": "sigmoid",
+    },
 }
 """The CUDA back end lacks their ops."""
 TOKENS = np.random.default_rng(0).integers(VOCAB, size=80).tolist()
@@ -88,7 +102,7 @@ def model(name):
 
 def rows(start, end, sequence=0, tokens=TOKENS, **options):
     pages = range(5 * sequence, 5 * sequence + 5)
-    options = {"outputs": end - start, "state": sequence} | options
+    options = {"outputs": end - start, "state": sequence, "preceding": tokens[:start]} | options
     return Segment(tokens[start:end], start, pages, **options)
 
 

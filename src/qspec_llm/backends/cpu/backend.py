@@ -4,13 +4,17 @@ import os
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from itertools import accumulate, pairwise
+
+import numpy as np
 
 from qspec_llm.backends import _native
 from qspec_llm.backends.cpu.loader import Loader, Table
 from qspec_llm.core import checks, machine
 from qspec_llm.core.errors import InputError
 from qspec_llm.core.matrix import Floats, Weights
+from qspec_llm.core.ngrams import NgramEmbeddings
 from qspec_llm.core.program import Program
 from qspec_llm.core.rows import PassResult, SampledToken, Segment
 
@@ -61,6 +65,8 @@ class CpuBackend:
                 borrowed[name] = table._replace(weights=lent)
         loader = Loader(self.model, program, weights, borrowed)
         self.tables: dict[str, Table] = loader.load()
+        tables = program.ngram_tables
+        self._ngrams = NgramEmbeddings(tables, weights) if tables else None
         machine.return_freed_memory()  # The originals of the last matrices, which nothing reuses.
         self.weight_bytes = self.model.weight_bytes()
         self.skipped_bytes = loader.head_second_plane_bytes
@@ -74,7 +80,7 @@ class CpuBackend:
 
     def run(self, segments: list[Segment], bits: int, first_plane: bool = False) -> PassResult:
         start = time.perf_counter()
-        rows, attention = self.model.run(segments, bits, first_plane)
+        rows, attention = self.model.run(self._with_ngrams(segments), bits, first_plane)
         choices, hidden = list(map(SampledToken._make, rows)), []
         if counts := [len(segment.tokens) for segment in segments if segment.output_hidden_states]:
             states = self.model.hidden_states().reshape(sum(counts), -1)
@@ -82,4 +88,12 @@ class CpuBackend:
         return PassResult(choices, time.perf_counter() - start, attention, hidden)
 
     def logits(self, segments: list[Segment], bits: int, first_plane: bool = False) -> Floats:
-        return self.model.logits(segments, bits, first_plane)
+        return self.model.logits(self._with_ngrams(segments), bits, first_plane)
+
+    def _with_ngrams(self, segments: list[Segment]) -> list[Segment]:
+        """N-gram embeddings are read from disk here, and go in as a head's hidden states do."""
+        if self._ngrams is None:
+            return segments
+        ends = list(accumulate(len(segment.tokens) for segment in segments))
+        parts = zip(segments, np.split(self._ngrams.rows(segments), ends[:-1]), strict=True)
+        return [replace(segment, input_hidden_states=rows) for segment, rows in parts]

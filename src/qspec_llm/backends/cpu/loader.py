@@ -98,7 +98,7 @@ class Loader:
             case ops.Embed():
                 table = self._table(op.weights, self._program.table_shape(op))
                 model.add_embed(table, op.target, op.tokens.start if op.tokens else 0, op.hints)
-            case ops.HiddenStatesIn():
+            case ops.HiddenStatesIn() | ops.EmbedNgrams():
                 model.add_hidden_states_in(op.target)
             case ops.Linear():
                 for linear in self._define_linear(op):
@@ -115,7 +115,21 @@ class Loader:
             case ops.Attend():
                 where = op.cache, op.source, op.target
                 sinks = self._vector(op.sinks, op.heads)
-                model.add_attend(*where, op.heads, op.divisor, op.first, op.causal, sinks)
+                model.add_attend(
+                    *where,
+                    op.heads,
+                    op.divisor,
+                    op.first,
+                    op.causal,
+                    sinks,
+                    self._define_indexer(op.indexer),
+                )
+            case ops.ScaleByPosition():
+                model.add_scale_by_position(op.target, op.columns, op.gain, op.step)
+            case (
+                ops.NormStreams() | ops.MixStreams() | ops.SpreadOverStreams() | ops.MatchStreams()
+            ):
+                self._add_stream_op(op)
             case ops.ShortConv():
                 taps = self._vector(op.weights, widths[op.target] * op.taps)
                 bias = self._vector(op.bias, widths[op.target])
@@ -147,6 +161,29 @@ class Loader:
                 norm = self._norm(op.norm, widths[op.source])
                 model.add_hidden_states_out(op.source, norm, _integers(op.buffers))
 
+    def _add_stream_op(self, op: ops.StreamOp) -> None:
+        model, streams = self._model, self._program.streams
+        if isinstance(op, ops.NormStreams):
+            weight = self._norm(op.weight, self._program.widths[op.source])
+            model.add_norm_streams(streams, op.source, op.target, weight)
+        elif isinstance(op, ops.MatchStreams):
+            model.add_match_streams(streams, op.source, op.other, op.target)
+        else:
+            where = op.source, op.target, NONE if op.gates is None else op.gates
+            if isinstance(op, ops.MixStreams):
+                model.add_mix_streams(streams, *where)
+            else:
+                model.add_spread_over_streams(*where, op.scale, op.epilogue)
+
+    def _define_indexer(self, index: ops.Indexer | None) -> int:
+        if index is None:
+            return NONE
+        dim, rope = self._program.caches[index.cache].head_dim, self._ropes[index.rope]
+        query, key = self._norm(index.query_norm, dim), self._norm(index.key_norm, dim)
+        return self._model.define_indexer(
+            index.cache, index.source, index.heads, rope, index.block, index.budget, query, key
+        )
+
     def _add_experts(self, op: ops.Experts) -> None:
         count, linears = len(op.experts), []
         for first, second in op.experts:
@@ -176,6 +213,7 @@ class Loader:
             arithmetic.exp(vector(op.log_decay, shape.value_heads)).astype(np.float32),
             vector(op.decay_bias, shape.value_heads),
             vector(op.norm, shape.value_dim),
+            op.gate,
         )
 
     def _define_linear(self, op: Linear, whole: bool = False) -> list[int]:

@@ -33,6 +33,10 @@ def _lacks(program: Program) -> Iterator[str]:
                 yield "a Gather into one of its own sources"
             case ops.Norm() if (op.group or program.widths[op.source]) > MAX_NORM_WIDTH:
                 yield f"a Norm of more than {MAX_NORM_WIDTH} columns"
+            case ops.Attend(indexer=ops.Indexer()):
+                yield "attention with an indexer"
+            case ops.DeltaNet() if op.gate != ops.Activation.SILU:
+                yield "a delta net whose gate is not SiLU"
             case ops.Attend(causal=False):
                 yield "attention that is not causal"
             case ops.Attend(sinks=str()):

@@ -3,16 +3,18 @@
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from qspec_llm.backends.reference import positions
+from qspec_llm.backends.reference import indexer, positions, streams
 from qspec_llm.backends.reference.linear import activate, gated, inverse_rms, linear
 from qspec_llm.backends.reference.sampling import choose_rows
 from qspec_llm.backends.reference.short_conv import PastInputs, short_conv
 from qspec_llm.core import ops
 from qspec_llm.core.matrix import Floats, Matrix, Weights
+from qspec_llm.core.ngrams import NgramEmbeddings
 from qspec_llm.core.ops import Buffer, Epilogue, Linear, Op
 from qspec_llm.core.program import Program
 from qspec_llm.core.rows import NO_HINT, PassResult, Segment
@@ -78,6 +80,16 @@ class Interpreter:
         match op:
             case ops.Embed():
                 self._embed(op, state)
+            case ops.EmbedNgrams():
+                buffers[op.target] = self._ngrams.rows(state.segments)
+            case (
+                ops.NormStreams() | ops.MixStreams() | ops.SpreadOverStreams() | ops.MatchStreams()
+            ):
+                buffers[op.target] = streams.run(op, self.program, self.weights, buffers)
+            case ops.ScaleByPosition():
+                for segment, own in state.rows():
+                    steps = np.arange(segment.end)[own.start - own.stop :, None] // op.step
+                    buffers[op.target][own, : op.columns] *= 1 + op.gain * np.log1p(steps)
             case ops.HiddenStatesIn():
                 buffers[op.target] = np.concatenate(
                     [np.asarray(s.input_hidden_states) for s in state.segments]
@@ -169,6 +181,10 @@ class Interpreter:
             shares *= self.weights.vector(op.scales, len(op.experts))[chosen]
         return chosen, shares
 
+    @cached_property
+    def _ngrams(self) -> NgramEmbeddings:
+        return NgramEmbeddings(self.program.ngram_tables, self.weights)
+
     def _embed(self, op: ops.Embed, state: PassInputs) -> None:
         shape, first = self.program.table_shape(op), op.tokens.start if op.tokens else 0
         tokens = state.hints() if op.hints else np.concatenate([s.tokens for s in state.segments])
@@ -214,11 +230,7 @@ class Interpreter:
             ]
             state.buffers[op.target] = np.concatenate(parts)
             return
-        cache = program.caches[op.cache]
-        if op.cache not in memory.pools:
-            pages = memory.window_pages if cache.window else memory.pages
-            memory.pools[op.cache] = positions.new_pool(cache, pages)
-        pool = memory.pools[op.cache]
+        cache, pool = program.caches[op.cache], self._pool(op.cache, memory)
         if isinstance(op, ops.StoreKV):
             for segment, rows in state.rows():
                 positions.store_kv(op, program, self.weights, pool, segment, source[rows])
@@ -227,8 +239,19 @@ class Interpreter:
         sinks = self.weights.vector(op.sinks, op.heads) if op.sinks else None
         step = self.attention_rows
         for s, rows in state.rows():
-            attended[rows] = positions.attend(op, cache, pool, s, source[rows], step, sinks)
+            chosen = None
+            if index := op.indexer:
+                keys, own = self._pool(index.cache, memory), state.buffers[index.source][rows]
+                chosen = indexer.chosen_tokens(op, program, self.weights, keys, s, own)
+            attended[rows] = positions.attend(op, cache, pool, s, source[rows], step, sinks, chosen)
         state.buffers[op.target] = attended
+
+    def _pool(self, number: int, memory: Memory) -> positions.Pool:
+        if number not in memory.pools:
+            cache = self.program.caches[number]
+            pages = memory.window_pages if cache.window else memory.pages
+            memory.pools[number] = positions.new_pool(cache, pages)
+        return memory.pools[number]
 
 
 def write(buffers: dict[int, Floats], op: Linear | ops.Experts | ops.Norm, y: Floats) -> None:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from qspec_llm.backends.key_balance import KeyBalance, key_balance
 from qspec_llm.backends.reference.linear import activate, inverse_rms
 from qspec_llm.core.matrix import Floats, Weights, butterflies
-from qspec_llm.core.ops import Activation, Attend, DeltaNet, StoreKV
+from qspec_llm.core.ops import Activation, Attend, DeltaNet, Rope, StoreKV
 from qspec_llm.core.program import Cache, Program, State
 from qspec_llm.core.rows import PAGE_TOKENS, SCORED_ROWS, Segment, pages_for
 
@@ -41,13 +41,7 @@ def store_kv(
         if norm:
             x *= inverse_rms(x, program.eps) * program.norm_weight(weights, norm, cache.head_dim)
         if op.rope:
-            frequencies = np.array(op.rope.frequencies, np.float32)
-            angles, half = (
-                positions.astype(np.float32)[:, None, None] * frequencies,
-                len(frequencies),
-            )
-            cos, sin, a, b = np.cos(angles), np.sin(angles), x[..., :half], x[..., half : 2 * half]
-            x[..., : 2 * half] = np.dstack([a * cos - b * sin, b * cos + a * sin]) * op.rope.scale
+            rotate(op.rope, x, positions)
     if op.queries_only:
         return
     if op.value_norm:
@@ -55,7 +49,15 @@ def store_kv(
     keys, values = np.clip([keys, values], -HALF_MAX, HALF_MAX)
     if cache.bits == 8:
         keys, values = _rounded_keys(keys, key_balance(op, program, weights)), _rounded(values)
-    pool[:, :, _slots(cache, segment, positions)] = np.swapaxes([keys, values], 1, 2)
+    pool[:, :, slots_of(cache, segment)[positions]] = np.swapaxes([keys, values], 1, 2)
+
+
+def rotate(rope: Rope, x: Floats, positions: NDArray[np.int64]) -> None:
+    """Rotates [positions, heads, dim] in place."""
+    frequencies, half = np.array(rope.frequencies, np.float32), len(rope.frequencies)
+    angles = positions.astype(np.float32)[:, None, None] * frequencies
+    cos, sin, a, b = np.cos(angles), np.sin(angles), x[..., :half], x[..., half : 2 * half]
+    x[..., : 2 * half] = np.dstack([a * cos - b * sin, b * cos + a * sin]) * rope.scale
 
 
 def _rounded(x: Floats) -> Floats:
@@ -85,19 +87,20 @@ def attend(
     qkv: Floats,
     step: int,
     sinks: Floats | None,
+    chosen: NDArray[np.bool_] | None,
 ) -> Floats:
-    """`step` rows attend together. Only with one is a row independent of its neighbours."""
+    """`step` rows attend together. Only with one is a row independent of its neighbours.
+
+    `chosen` is [rows, positions], from an indexer.
+    """
     rows, kv_heads = len(qkv), cache.kv_heads
     queries = qkv[:, : op.heads * cache.head_dim].reshape(rows, kv_heads, -1, cache.head_dim)
     queries = queries.transpose(1, 2, 0, 3)  # [KV head, head in its group, row, dim]
     positions, start = np.arange(segment.end), segment.end - rows
-    keys, values = pool[:, :, None, _slots(cache, segment, positions)].astype(np.float32)
+    keys, values = pool[:, :, None, slots_of(cache, segment)].astype(np.float32)
     if cache.window:  # Pages behind it may have been freed, and hold anything.
         values[:, :, : max(start - cache.window + 1, 0)] = 0
-    listed = np.tile(positions // PAGE_TOKENS >= segment.tail, (kv_heads, 1))
-    if isinstance(segment.blocks, np.ndarray):
-        for head, pages in enumerate(segment.blocks[op.cache, :kv_heads]):
-            listed[head] |= np.isin(positions // PAGE_TOKENS, pages)
+    listed = listed_tokens(op.cache, kv_heads, segment)
 
     out = np.empty_like(queries)
     mass = np.zeros((kv_heads, pages_for(len(positions)) * PAGE_TOKENS), np.float32)
@@ -108,6 +111,8 @@ def attend(
         visible = listed[:, None, None, :end] & (age < (cache.window or end))
         visible = visible & ((age >= 0) | (not op.causal))
         visible &= (positions[:end] >= op.first) | (age == 0)
+        if chosen is not None:
+            visible &= chosen[chunk, :end]
         scores = queries[:, :, chunk] @ keys[:, :, :end].swapaxes(2, 3) / op.divisor
         scores = np.where(visible, scores, np.float32(-np.inf))
         sink = np.float32(-np.inf) if sinks is None else sinks.reshape(kv_heads, -1, 1, 1)
@@ -121,7 +126,19 @@ def attend(
     return out.transpose(2, 0, 1, 3).reshape(rows, -1)
 
 
-def _slots(cache: Cache, segment: Segment, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+def listed_tokens(cache: int, kv_heads: int, segment: Segment) -> NDArray[np.bool_]:
+    """Marks the positions in each KV head's view."""
+    own = np.arange(segment.end) // PAGE_TOKENS
+    listed = np.tile(own >= segment.tail, (kv_heads, 1))
+    if isinstance(segment.blocks, np.ndarray):
+        for head, pages in enumerate(segment.blocks[cache, :kv_heads]):
+            listed[head] |= np.isin(own, pages)
+    return listed
+
+
+def slots_of(cache: Cache, segment: Segment) -> NDArray[np.int64]:
+    """Returns where each position up to the segment's end is in the pool."""
+    positions = np.arange(segment.end)
     table = segment.window_pages if cache.window and segment.window_pages else segment.pages
     pages = np.array(table, np.int64)[positions // PAGE_TOKENS]
     return pages * PAGE_TOKENS + positions % PAGE_TOKENS
@@ -170,7 +187,7 @@ def delta_net(
             moment = Moment(state, inputs[1:])
     slots[segment.state] = moments
     outputs *= inverse_rms(outputs, program.eps) * weights.vector(op.norm, shape.value_dim)
-    return outputs.reshape(len(source), -1) * activate(Activation.SILU, source[:, shape.channels :])
+    return outputs.reshape(len(source), -1) * activate(op.gate, source[:, shape.channels :])
 
 
 def _first_moment(shape: State) -> Moment:

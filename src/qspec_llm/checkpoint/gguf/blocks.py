@@ -167,7 +167,11 @@ def read_exact(name: str, tensor: Tensor, rows: range) -> Run:
 
 
 def read_floats(name: str, tensor: Tensor, rows: range | None = None) -> NDArray[Any]:
-    data = tensor.read(rows)
+    return floats_of(name, tensor, tensor.read(rows))
+
+
+def floats_of(name: str, tensor: Tensor, data: NDArray[np.uint8]) -> NDArray[Any]:
+    """Decodes bytes that were read from the tensor."""
     if tensor.kind in FLOATS:
         return data.view(numpy_type(tensor.kind))
     library = gguf_package()

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+from qspec_llm.checkpoint.gguf import qwen4
 from qspec_llm.checkpoint.gguf.metadata import Metadata, rotary_factor
 from qspec_llm.core.assets import ROPE_GAIN
 from qspec_llm.core.errors import ModelError
@@ -16,6 +18,8 @@ WINDOW_PATTERN = "attention.sliding_window_pattern"
 HEAD_BLOCKS = "num_nextn_predict_layers"
 SOFTMAX, SIGMOID = 1, 2
 """These are values of expert_gating_func."""
+GRANITE4_LEFTOVERS = ("conv_kernel", "state_size", "group_count", "inner_size", "time_step_rank")
+"""Granite 4 has these fields under `ssm` even where it has no Mamba layers."""
 GEMMA3_27B_LAYERS = 62
 STILL = 1e20
 """A frequency that is divided by more than this stands for no rotation."""
@@ -37,6 +41,20 @@ class Architecture:
 
 def _llama(data: Metadata, config: Fields) -> Fields:
     return {"model_type": "mistral" if config["sliding_window"] else "llama"}
+
+
+def _mistral3(data: Metadata, config: Fields) -> Fields:
+    """Ministral 3's files give the gain by which it scales queries, and Mistral Small's do not."""
+    gain = data.get("attention.temperature_scale")
+    scaling = {"llama_4_scaling_beta": gain} if gain else {}
+    return {"rope_scaling": config["rope_scaling"] | scaling}
+
+
+def _qwen_vl(model_type: str, data: Metadata, config: Fields) -> Fields:
+    """Text has one position for all sections, and only images add to the first layers."""
+    data.get("rope.dimension_sections")
+    data.get("n_deepstack_layers")
+    return {"model_type": model_type}
 
 
 def _smollm3(data: Metadata, config: Fields) -> Fields:
@@ -65,7 +83,11 @@ def _granite(data: Metadata, config: Fields) -> Fields:
         "logits_scaling": data.get("logit_scale") or None,
     }
     if not config["num_experts"]:
-        return multipliers | {"model_type": "granite"}
+        for key in GRANITE4_LEFTOVERS:
+            data.get(f"ssm.{key}")
+        # In Granite 4, the shared expert is the whole MLP.
+        inner = data.get("expert_shared_feed_forward_length") or config["intermediate_size"]
+        return multipliers | {"intermediate_size": inner} | {"model_type": "granite"}
     data.require("expert_shared_feed_forward_length", 0)
     experts = {"num_local_experts": config["num_experts"], "num_experts": None}
     return multipliers | _routing(data) | experts | {"model_type": "granitemoe"}
@@ -80,7 +102,7 @@ def _qwen3_5(data: Metadata, config: Fields) -> dict[str, Any]:
     heads = data.typed("nextn_predict_layers", int, 0)
     layers = data.typed("block_count", int) - heads
     has_head = data.has_tensor(f"blk.{layers}.nextn.eh_proj.weight")
-    if has_head and "blk.0.attn_norm.weight" not in data.file.tensors:
+    if has_head and not any(name.startswith("blk.0.") for name in data.file.tensors):
         raise ModelError(f"{data.file.path} holds only an MTP head; name the model's own file")
     own_tables = data.has_tensor("nextn.embed_tokens.weight", "nextn.shared_head_head.weight")
     recurrent = data.by_layer("attention.recurrent_layers")
@@ -104,6 +126,10 @@ def _qwen3_5(data: Metadata, config: Fields) -> dict[str, Any]:
 def _qwen3_5_moe(data: Metadata, config: Fields) -> Fields:
     shared = {"shared_expert_intermediate_size": data.get("expert_shared_feed_forward_length")}
     return _qwen3_5(data, config) | _routing(data) | shared | {"model_type": "qwen3_5_moe"}
+
+
+def _qwen4(data: Metadata, config: Fields) -> Fields:
+    return {**_qwen3_5_moe(data, config), **qwen4.own_fields(data)}
 
 
 def _is_unused_head(config: Fields, block: int, name: str) -> bool:
@@ -257,6 +283,10 @@ ARCHITECTURES = {
     "qwen35moe": Architecture(
         _qwen3_5_moe, POST_NORM, norms_plus_one=True, is_spare=_is_unused_head
     ),
+    "qwen4exp": Architecture(_qwen4, norms_plus_one=True, is_spare=_is_unused_head),
+    "qwen2vl": Architecture(partial(_qwen_vl, "qwen2_5_vl")),
+    "qwen3vl": Architecture(partial(_qwen_vl, "qwen3_vl")),
+    "mistral3": Architecture(_mistral3, interleaved=True),
     "phi3": Architecture(),
     "smollm3": Architecture(_smollm3, interleaved=True),
     "granite": Architecture(_granite, interleaved=True),

@@ -22,11 +22,19 @@ MERGED = {
     "attn_gate": ("attn_qkv_gate", -1),
     "ssm_beta": ("ssm_beta_alpha", 0),
     "ssm_alpha": ("ssm_beta_alpha", -1),
+    "hc_attn_down": ("hc_attn_down_inject", 0),
+    "hc_attn_inject": ("hc_attn_down_inject", -1),
+    "hc_ffn_down": ("hc_ffn_down_inject", 0),
+    "hc_ffn_inject": ("hc_ffn_down_inject", -1),
     "ffn_gate_exps": ("ffn_gate_up_exps", 0),
     "ffn_up_exps": ("ffn_gate_up_exps", -1),
 }
 """The tensor that may hold each with others, and its place there: from the end if negative."""
-TAPS = {"ssm_conv1d": "linear_conv_kernel_dim", "shortconv.conv": "conv_L_cache"}
+TAPS = {
+    "ssm_conv1d": "linear_conv_kernel_dim",
+    "shortconv.conv": "conv_L_cache",
+    "ple_conv1d": "ple_conv_kernel_size",
+}
 """These fields give the length of each kind of convolution."""
 Order = NDArray[np.int32]
 """An order gives the file's index for each of our rows or columns."""

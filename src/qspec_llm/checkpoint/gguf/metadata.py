@@ -136,7 +136,10 @@ def _rope_scaling(data: Metadata, pairs: int) -> dict[str, Any]:
         short, long = (read_floats(n, file.tensor(n, (pairs,))).tolist() for n in names)
         factors = {"short_factor": short, "long_factor": long, "attention_factor": gain}
         return scaling | factors | {"rope_type": "longrope"}
-    if divisors or data.get("rope.scaling.yarn_log_multiplier") is not None:
+    softening = data.get("rope.scaling.yarn_log_multiplier")
+    if softening is not None and data.architecture == "mistral3":
+        scaling, softening = scaling | {"mscale": 1, "mscale_all_dim": softening}, None
+    if divisors or softening is not None:
         raise ModelError(f"{file.path} adjusts its {kind!r:.40} RoPE scaling in an unsupported way")
     if not math.isclose(gain, 1):
         scaling[ROPE_GAIN] = gain

@@ -9,27 +9,37 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from qspec_llm.checkpoint.disk_table import DiskTable, TablePart
 from qspec_llm.checkpoint.foreign import ForeignWeights, finite, in_chunks, rounded_run
-from qspec_llm.checkpoint.gguf.blocks import EXACT, read_exact, read_floats
+from qspec_llm.checkpoint.gguf.blocks import EXACT, floats_of, read_exact, read_floats
 from qspec_llm.checkpoint.gguf.families import ARCHITECTURES, check_architecture
 from qspec_llm.checkpoint.gguf.file import GgufFile
 from qspec_llm.checkpoint.gguf.layout import TensorLayout, TensorLocation
 from qspec_llm.checkpoint.gguf.metadata import ROPE_TENSORS, Metadata, common_config
-from qspec_llm.checkpoint.gguf.names import StoredName
+from qspec_llm.checkpoint.gguf.names import LAYER_TABLE, StoredName
 from qspec_llm.checkpoint.gguf.tokenizer import gguf_text_assets
 from qspec_llm.checkpoint.tensors import FLOATS
 from qspec_llm.core import arithmetic
 from qspec_llm.core.assets import ModelAssets
 from qspec_llm.core.errors import ModelError
 from qspec_llm.core.matrix import Floats, Matrix, Run
+from qspec_llm.core.ngrams import RowReader
 from qspec_llm.core.program import Program
 
 log = logging.getLogger(__name__)
 
-DELICATE = ("ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_alpha", "ssm_beta")
+DELICATE = (
+    "ffn_gate_inp",
+    "ffn_gate_inp_shexp",
+    "ssm_alpha",
+    "ssm_beta",
+    "hc_attn_inject",
+    "hc_ffn_inject",
+)
 """Routers and decay rates are small, and are not rounded if the file has them as floats."""
 OPTIONAL = {("attn_output", ".bias"): 0.0, ("layer_output_scale", ".weight"): 1.0}
 """What a missing vector is filled with. Some models have biases on q, k and v alone."""
+NGRAM_TABLE = f"{LAYER_TABLE}.weight"
 BLOCK = re.compile(r"blk\.(\d{1,9})\.(\w+)")
 
 
@@ -78,6 +88,8 @@ class GgufWeights(ForeignWeights):
             if self._layout.holds(stored := self._layout.name(name)):
                 found = self._layout.find(stored, (length,))
                 used[found.name] += found.tensor.size
+        if program.ngram_tables:
+            used[NGRAM_TABLE] = self._file.tensor(NGRAM_TABLE).size
         for name, tensor in sorted(self._file.tensors.items()):
             if used[name] == tensor.size or self._is_spare(name):
                 continue
@@ -128,7 +140,7 @@ class GgufWeights(ForeignWeights):
         if filling is not None and not self._layout.holds(stored):
             return np.full(length, filling, np.float32)
         values: Floats = read_floats(*self._layout.find(stored, (length,))).astype(np.float32)
-        is_norm = stored.module.endswith("norm") and stored.module != "ssm_norm"
+        is_norm = "norm" in stored.module and stored.module != "ssm_norm"
         with np.errstate(all="ignore"):  # What is not finite is refused by `check`.
             if stored.module == "ssm_a":
                 # The file has the rate of decay itself, negated.
@@ -137,6 +149,15 @@ class GgufWeights(ForeignWeights):
                 values -= 1
         order = self._layout.row_order(stored, length)
         return values if order is None else values[order]
+
+    def table(self, name: str, shape: tuple[int, int]) -> RowReader:
+        """The file's one table keeps its own type on disk, and may be padded with more rows."""
+        tensor = self._file.tensor(NGRAM_TABLE)
+        if tensor.shape[1:] != shape[1:] or tensor.shape[0] < shape[0]:
+            self._file.refuse_shape(NGRAM_TABLE, f"implies {shape}")
+        read_floats(NGRAM_TABLE, tensor, range(1))  # An unsupported type is refused now.
+        whole, size = TablePart(tensor.file, tensor.offset, shape[0]), tensor.part(0, 1).size
+        return DiskTable(name, [whole], size, lambda data, _: floats_of(NGRAM_TABLE, tensor, data))
 
     def _matrix(self, name: str, shape: tuple[int, int]) -> tuple[StoredName, TensorLocation]:
         stored = self._layout.name(f"{name}.weight")

@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from qspec_llm.checkpoint.gguf import qwen4
+
 LAYER_TABLE = "per_layer_token_embd"
 OUTER = {
     "model.embed_tokens": "token_embd",
@@ -12,6 +14,7 @@ OUTER = {
     "lm_head": "output",
     "model.per_layer_model_projection": "per_layer_model_proj",
     "model.per_layer_projection_norm": "per_layer_proj_norm",
+    **qwen4.OUTER,
 }
 IN_BLOCK = {
     "input_layernorm": "attn_norm",
@@ -48,6 +51,7 @@ IN_BLOCK = {
     "mtp.pre_fc_norm_embedding": "nextn.enorm",
     "mtp.pre_fc_norm_hidden": "nextn.hnorm",
     "mtp.norm": "nextn.shared_head_norm",
+    **qwen4.IN_BLOCK,
     # Gemma.
     "pre_feedforward_layernorm": "ffn_norm",
     "pre_feedforward_layernorm_2": "pre_ffw_norm_2",

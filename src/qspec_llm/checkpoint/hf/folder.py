@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from qspec_llm.checkpoint.files import read_json
 from qspec_llm.checkpoint.foreign import CHUNK_WEIGHTS, ForeignWeights, rounded_matrix
+from qspec_llm.checkpoint.hf import ngram_tables
 from qspec_llm.checkpoint.hf.adapter import MergedTensors, adapted_text
 from qspec_llm.checkpoint.hf.adapter_config import AdapterConfig
 from qspec_llm.checkpoint.hf.float_formats import E4M3, Fp8Matrix, Nvfp4Matrix
@@ -25,6 +26,7 @@ from qspec_llm.checkpoint.tensors import FLOATS, TensorFiles
 from qspec_llm.core.assets import ModelAssets, text_config
 from qspec_llm.core.errors import ModelError
 from qspec_llm.core.matrix import Floats, Matrix, Run, row_chunks
+from qspec_llm.core.ngrams import HASHES, RowReader
 from qspec_llm.core.pooling import POOLING
 from qspec_llm.core.program import Program
 
@@ -76,13 +78,18 @@ class FloatWeights(ForeignWeights):
         values = self.tensors.read(name).astype(np.float32)
         return values - 1 if isinstance(entry, PlusOne) else values
 
+    def table(self, name: str, shape: tuple[int, int]) -> RowReader:
+        return ngram_tables.folder_table(self.tensors, name, shape)
+
     def _unused(self, program: Program) -> list[str]:
         matrices, vectors = {*program.matrices(), "lm_head"}, program.vectors()
+        tables = tuple(table.name.rpartition(".")[0] for table in program.ngram_tables)
         return [
             name
             for name in self.tensors.entries
             if name not in vectors
             and not name.endswith(SPARE_TENSORS)
+            and not name.startswith(tables)
             and (name.rpartition(".")[0] not in matrices or name.endswith(".bias"))
         ]
 
@@ -154,8 +161,11 @@ def read_folder(folder: Path, name: str, adapter: AdapterConfig | None = None) -
     text = read_text_assets(folder, config)
     if adapter is not None:
         text = adapted_text(text, adapter, config)
-    if config.get("mtp_num_hidden_layers") and not _has_mtp_head(tensors):
+    names_head = config.get("mtp_num_hidden_layers") or config.get("num_mtp_layers")
+    if names_head and not _has_mtp_head(tensors):
         config["mtp_num_hidden_layers"] = 0
+    if hashes := ngram_tables.stored_hashes(tensors):
+        config[HASHES] = hashes
     if scheme is None:
         merged = str(adapter.folder) if adapter else None
         return ModelAssets(name, config, FloatWeights(tensors), text, None, adapter=merged)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from qspec_llm.checkpoint.tensors import KINDS, Entry, Strided, numpy_type
+from qspec_llm.core.assets import MLX_STREAMS
 from qspec_llm.core.errors import ModelError
 from qspec_llm.core.matrix import table_parts
 
@@ -57,6 +58,8 @@ def canonical(entries: dict[str, Entry], config: Mapping[str, Any]) -> dict[str,
     # mlx-lm puts the taps of Qwen3.5's convolutions second, and adds one to its norms. Like
     # mlx-lm itself, we know the second by the first.
     is_shifted = any(n.endswith(CONVOLUTION) and e.shape[2:] == (1,) for n, e in entries.items())
+    if is_shifted and any("hyper_connection" in name for name in entries):
+        raise ModelError(f"this Qwen4 folder was saved for MLX, {MLX_STREAMS}")
     found, is_lfm = {}, str(config.get("model_type")).startswith("lfm")
     for name, entry in entries.items():
         if is_for_text(name):

@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 from qspec_llm.checkpoint import sampling_defaults
 from qspec_llm.checkpoint.files import file_in, read_json, read_text
 from qspec_llm.checkpoint.native import format as layout
+from qspec_llm.checkpoint.native.tables import stored_table
 from qspec_llm.checkpoint.tensors import TensorFiles
 from qspec_llm.core.assets import ModelAssets, TextAssets
 from qspec_llm.core.errors import ModelError
 from qspec_llm.core.matrix import Floats, Matrix, Run
+from qspec_llm.core.ngrams import RowReader
 
 
 class FormatVersionError(ModelError):
@@ -98,6 +100,10 @@ class CheckpointWeights:
     def vector(self, name: str, length: int) -> Floats:
         with checking(self._folder, self._advice):
             return self._read(name, (length,)).astype(np.float32)
+
+    def table(self, name: str, shape: tuple[int, int]) -> RowReader:
+        with checking(self._folder, self._advice):
+            return stored_table(self._tensors, name, shape, self._advice)
 
     def _optional(self, name: str) -> NDArray[Any] | None:
         return self._read(name) if name in self._description["checksums"] else None

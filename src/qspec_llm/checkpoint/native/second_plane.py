@@ -18,6 +18,7 @@ from qspec_llm.checkpoint.tensors import LENGTH_BYTES, TensorFiles
 from qspec_llm.core.assets import ModelAssets
 from qspec_llm.core.errors import ModelError
 from qspec_llm.core.matrix import Floats, Matrix
+from qspec_llm.core.ngrams import RowReader, open_table
 
 Codes = NDArray[np.uint8]
 Shapes = Mapping[str, tuple[int, ...]]
@@ -100,6 +101,9 @@ class BothPlanes:
 
     def vector(self, name: str, length: int) -> Floats:
         return self._first.vector(name, length)
+
+    def table(self, name: str, shape: tuple[int, int]) -> RowReader:
+        return open_table(self._first, name, shape)
 
     def _read(self, name: str, shape: tuple[int, ...]) -> Codes:
         try:

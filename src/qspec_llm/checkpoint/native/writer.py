@@ -12,8 +12,10 @@ from safetensors.numpy import save_file
 
 from qspec_llm.checkpoint.native import format as layout
 from qspec_llm.checkpoint.native.staging import staged
+from qspec_llm.checkpoint.native.tables import stored_parts
 from qspec_llm.core.assets import TextAssets
 from qspec_llm.core.matrix import Floats, Matrix
+from qspec_llm.core.ngrams import RowReader
 
 SHARD_BYTES = 256 << 20
 """Tensors wait in memory until they fill a shard, so this bounds what writing costs."""
@@ -38,6 +40,11 @@ class CheckpointWriter:
             self._add(f"{name}.permutation", matrix.permutation)
         if matrix.input_scale is not None:
             self._add(f"{name}.input_scale", matrix.input_scale)
+
+    def add_table(self, name: str, shape: tuple[int, int], read: RowReader) -> None:
+        """Rounds an n-gram table to 8 bits, a part at a time."""
+        for part, rows in stored_parts(name, shape, read):
+            self._add(part, rows)
 
     def add_vector(self, name: str, vector: Floats) -> None:
         self._add(name, vector)

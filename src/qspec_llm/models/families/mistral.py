@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-from qspec_llm.core.errors import ModelError
 from qspec_llm.core.program import Program
 from qspec_llm.models.config import MAX_POSITIONS, Config
 from qspec_llm.models.decoder import Traits, decoder, windows
@@ -27,23 +26,17 @@ def mistral(config: Config, max_model_len: int | None) -> Program:
 
 
 def ministral3(config: Config, max_model_len: int | None) -> Program:
-    """Runs up to the original length. Past that it scales queries by position, as no op does."""
+    """Past its original length, it scales queries by their position."""
     config = config.with_defaults(max_position_embeddings=262144, head_dim=128, rms_norm_eps=1e-5)
     if not _rope_fields(config):
         config = config.changed(rope_parameters=MINISTRAL3_ROPE)
     rope = Config(_rope_fields(config))
     config.require("attention_bias", False)
     traits = Traits(window=windows(config, 0, lambda _: True))
-    program = decoder(config, traits, max_model_len)
-    original = rope.size(ORIGINAL, limit=MAX_POSITIONS)
-    if rope.fields.get(QUERY_SCALING) == 0:
-        return program
-    if max_model_len is not None and max_model_len > original:
-        raise ModelError(
-            f"max_model_len is {max_model_len}, but past {original} positions the model needs "
-            f"{QUERY_SCALING}, which is not supported"
-        )
-    return replace(program, max_positions=min(program.max_positions, original))
+    if rope.fields.get(QUERY_SCALING) != 0:
+        scaling = rope.factor(QUERY_SCALING), rope.size(ORIGINAL, limit=MAX_POSITIONS)
+        traits = replace(traits, query_scaling=scaling)
+    return decoder(config, traits, max_model_len)
 
 
 def mistral3(config: Config, max_model_len: int | None) -> Program:

@@ -1,10 +1,11 @@
 """Qwen3, dense or with experts: queries and keys are normed head by head."""
 
 from dataclasses import replace
+from typing import Any
 
 from qspec_llm.core.errors import ModelError
 from qspec_llm.core.program import Program
-from qspec_llm.models.builder import HIDDEN, MAX_EXPERTS, Builder
+from qspec_llm.models.builder import MAX_EXPERTS, Builder
 from qspec_llm.models.config import MAX_POSITIONS, Config
 from qspec_llm.models.decoder import Traits, decoder
 from qspec_llm.models.families.qwen2 import late_windows
@@ -43,16 +44,18 @@ def qwen3_moe(config: Config, max_model_len: int | None) -> Program:
     return decoder(config, traits, max_model_len)
 
 
-def add_experts(model: Builder, at: str, norm: str) -> None:
+def add_experts(model: Builder, at: str, norm: str | None, **options: Any) -> None:
+    """`options` are those of `Builder.experts`."""
     config = model.config
     router = {"gate": config.size("num_experts", limit=MAX_EXPERTS)}
     model.experts(
         f"{at}mlp.experts.",
-        model.linear(f"{at}mlp.", router, HIDDEN, "scores", norm=norm, delicate=True),
+        model.linear(f"{at}mlp.", router, model.source, "scores", norm=norm, delicate=True),
         config.size("num_experts_per_tok"),
         config.size("moe_intermediate_size"),
         norm,
         among_chosen=config.flag("norm_topk_prob"),
+        **options,
     )
 
 

@@ -8,6 +8,7 @@ from qspec_llm.core.ops import (
     Gate,
     Gather,
     HiddenStatesIn,
+    Indexer,
     Norm,
     Rope,
     Span,
@@ -76,9 +77,9 @@ def _program(config: Config, max_model_len: int | None) -> Program:
     for layer, kind in enumerate(kinds):
         at = f"model.layers.{layer}."
         if kind == RECURRENT:
-            _add_delta_net(model, at)
+            add_delta_net(model, at, f"{at}input_layernorm.weight")
         else:
-            _add_attention(model, at, rope)
+            add_attention(model, at, f"{at}input_layernorm.weight", rope)
         _add_mlp(model, at)
     # A head with a table of its own is left out, which changes no output.
     has_head = config.size("mtp_num_hidden_layers", 0, least=0) > 0
@@ -101,16 +102,25 @@ def _mtp_head(config: Config, rope: Rope, positions: int) -> Program:
         Gather((Span(token, 0, width), Span(before, 0, width)), joined),
     )
     model.linear("mtp.", {"fc": width}, joined, "hidden")
-    _add_attention(model, "mtp.layers.0.", rope, first=1)  # Nothing comes before position 0.
-    _add_mlp(model, "mtp.layers.0.")
+    at = "mtp.layers.0."
+    # Nothing comes before position 0.
+    add_attention(model, at, f"{at}input_layernorm.weight", rope, first=1)
+    _add_mlp(model, at)
     return model.finish(positions, "mtp.norm.weight", norm_offset=1.0)
 
 
-def _add_attention(model: Builder, at: str, rope: Rope, first: int = 0) -> None:
+def add_attention(
+    model: Builder,
+    at: str,
+    norm: str | None,
+    rope: Rope,
+    first: int = 0,
+    indexer: Indexer | None = None,
+) -> None:
     heads, bias = Heads.of(model.config), model.config.flag("attention_bias")
-    norm, at, dim = f"{at}input_layernorm.weight", f"{at}self_attn.", heads.dim
+    at, dim = f"{at}self_attn.", heads.dim
     outputs = {"q_proj": 2 * heads.queries, "k_proj": heads.keys, "v_proj": heads.keys}
-    mixed = model.linear(at, outputs, HIDDEN, "mixed", norm=norm, bias=bias)
+    mixed = model.linear(at, outputs, model.source, "mixed", norm=norm, bias=bias)
     # Each head's query is followed by the gate of its output.
     starts = range(0, 2 * heads.queries, 2 * dim)
     queries = [Span(mixed, start, dim) for start in starts]
@@ -121,13 +131,17 @@ def _add_attention(model: Builder, at: str, rope: Rope, first: int = 0) -> None:
         Gather(tuple(Span(mixed, start + dim, dim) for start in starts), gates),
     )
     norms = {"query_norm": f"{at}q_norm.weight", "key_norm": f"{at}k_norm.weight"}
-    attended = model.attend(qkv, heads, model.cache(heads), rope, None, first, **norms)
+    attended = model.attend(
+        qkv, heads, model.cache(heads), rope, None, first, indexer=indexer, **norms
+    )
     model.add(Gate(gates, attended, Activation.SIGMOID))
     model.add_to_hidden(f"{at}o_proj", attended, bias=bias)
 
 
-def _add_delta_net(model: Builder, at: str) -> None:
-    config, norm, at = model.config, f"{at}input_layernorm.weight", f"{at}linear_attn."
+def add_delta_net(
+    model: Builder, at: str, norm: str | None, gate: Activation = Activation.SILU
+) -> None:
+    config, at = model.config, f"{at}linear_attn."
     shape = State(
         config.size("linear_num_key_heads", limit=MAX_HEADS),
         config.size("linear_num_value_heads", limit=MAX_HEADS),
@@ -144,13 +158,14 @@ def _add_delta_net(model: Builder, at: str) -> None:
     model.add(
         DeltaNet(
             model.state(shape),
-            model.linear(at, inputs, HIDDEN, "mixed", norm=norm),
-            model.linear(at, rates, HIDDEN, "rates", norm=norm, delicate=True),
+            model.linear(at, inputs, model.source, "mixed", norm=norm),
+            model.linear(at, rates, model.source, "rates", norm=norm, delicate=True),
             target,
             taps=f"{at}conv1d.weight",
             log_decay=f"{at}A_log",
             decay_bias=f"{at}dt_bias",
             norm=f"{at}norm.weight",
+            gate=gate,
         )
     )
     model.add_to_hidden(f"{at}out_proj", target)
@@ -163,12 +178,18 @@ def _add_mlp(model: Builder, at: str) -> None:
         model.add_to_hidden(f"{at}mlp.down_proj", inner)
         return
     # The shared expert reads the residual stream before the others add to it.
-    shared = f"{at}mlp.shared_expert"
-    inner = model.gate_and_up(f"{shared}.", config.size("shared_expert_intermediate_size"), norm)
-    gate = model.linear(shared, {"_gate": 1}, HIDDEN, "share", norm=norm, delicate=True)
-    model.add(Gate(gate, inner, Activation.SIGMOID))
+    inner = start_shared_expert(model, at, norm)
     add_experts(model, at, norm)
-    model.add_to_hidden(f"{shared}.down_proj", inner)
+    model.add_to_hidden(f"{at}mlp.shared_expert.down_proj", inner)
+
+
+def start_shared_expert(model: Builder, at: str, norm: str | None) -> int:
+    """Returns the buffer that its down projection reads."""
+    shared, size = f"{at}mlp.shared_expert", model.config.size("shared_expert_intermediate_size")
+    inner = model.gate_and_up(f"{shared}.", size, norm)
+    gate = model.linear(shared, {"_gate": 1}, model.source, "share", norm=norm, delicate=True)
+    model.add(Gate(gate, inner, Activation.SIGMOID))
+    return inner
 
 
 TYPES = {

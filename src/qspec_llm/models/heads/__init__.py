@@ -7,7 +7,7 @@ from typing import Any
 from qspec_llm.core.assets import ModelAssets
 from qspec_llm.core.draft_head import DraftHead
 from qspec_llm.core.errors import ModelError
-from qspec_llm.core.program import Program
+from qspec_llm.core.program import LAST_STREAMS, Program
 from qspec_llm.core.published_head import BlockHead
 from qspec_llm.models.heads import dflash, eagle3, fitted, published
 
@@ -41,7 +41,8 @@ def mtp_head(model: ModelAssets, program: Program) -> DraftHead | None:
     """The multi-token prediction head that is part of the model's own checkpoint, if any."""
     if program.head is None:
         return None
-    return DraftHead("mtp", program.head, model.weights, (program.layers,))
+    layer = LAST_STREAMS if program.streams > 1 else program.layers
+    return DraftHead("mtp", program.head, model.weights, (layer,))
 
 
 def _published_name(config: Mapping[str, Any]) -> str | None:

@@ -103,11 +103,12 @@ def model_sizes(model: ModelAssets, program: Program) -> dict[str, Any]:
 def model_samples(model: ModelAssets, program: Program) -> dict[str, Floats]:
     """A few weights that tell models of one shape apart, however each was quantized."""
     norm = next(op.norm for op in program.ops if isinstance(op, ops.HiddenStatesOut))
-    assert norm is not None
+    # A model with several streams has its last norm before it mixes them.
+    norm = norm or [op.weight for op in program.ops if isinstance(op, ops.NormStreams)][-1]
     down = _first_down_projection(program)
     matrix = model.weights.matrix(down.weights[0], (down.outputs[0], program.widths[down.source]))
     return {
-        "model.norm": program.norm_weight(model.weights, norm, program.hidden_size),
+        "model.norm": program.norm_weight(model.weights, norm, program.widths[HIDDEN]),
         "model.row": matrix.take_rows(slice(1)).dequantize()[0],
     }
 

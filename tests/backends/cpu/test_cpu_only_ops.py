@@ -1,4 +1,4 @@
-"""Sinks, the clamped SwiGLU, routing by sigmoid and short convolutions, in every kernel set."""
+"""The ops that only the CPU has, such as sinks, convolutions and streams, in every kernel set."""
 
 from dataclasses import replace
 
