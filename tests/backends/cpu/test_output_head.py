@@ -7,10 +7,11 @@ import pytest
 from helpers.kernels.programs import HIDDEN, LOGITS, Tensors, floats, program, reference
 from helpers.kernels.segments import random_segment
 
+from qspec_llm.backends.cpu.backend import CpuBackend
 from qspec_llm.core.matrix import Matrix, Run
 from qspec_llm.core.ops import Embed, Linear, PickRows, SoftCap
 from qspec_llm.core.rounding import round_to_nearest
-from qspec_llm.core.rows import GREEDY, Sampling, Segment
+from qspec_llm.core.rows import GREEDY, SHORTLIST_BLOCK, Sampling, Segment
 
 VOCAB, WIDTH, INPUTS = 4099, 128, 64
 SAMPLINGS = (GREEDY, Sampling(1.0, stream=3), Sampling(0.7, top_k=3, top_p=0.9, stream=4))
@@ -99,6 +100,20 @@ def test_a_draft_nearly_always_has_the_whole_heads_token_and_margin(native):
     drafts = [backend.run([segment], 16).choices[0] for segment in segments]
     pairs = zip(drafts, reference(*built).run(segments, 16).choices, strict=True)
     assert np.mean([a.token == b.token and abs(a.margin - b.margin) < 1e-3 for a, b in pairs]) > 0.9
+
+
+def test_a_draft_head_borrows_both_stages_and_keeps_to_its_shortlist():
+    built = model(trained_head(np.random.default_rng(5)))
+    lender = CpuBackend(*built, threads=2)
+    borrower = CpuBackend(built[0], Tensors(norm=built[1]["norm"]), threads=2, lender=lender)
+    for backend in (lender, borrower):
+        backend.allocate_cache(1)
+    assert (lender.skipped_bytes > 0, lender.second_plane_bytes) == (True, 0)
+    listed = np.array([100, 3], np.int32)
+    ids = (listed[:, None] * SHORTLIST_BLOCK + np.arange(SHORTLIST_BLOCK)).ravel()
+    segments = [Segment([token], 0, [0]) for token in range(20)]
+    expected = ids[lender.logits(segments, 16)[:, ids].argmax(axis=1)].tolist()
+    assert tokens(borrower, segments, shortlist=listed, drafting=True) == expected
 
 
 @pytest.mark.parametrize("fault", ["infinite scale", "NaN scale", "NaN input", "overflow", "ties"])

@@ -1,5 +1,6 @@
 """Promise 2: tokens and log-probabilities are the same bits whatever else is going on."""
 
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -49,6 +50,16 @@ def test_the_papers_draft_on_twenty_prompts(smol, twenty, k):
     llm = smol(draft="a4", spec_tokens=k)
     assert answers(llm.generate(*work)) == expected
     assert_some_were_rejected(llm)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("draft", ["off", "a8+lookup"])
+def test_the_head_in_two_stages_gives_the_tokens_of_the_whole_head(smol, twenty, draft):
+    """Log-probabilities take the whole head. One sequence without them seldom does."""
+    (prompts, params), expected = twenty
+    llm = smol(draft=draft, spec_tokens=2, max_num_seqs=1)
+    found = answers(llm.generate(prompts[:8], [replace(p, logprobs=None) for p in params[:8]]))
+    assert [answer[0][0] for answer in found] == [answer[0][0] for answer in expected[:8]]
 
 
 @pytest.fixture(scope="module")
