@@ -10,7 +10,7 @@ find_package(Threads REQUIRED)
 add_library(core STATIC
   csrc/arithmetic.cpp
   csrc/cache.cpp csrc/contenders.cpp csrc/dispatch.cpp csrc/model.cpp csrc/pool.cpp csrc/sampler.cpp csrc/states.cpp
-  csrc/entries.cpp csrc/weights.cpp csrc/weights_row.cpp
+  csrc/entries.cpp csrc/weights.cpp csrc/weights_blocks.cpp csrc/weights_row.cpp
   csrc/ops/attention.cpp csrc/ops/experts.cpp csrc/ops/linear.cpp csrc/ops/output_head.cpp csrc/ops/rows.cpp
   csrc/ops/short_conv.cpp
   csrc/indexer.cpp csrc/ops/indexed.cpp csrc/ops/streams.cpp

@@ -22,6 +22,7 @@ MODULES = {
     "passes": ("pass-rows", "int8-cache"),
     "output_head": ("head-shapes", "head-cut"),
     "peers": ("peers", "peer-shapes", "imported"),
+    "gguf_types": ("gguf-types", "gguf-start-up"),
     "quality": ("perplexity", "planes", "precisions"),
     "quantizing": ("quantize-cost", "quantize-speed"),
     "footprint": ("start-up", "memory"),

@@ -18,6 +18,7 @@ import psutil
 from qspec_llm.bench.load import Endpoint, run_load
 
 QSPEC = (sys.executable, "-m", "qspec_llm")
+QUESTION = "Why is the sky blue?"
 MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
 
 
@@ -54,13 +55,16 @@ def call(function, *arguments):
 
 def first_output_seconds(model, *flags, qspec=QSPEC):
     """The time from the start of `qspec generate --chat` to its first character."""
-    command = [*qspec, "generate", model, "--chat", "--no-stdin", "-p", "Why is the sky blue?"]
-    command += ["--max-tokens", "2", *flags]
+    command = [*qspec, "generate", model, "--chat", "--no-stdin", "-p", QUESTION]
+    return seconds_to_output(*command, "--max-tokens", 2, *flags)
+
+
+def seconds_to_output(*command):
     # pip compiles what it installs. Here every command gets bytecode, however it was installed.
     environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     start = time.perf_counter()
-    with subprocess.Popen(command, env=environment, **pipes) as process:
+    with subprocess.Popen(list(map(str, command)), env=environment, **pipes) as process:
         process.stdout.read(1)
         seconds = time.perf_counter() - start
         _, log = process.communicate()

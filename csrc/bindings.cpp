@@ -19,7 +19,7 @@ namespace {
 template <class T>
 using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
 using Blob = Array<const uint8_t>;
-using RunArgument = std::tuple<std::string, int, int, int, bool, std::array<Blob, 7>>;
+using RunArgument = std::tuple<std::string, int, int, int, bool, std::array<Blob, 9>>;
 
 // How an argument of a Model's method comes from Python: lists of numbers come as arrays.
 template <class T>
@@ -146,7 +146,7 @@ NB_MODULE(_native, module) {
              for (const auto& [type, columns, group, scale_bytes, from_zero, a] : arguments)
                runs.push_back({type, columns, group, scale_bytes, from_zero, bytes_of(a[0]),
                                bytes_of(a[1]), bytes_of(a[2]), bytes_of(a[3]), bytes_of(a[4]),
-                               bytes_of(a[5]), bytes_of(a[6])});
+                               bytes_of(a[5]), bytes_of(a[6]), bytes_of(a[7]), bytes_of(a[8])});
              nb::gil_scoped_release release;
              return model.define_weights(runs, outputs, gated, whole);
            })

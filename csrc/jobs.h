@@ -13,7 +13,6 @@ constexpr int kPageTokens = 16;
 constexpr int kSlabPages = 16;  // Pages stored side by side for each layer and head.
 constexpr int kSpanPages = 16;  // Attention is split along the context at multiples of this.
 constexpr int kUnit = 32;       // Columns in the smallest group, but for half groups.
-constexpr int kSteppedColumns = 256;  // As STEPPED_COLUMNS in matrix.py.
 constexpr int kMaxHeadDim = 512;
 constexpr int kJobQueries = 96;  // Queries that share one reading of a head's keys and values.
 constexpr int kIndexQueries = 16, kIndexKeys = 8;  // What index_products takes at a time.
@@ -54,6 +53,10 @@ struct Run {
   int centre;
   float unit, lift;
   uint8_t levels[16];
+  // In a compact matrix, the fields above describe a run once it is expanded.
+  int compact_type;    // An index into kCompactTypes.
+  float compact_unit;  // Expanding multiplies the scales by this.
+  const uint16_t* codebook;
   size_t tile_offset, second_offset;  // Bytes from the start of a packed tile, in each plane.
   size_t row_offset;                  // Bytes from the start of a prepared row.
 };
@@ -68,6 +71,7 @@ struct Packed {
   const Run* runs;
   int run_count, inputs, outputs, tiles;
   size_t tile_bytes, second_bytes, row_bytes;
+  bool compact;  // Its tiles are as CompactType describes.
 };
 
 struct LinearJob {
@@ -193,6 +197,7 @@ struct Kernels {
   const char* name;
   int lanes;
   LinearKernels linear;
+  void (*expand)(const Run&, const char* from, char* to);  // One run of a compact tile.
   void (*store_kv)(const StoreJob&, float* qkv, int kv_head, const float* rotation,
                    const HeadCache&, int page, int slot);
   void (*attend)(const AttendJob&, int first_span, int end_span);

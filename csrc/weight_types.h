@@ -4,6 +4,8 @@
 
 namespace qspec {
 
+constexpr int kSteppedColumns = 256;  // As STEPPED_COLUMNS in matrix.py.
+
 enum class FloatFormat { kNone, kHalf, kBfloat, kSingle };
 
 struct WeightType {
@@ -47,15 +49,62 @@ constexpr WeightType kWeightTypes[] = {
 };
 constexpr int kWeightTypeCount = sizeof kWeightTypes / sizeof(WeightType);
 
+// GGUF's types of fewer than four bits stay as small in memory, and are expanded into small levels
+// as they are multiplied. A code is two plain bits, or comes from an entry of a codebook. Its
+// fourth bit is a sign.
+struct CompactType {
+  const char* name;
+  int group;
+  int sign_columns = 0;   // So many columns share a sign. With 0 there are none.
+  int index_bits = 0;     // With 0 there is no codebook.
+  int entry_columns = 1;  // Eight codes of two bits make an entry, or four of three.
+  int step_bits = 4;      // Eight bits are signed. With a codebook, a step n stands for 2n + 1.
+  bool zero_points = false;
+};
+
+constexpr CompactType kCompactTypes[] = {
+    {.name = "Q2_K", .group = 16, .zero_points = true},
+    {.name = "Q3_K", .group = 16, .sign_columns = 1, .step_bits = 8},
+    {.name = "IQ1_S", .group = 32, .sign_columns = 8, .index_bits = 11, .entry_columns = 8},
+    {.name = "IQ1_M", .group = 16, .sign_columns = 8, .index_bits = 11, .entry_columns = 8},
+    {.name = "IQ2_XXS", .group = 32, .sign_columns = 1, .index_bits = 8, .entry_columns = 8},
+    {.name = "IQ2_XS", .group = 16, .sign_columns = 1, .index_bits = 9, .entry_columns = 8},
+    {.name = "IQ2_S", .group = 16, .sign_columns = 1, .index_bits = 10, .entry_columns = 8},
+    {.name = "IQ3_XXS", .group = 32, .sign_columns = 1, .index_bits = 8, .entry_columns = 4},
+    {.name = "IQ3_S", .group = 32, .sign_columns = 1, .index_bits = 9, .entry_columns = 4},
+};
+constexpr int kCompactTypeCount = sizeof kCompactTypes / sizeof(CompactType);
+
+// One output's kSteppedColumns hold a 16-bit scale, any zero point, and then these words:
+//   the steps, and those of any zero points
+//   the signs: bit i of one word for the i-th eight columns, or else bit 4n + i % 4 of word i / 4
+//     for nibble n of the i-th word of expanded codes
+//   plain codes: each nibble of a word has the code of one expanded word, and above it the next's
+//   or for every kSharedIndices indices: a word for each bit above the eighth, then their low bytes.
+//     Two neighbours are looked up together, so each lies in its own half of a word.
+constexpr int kSharedIndices = 32;
+static constexpr int compact_bytes(const CompactType& type) {
+  const int codes = kSteppedColumns / type.entry_columns * (type.index_bits ? type.index_bits : 2);
+  const int signs = type.sign_columns ? kSteppedColumns / type.sign_columns : 0;
+  return (codes + signs + (1 + type.zero_points) * (16 + kSteppedColumns / type.group * type.step_bits)) / 8;
+}
+static constexpr int expanded_bytes(const CompactType& type) {
+  return kSteppedColumns / 2 + (1 + type.zero_points) * kSteppedColumns / type.group * int(sizeof(float));
+}
+// A compact matrix is cut into runs of at most this width. Expanded, a weight takes at most a byte.
+constexpr int kExpandedColumns = 2 * kSteppedColumns, kExpandedLaneBytes = kExpandedColumns;
+
 // These are static, so that each instruction set has its own copy.
 static constexpr bool is_float(const WeightType& type) { return type.floats != FloatFormat::kNone; }
 // Returns the type's index in the table, or -1 if there is none of that name.
-static constexpr int find_weight_type(const char* name) {
-  for (int type = 0; type < kWeightTypeCount; type++)
-    if (__builtin_strcmp(kWeightTypes[type].name, name) == 0) return type;
+template <class Type, int Count>
+static constexpr int find_type(const Type (&table)[Count], const char* name) {
+  for (int type = 0; type < Count; type++)
+    if (__builtin_strcmp(table[type].name, name) == 0) return type;
   return -1;
 }
 // Only this type takes 4-bit activations, and a first plane is read as one.
-constexpr int kInt4 = find_weight_type("int4");
+constexpr int kInt4 = find_type(kWeightTypes, "int4");
+constexpr int kSmallLevels = find_type(kWeightTypes, "small_levels");
 
 }  // namespace qspec

@@ -1,26 +1,35 @@
 #include "weights.h"
 
+#include "quads.h"
 #include "require.h"
+#include "weights_blocks.h"
 
 namespace qspec {
 namespace {
 
-constexpr int kMaxWidth = 1 << 22, kMaxTileWidth = 32;
+constexpr int kMaxWidth = 1 << 22;
 
-void check(const StoredRun& run, const WeightType& type, size_t outputs) {
-  const bool coded = !is_float(type), stepped = !run.steps.empty();
+void check_format(const StoredRun& run, const WeightType& type, bool zero_points, bool stepped) {
+  const bool coded = !is_float(type);
   const bool whole_units = run.group > 0 && run.group % kUnit == 0;
   require(!coded || (type.only_group ? run.group == type.only_group
                                      : whole_units || (type.half_groups && run.group == kUnit / 2)),
           "a group size must be a multiple of 32, or one that its weight type has");
   require(!coded || run.scale_bytes == 2 || run.scale_bytes == 4 ||
-              (run.scale_bytes == 1 && type.levels && !stepped && run.zero_points.empty()),
+              (run.scale_bytes == 1 && type.levels && !stepped && !zero_points),
           "scales must be floats, or the exponents of plain levels");
   require(!coded || run.columns % run.group == 0, "a group size must divide the run");
   require(!stepped || (type.may_step && run.columns % kSteppedColumns == 0 &&
                        kSteppedColumns % run.group == 0),
           "these codes cannot have steps");
   require(!run.from_zero || type.may_count_from_zero, "these codes cannot count from zero");
+  require(run.levels.size() == (type.levels ? sizeof(Run::levels) : 0), "only levels have a table of 16");
+  for (const int8_t level : run.levels)
+    require(level >= -type.centre && level < type.centre, "a level is too large for its weight type");
+}
+
+void check_arrays(const StoredRun& run, const WeightType& type, size_t outputs) {
+  const bool coded = !is_float(type), stepped = !run.steps.empty();
   const size_t weights = outputs * run.columns;
   const size_t scales = coded ? weights / (stepped ? kSteppedColumns : run.group) : 0;
   const bool second_apart = type.plane_step && type.stored_bits == type.lane_bits;
@@ -29,41 +38,16 @@ void check(const StoredRun& run, const WeightType& type, size_t outputs) {
               (run.zero_points.empty() || run.zero_points.size() == run.scales.size()) &&
               (!stepped || run.steps.size() == weights / run.group) &&
               run.zero_point_steps.size() == (run.zero_points.empty() ? 0 : run.steps.size()) &&
-              run.second.size() == (second_apart ? weights / 2 : 0) &&
-              run.levels.size() == (type.levels ? sizeof(Run::levels) : 0),
+              run.second.size() == (second_apart ? weights / 2 : 0),
           "a run's arrays do not match its shape");
-  for (const int8_t level : run.levels)
-    require(level >= -type.centre && level < type.centre, "a level is too large for its weight type");
-}
-
-// Every processor has vectors of this size, so this file needs no version for each.
-using Words = uint32_t __attribute__((vector_size(16)));
-using Longs = uint64_t __attribute__((vector_size(16)));
-
-template <class Vector>
-Vector load(const char* from) {
-  Vector vector;
-  std::memcpy(&vector, from, sizeof vector);
-  return vector;
 }
 
 // Nibbles 0..7 become 0 4 1 5 2 6 3 7, so that one mask yields four neighbouring inputs.
-Words interleave_nibbles(Words word) {
-  Words moved = (word ^ word >> 8) & 0x0000ff00;
+Quad interleave_nibbles(Quad word) {
+  Quad moved = (word ^ word >> 8) & 0x0000ff00;
   word ^= moved | moved << 8;
   moved = (word ^ word >> 4) & 0x00f000f0;
   return word ^ (moved | moved << 4);
-}
-
-// Writes the columns of four rows, `stride` bytes apart.
-void store_transposed(const Words (&rows)[4], char* to, size_t stride) {
-  const auto& [a, b, c, d] = rows;
-  const Longs ab[] = {Longs(Words{a[0], b[0], a[1], b[1]}), Longs(Words{a[2], b[2], a[3], b[3]})};
-  const Longs cd[] = {Longs(Words{c[0], d[0], c[1], d[1]}), Longs(Words{c[2], d[2], c[3], d[3]})};
-  for (int i = 0; i < 4; i++) {
-    const Longs column{ab[i / 2][i % 2], cd[i / 2][i % 2]};
-    std::memcpy(to + i * stride, &column, sizeof column);
-  }
 }
 
 // The rows of one array that a tile holds. Those of its padding are null, and stay zero.
@@ -96,7 +80,7 @@ struct TileRows {
     const size_t stride = width * sizeof(uint32_t);
     for (int i = 0; i < count; i += 4)
       for (int lane = 0; lane < width; lane += 4) {
-        Words made[4] = {};
+        Quad made[4] = {};
         for (int j = 0; j < 4; j++)
           if (rows[lane + j]) made[j] = make(rows[lane + j], first + i);
         store_transposed(made, to + i * stride + lane * sizeof(uint32_t), stride);
@@ -105,15 +89,16 @@ struct TileRows {
   }
   // Four columns make a word.
   char* bytes(size_t first, int count, char* to) const {
-    return words(first, count, to, [](const char* row, size_t i) { return load<Words>(row + 4 * i); });
+    return words(first, count, to, [](const char* row, size_t i) { return load_quad(row + 4 * i); });
   }
 
   // In these two eight columns make a word. They are stored as nibbles or as bytes.
   char* nibbles(size_t first, int count, char* to) const {
     if (count % 4)  // A half group has only two words.
-      return transpose<uint32_t>(first, count, to, [](uint32_t word) { return interleave_nibbles(Words{word})[0]; });
+      return transpose<uint32_t>(first, count, to,
+                                 [](uint32_t word) { return interleave_nibbles(Quad{word})[0]; });
     return words(first, count, to, [](const char* row, size_t i) {
-      return interleave_nibbles(load<Words>(row + 4 * i));
+      return interleave_nibbles(load_quad(row + 4 * i));
     });
   }
   char* nibbles_of_bytes(int shift, size_t first, int count, char* to) const {
@@ -140,14 +125,120 @@ struct TileRows {
 
 Weights::Weights(const std::vector<StoredRun>& runs, int outputs, bool gated, const Kernels& kernels,
                  std::span<Planes> arenas, Pool& pool)
-    : gated_(gated), lanes_(kernels.lanes) {
+    : gated_(gated), lanes_(kernels.lanes), expand_(kernels.expand) {
   require(!runs.empty() && outputs > 0 && outputs <= kMaxWidth, "a matrix has no runs or rows");
   require(!gated || outputs % 2 == 0, "a gated matrix needs an even number of rows");
   packed_.outputs = outputs;
-  for (const StoredRun& run : runs) add_run(run, kernels);
+  if (runs.size() == 1 && !runs[0].layout.empty()) pack_blocks(runs[0], kernels, arenas, pool);
+  else pack_arrays(runs, kernels, arenas, pool);
+}
+
+void Weights::pack_arrays(const std::vector<StoredRun>& runs, const Kernels& kernels, std::span<Planes> arenas,
+                          Pool& pool) {
+  for (const StoredRun& stored : runs) {
+    const int index = find_type(kWeightTypes, stored.type.c_str());
+    const Run run = describe(stored, index, !stored.zero_points.empty(), !stored.steps.empty());
+    const WeightType& type = kWeightTypes[index];
+    check_arrays(stored, type, packed_.outputs);
+    const size_t codes = size_t(run.columns) * (type.lane_bits + type.high_bits) / 8;
+    const size_t beside = stored.scales.size() + stored.zero_points.size() + stored.steps.size() +
+                          stored.zero_point_steps.size();
+    add_run(run, codes + beside / packed_.outputs, kernels);
+  }
+  allocate(arenas, pool);
+  pool.for_each(packed_.tiles, [&](int tile, int) {
+    for (size_t i = 0; i < runs.size(); i++)
+      pack(runs[i], kWeightTypes[runs_[i].type], tile, tiles_[0][tile] + runs_[i].tile_offset,
+           tiles_[1][tile] + runs_[i].second_offset);
+  });
+}
+
+void Weights::pack_blocks(const StoredRun& stored, const Kernels& kernels, std::span<Planes> arenas,
+                          Pool& pool) {
+  const BlockLayout layout(stored.layout);
+  const int blocks = stored.columns / layout.columns;
+  const size_t row_bytes = size_t(blocks) * layout.size;
+  require(stored.columns % layout.columns == 0 && stored.codes.size() == packed_.outputs * row_bytes &&
+              8 * stored.scale_bytes == layout.scales.bits,
+          "a run's blocks do not match its shape");
+  std::vector<BitMoves> planes;
+  if (const int compact = find_type(kCompactTypes, stored.type.c_str()); compact >= 0) {
+    planes.push_back(compact_moves(layout, kCompactTypes[compact]));
+    add_compact_runs(stored, layout, compact, kernels);
+  } else {
+    const int index = find_type(kWeightTypes, stored.type.c_str());
+    const Run run = describe(stored, index, layout.zero_points.count, layout.steps.count);
+    planes.push_back(first_plane_moves(layout, kWeightTypes[index], run.group));
+    if (kWeightTypes[index].plane_step) planes.push_back(second_plane_moves(layout));
+    add_run(run, blocks * planes[0].lane_bytes(), kernels);
+  }
+  allocate(arenas, pool);
+  pool.for_each(packed_.tiles, [&](int tile, int) {
+    const char* rows[kMaxTileWidth] = {};
+    for (int lane = 0; lane < 2 * lanes_; lane++)
+      if (const int row = row_at(tile, lane); row >= 0) rows[lane] = stored.codes.data() + row * row_bytes;
+    for (size_t plane = 0; plane < planes.size(); plane++)
+      planes[plane].apply(rows, 2 * lanes_, blocks, tiles_[plane][tile]);
+  });
+}
+
+void Weights::add_compact_runs(const StoredRun& stored, const BlockLayout& layout, int index,
+                               const Kernels& kernels) {
+  const CompactType& type = kCompactTypes[index];
+  require(stored.group == type.group, "a group size must be the one that its weight type has");
+  const std::vector<uint16_t> entries = packed_codebook(stored.codebook, type);
+  std::ranges::copy(entries, codebook_.reserve(entries.size()));
+  packed_.compact = true;
+  Run run = describe(stored, kSmallLevels, type.zero_points, false);
+  run.wide_scales = true;
+  run.compact_type = index, run.compact_unit = 1.0f / float(1 << layout.scale_shift);
+  run.codebook = codebook_.data();
+  const int used_bits = (type.entry_columns == 4 ? 0b111 : 0b11) | (type.sign_columns ? 0b1000 : 0);
+  for (int code = 0; code < 16; code++) run.levels[code] = run.levels[code & used_bits];
+  for (int first = 0; first < stored.columns; first += kExpandedColumns) {
+    run.columns = std::min(kExpandedColumns, stored.columns - first);
+    add_run(run, run.columns / kSteppedColumns * compact_bytes(type), kernels);
+  }
+}
+
+Run Weights::describe(const StoredRun& stored, int index, bool zero_points, bool steps) const {
+  require(index >= 0, "unknown weight type");
+  const WeightType& type = kWeightTypes[index];
+  Run run{};
+  run.type = index, run.columns = stored.columns, run.group = stored.group;
+  require(run.columns > 0 && run.columns % kUnit == 0 && run.columns <= kMaxWidth - packed_.inputs,
+          "a run's width must be a multiple of 32");
+  check_format(stored, type, zero_points, steps);
+  run.block = std::min(run.group, run.group % 64 ? 32 : 64);
+  run.wide_scales = stored.scale_bytes == 4, run.exponents = stored.scale_bytes == 1;
+  run.zero_points = zero_points, run.steps = steps;
+  run.centre = stored.from_zero ? 0 : type.centre, run.unit = type.unit;
+  if (run.exponents) run.unit /= 2;  // Python counts them from 128, and a float from 127.
+  for (size_t i = 0; i < stored.levels.size(); i++) run.levels[i] = uint8_t(stored.levels[i] + type.centre);
+  return run;
+}
+
+// `lane_bytes` is what the run takes for one output in the first plane.
+void Weights::add_run(Run run, size_t lane_bytes, const Kernels& kernels) {
+  const WeightType& type = kWeightTypes[run.type];
+  run.tile_offset = packed_.tile_bytes, run.second_offset = packed_.second_bytes;
+  run.row_offset = packed_.row_bytes;
+  runs_.push_back(run);
+  if (type.plane_step) {
+    run.type = kInt4, run.centre = kWeightTypes[kInt4].centre;
+    run.unit *= type.plane_step, run.lift = type.first_plane_lift;
+    packed_.second_bytes += size_t(lanes_) * run.columns;
+  }
+  first_plane_runs_.push_back(run);
+  packed_.inputs += run.columns;
+  packed_.tile_bytes += 2 * lanes_ * lane_bytes;
+  packed_.row_bytes += round_up(kernels.linear.prepared_bytes(runs_.back()), 64);
+}
+
+void Weights::allocate(std::span<Planes> arenas, const Pool& pool) {
   packed_.runs = runs_.data();
   packed_.run_count = int(runs_.size());
-  packed_.tiles = (outputs + 2 * lanes_ - 1) / (2 * lanes_);
+  packed_.tiles = (packed_.outputs + 2 * lanes_ - 1) / (2 * lanes_);
   for (int thread = 0; thread < int(arenas.size()); thread++) {
     const int end = arenas.size() == 1 ? packed_.tiles : pool.first_item(packed_.tiles, thread + 1);
     const int count = end - int(tiles_[0].size());
@@ -159,44 +250,6 @@ Weights::Weights(const std::vector<StoredRun>& runs, int outputs, bool gated, co
   }
   packed_.tile_data = tiles_[0].data();
   packed_.second_data = tiles_[1].data();
-  pool.for_each(packed_.tiles, [&](int tile, int) {
-    for (size_t i = 0; i < runs.size(); i++)
-      pack(runs[i], kWeightTypes[runs_[i].type], tile, tiles_[0][tile] + runs_[i].tile_offset,
-           tiles_[1][tile] + runs_[i].second_offset);
-  });
-}
-
-void Weights::add_run(const StoredRun& stored, const Kernels& kernels) {
-  Run run{};
-  run.type = find_weight_type(stored.type.c_str());
-  require(run.type >= 0, "unknown weight type");
-  const WeightType& type = kWeightTypes[run.type];
-  run.columns = stored.columns, run.group = stored.group;
-  require(run.columns > 0 && run.columns % kUnit == 0 && run.columns <= kMaxWidth - packed_.inputs,
-          "a run's width must be a multiple of 32");
-  check(stored, type, packed_.outputs);
-  run.block = std::min(run.group, run.group % 64 ? 32 : 64);
-  run.wide_scales = stored.scale_bytes == 4, run.exponents = stored.scale_bytes == 1;
-  run.zero_points = !stored.zero_points.empty(), run.steps = !stored.steps.empty();
-  run.centre = stored.from_zero ? 0 : type.centre, run.unit = type.unit;
-  if (run.exponents) run.unit /= 2;  // Python counts them from 128, and a float from 127.
-  for (size_t i = 0; i < stored.levels.size(); i++) run.levels[i] = uint8_t(stored.levels[i] + type.centre);
-  run.tile_offset = packed_.tile_bytes, run.second_offset = packed_.second_bytes;
-  run.row_offset = packed_.row_bytes;
-  runs_.push_back(run);
-  if (type.plane_step) {
-    run.type = kInt4, run.centre = kWeightTypes[kInt4].centre;
-    run.unit *= type.plane_step, run.lift = type.first_plane_lift;
-    packed_.second_bytes += size_t(lanes_) * run.columns;
-  }
-  first_plane_runs_.push_back(run);
-
-  const size_t codes = size_t(run.columns) * (type.lane_bits + type.high_bits) / 8;
-  const size_t beside = stored.scales.size() + stored.zero_points.size() + stored.steps.size() +
-                        stored.zero_point_steps.size();
-  packed_.inputs += run.columns;
-  packed_.tile_bytes += 2 * lanes_ * (codes + beside / packed_.outputs);
-  packed_.row_bytes += round_up(kernels.linear.prepared_bytes(runs_.back()), 64);
 }
 
 Packed Weights::first_plane() const {

@@ -54,9 +54,11 @@ float* dequantize_group(const Run& run, Lane& from, Lane& second, float scale, f
 
 void Weights::dequantize_row(int row, float* out) const {
   const int width = 2 * lanes_;
-  Lane from{tiles_[0][row / width], width, row % width};
-  Lane second{tiles_[1][row / width], width, row % width};
+  alignas(64) char expanded[kMaxTileWidth * kExpandedLaneBytes];
   for (const Run& run : runs_) {
+    Lane from{tiles_[0][row / width] + run.tile_offset, width, row % width};
+    Lane second{tiles_[1][row / width] + run.second_offset, width, row % width};
+    if (packed_.compact) expand_(run, from.at, expanded), from.at = expanded;
     if (const WeightType& type = kWeightTypes[run.type]; is_float(type)) {
       for (int i = 0; i < run.columns; i++) *out++ = from.next_float(type.floats);
       continue;

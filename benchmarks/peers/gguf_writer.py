@@ -9,16 +9,13 @@ import gguf
 import numpy as np
 
 from benchmarks.peers.gguf_fields import ARCHITECTURES, attentions, describe
+from benchmarks.peers.random_blocks import random_blocks
 from qspec_llm.api.loading import open_model
 from qspec_llm.checkpoint.gguf import families as gguf_families
 from qspec_llm.checkpoint.gguf.names import LAYER_TABLE, stored_name
 from qspec_llm.models import build_program
 
 Type = gguf.GGMLQuantizationType
-DISTINCT_BLOCKS = 65521
-"""A tensor repeats this many random blocks: a prime, so that its rows differ."""
-SCALES = {Type.Q4_0: (0, 4.6), Type.Q8_0: (0, 74), Type.Q6_K: (104, 18.5 * 74)}
-"""Which 16-bit word of a block is its scale, and the spread of what that multiplies."""
 
 
 def add_tokenizer(writer, config, text):
@@ -110,26 +107,28 @@ def random_tensor(name, shape, kind, random):
         return np.where(np.arange(shape[0]) < shape[0] // 4, 1, 1e30).astype(np.float32)
     if len(shape) == 1 and "shexp" not in name:
         return np.full(shape, 0 if name.endswith(".bias") else 1, np.float32)
-    if kind not in SCALES:
+    if kind in (Type.F32, Type.F16):
         values = random.standard_normal(shape, np.float32) / math.sqrt(shape[-1])
         return values.astype(np.float32 if kind == Type.F32 else np.float16)
-    (weights, size), (word, spread) = gguf.GGML_QUANT_SIZES[kind], SCALES[kind]
-    count = math.prod(shape) // weights
-    blocks = random.integers(256, size=(min(count, DISTINCT_BLOCKS), size), dtype=np.uint8)
-    scale = 1 / spread / math.sqrt(shape[-1])
-    blocks.view(np.float16)[:, word] = random.choice([-scale, scale], len(blocks))
-    return np.resize(blocks, (count, size))
+    count = math.prod(shape) // gguf.GGML_QUANT_SIZES[kind][0]
+    blocks = random_blocks(kind, 1 / math.sqrt(shape[-1]))
+    return np.resize(
+        np.roll(blocks, random.integers(len(blocks)), axis=0), (count, blocks.shape[1])
+    )
 
 
-def write_random_gguf(config, path):
-    """The file has the types that llama.cpp's Q4_0 gives, and no tokenizer or MTP head."""
+def write_random_gguf(config, path, type_of=stored_type, text=None):
+    """By default its types are those of llama.cpp's Q4_0, and it has no tokenizer or MTP head."""
     program = replace(build_program(config), head=None)
     architecture = ARCHITECTURES[config["model_type"].removesuffix("_text")]
     shapes = stored_shapes(program, architecture)
-    kinds = {n: stored_type(n, shape, "output.weight" not in shapes) for n, shape in shapes.items()}
+    kinds = {n: type_of(n, shape, "output.weight" not in shapes) for n, shape in shapes.items()}
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_0)
-    writer.add_tokenizer_model("none")
+    if text:
+        add_tokenizer(writer, config, text)
+    else:
+        writer.add_tokenizer_model("none")
     describe(writer, config, program)
     for name, shape in shapes.items():
         stored = gguf.quant_shape_to_byte_shape(shape, kinds[name])

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.models import SHAPES, hub_id
 from benchmarks.peers.gguf_writer import write_gguf, write_random_gguf
-from benchmarks.processes import run
+from benchmarks.processes import run, seconds_to_output
 from qspec_llm.core.machine import usable_cores
 from qspec_llm.evaluate.divergence import WINDOW
 
@@ -57,6 +57,11 @@ class LlamaCpp:
         flags = ("-p", 0, "-n", 0, "-pg", f"{prompt},{answer}", "-r", 1, "--no-warmup")
         runs = (self._run("llama-bench", file, *flags, "--load-mode", m) for m in ("mmap", "none"))
         return min(finished.peak_bytes for finished in runs)
+
+    def first_output_seconds(self, file, prompt, *flags):
+        """The prompt is taken as it is, with no template."""
+        command = (self.programs / "llama-completion", "-m", file, "-t", usable_cores(), "-n", 2)
+        return seconds_to_output(*command, "-no-cnv", "--no-display-prompt", "-p", prompt, *flags)
 
     def divergences(self, text, original, files, windows):
         """Gives each file's KL divergence from llama.cpp's own run of the `original` file."""

@@ -14,6 +14,8 @@
 #include "codes.h"
 #include "prepare.h"
 #include "linear.h"
+#include "codebook.h"
+#include "compact.h"
 #include "store_kv.h"
 #include "attention.h"
 #include "index.h"
@@ -35,9 +37,9 @@ float read(const char* data, size_t bytes) {
 // A set with linear kernels of its own passes those in place of kDotKernels. They can build on
 // transform_row and store_outputs, and leave any job to kDotKernels' prepare and multiply.
 constexpr Kernels kernel_set(LinearKernels linear) {
-  return {.name = kName, .lanes = kLanes, .linear = linear, .store_kv = store_kv, .attend = attend,
-          .merge = merge, .index_products = index_products, .delta = delta, .norm = norm,
-          .gate = gate, .soft_cap = soft_cap, .top_two = top_two, .next_above = next_above,
-          .exponentiate = exponentiate, .next_in_race = next_in_race, .race = race,
+  return {.name = kName, .lanes = kLanes, .linear = linear, .expand = expand, .store_kv = store_kv,
+          .attend = attend, .merge = merge, .index_products = index_products, .delta = delta,
+          .norm = norm, .gate = gate, .soft_cap = soft_cap, .top_two = top_two,
+          .next_above = next_above, .exponentiate = exponentiate, .next_in_race = next_in_race, .race = race,
           .search_grids = search_grids, .read = read};
 }

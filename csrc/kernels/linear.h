@@ -212,8 +212,11 @@ QSPEC_INLINE Streams streams_of(const Packed& weights, int tile, const Run& run,
           ahead(second, weights.second_bytes, run.second_offset)};
 }
 
+void multiply_compact(const LinearJob& job, int tile);
+
 void multiply(const LinearJob& job, int tile) {
   const Packed& weights = job.weights;
+  if (weights.compact) return multiply_compact(job, tile);
   for (int index = 0; index < job.row_groups; index++) {
     const RowGroup group = row_group(job, index);
     F totals[kMostRows][2];

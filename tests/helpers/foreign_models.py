@@ -36,7 +36,7 @@ def expected_logits(model, length=None):
 def held_bytes(model):
     """Returns the bytes of its matrices in a back end, which gives each code only its own bits."""
     shapes = build_program(model.config).matrices().items()
-    return sum(run_bytes(run) for item in shapes for run in model.weights.matrix(*item).runs)
+    return sum(run_bytes(r) for item in shapes for r in model.weights.matrix(*item).stored_runs)
 
 
 def edit_json(path, **fields):

@@ -1,25 +1,45 @@
 """Random blocks of the GGUF types, for most of which the `gguf` package has no quantizer."""
 
+import functools
+
 import gguf
 import numpy as np
 
-DRAWN, KEPT = 4096, 40
+from qspec_llm.checkpoint.gguf.blocks import EXACT, layout_of
+from qspec_llm.core.blocks import Blocks
+from qspec_llm.core.matrix import Matrix
+
+COMPACT = [kind for kind, layout in EXACT.items() if layout.weight_type == kind]
+DRAWN, KEPT = 4096, 400
 SIZE = 0.1
 """The largest weight in a block is about this size."""
 
 
-def random_blocks(kind, shape, seed=0):
-    """Rows of blocks, drawn from those random bytes whose weights are finite and nearest SIZE."""
-    kind, random = gguf.GGMLQuantizationType[kind], np.random.default_rng(seed)
-    weights, size = gguf.GGML_QUANT_SIZES[kind]
-    blocks = random.integers(256, size=(DRAWN, size), dtype=np.uint8)
+@functools.cache
+def _usable_blocks(kind):
+    """Those random bytes whose weights are finite and nearest SIZE."""
+    size = gguf.GGML_QUANT_SIZES[kind][1]
+    blocks = np.random.default_rng(0).integers(256, size=(DRAWN, size), dtype=np.uint8)
     with np.errstate(all="ignore"):
         distances = abs(np.log(abs(gguf.dequantize(blocks, kind)).max(axis=1) / SIZE))
-    chosen = random.choice(np.argsort(distances)[:KEPT], shape[0] * shape[1] // weights)
-    return blocks[chosen].reshape(shape[0], -1)
+    nearest = np.argsort(distances)[:KEPT]
+    return blocks[nearest[distances[nearest] < 1]]
+
+
+def random_blocks(kind, shape, seed=0):
+    """Returns [rows, bytes]."""
+    kind, random = gguf.GGMLQuantizationType[kind], np.random.default_rng(seed)
+    count = shape[0] * shape[1] // gguf.GGML_QUANT_SIZES[kind][0]
+    return random.choice(_usable_blocks(kind), count).reshape(shape[0], -1)
+
+
+def block_matrix(kind, shape, seed=0):
+    return Matrix(Blocks(layout_of(kind), random_blocks(kind, shape, seed)))
 
 
 def run_bytes(run):
     """A run has a whole byte for each code of 5 or 6 bits, and a back end does not."""
+    if isinstance(run, Blocks):
+        return round(run.outputs * run.columns * run.format.held_bits / 8)
     spare = run.codes.size * (8 - run.bits) // 8 if run.bits in (5, 6) else 0
     return sum(array.nbytes for array in run.arrays().values()) - spare

@@ -28,7 +28,7 @@ from qspec_llm.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 KEPT_TYPES = (*(f"INT{bits}" for bits in HELD_BITS), NVFP4, *EXACT)
 """Imported matrices of any other type are rounded to 8 bits."""
-WIDENED_TYPES = {"INT2": 4, "INT3": 4, "INT6": 8, "Q2_K": 6, "Q3_K": 6}
+WIDENED_TYPES = {"INT2": 4, "INT3": 4, "INT6": 8}
 """These keep their values, in codes of more bits than their file has."""
 
 

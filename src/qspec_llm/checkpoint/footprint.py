@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from qspec_llm.checkpoint.gguf.blocks import EXACT
+from qspec_llm.checkpoint.gguf.blocks import EXACT, layout_of
 from qspec_llm.checkpoint.hf.float_formats import FP8, NVFP4, NVFP4_GROUP
 from qspec_llm.checkpoint.hf.mlx_matrix import HELD_BITS
 from qspec_llm.checkpoint.hf.mxfp4_matrix import MXFP4, MXFP4_BITS
@@ -57,7 +57,7 @@ def gguf_bytes(program: Program, types: Mapping[str, str]) -> int:
     def bits_of(name: str, inputs: int) -> float:
         if name not in types:
             return 32
-        return EXACT[types[name]].bits if types[name] in EXACT else _rounded(inputs)
+        return layout_of(types[name]).held_bits if types[name] in EXACT else _rounded(inputs)
 
     return _total(program, bits_of)
 

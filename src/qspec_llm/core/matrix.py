@@ -1,5 +1,6 @@
 """The one linear format that every quantizer writes and every back end reads."""
 
+from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -160,6 +161,10 @@ class Run:
         return f"int{self.bits}" if self.bits < 16 else self.codes.dtype.name
 
     @property
+    def outputs(self) -> int:
+        return len(self.codes)
+
+    @property
     def columns(self) -> int:
         return int(self.codes.shape[1]) * (2 if self.bits == 4 else 1)
 
@@ -259,18 +264,54 @@ def _by_group(values: NDArray[Any], steps: NDArray[np.int8] | None) -> Floats:
     return np.repeat(floats, steps.shape[1] // values.shape[1], axis=1) * steps
 
 
+class LazyRuns(Sequence[Run]):
+    """One run in another form, which is unpacked only if it is read. The rest is as in a `Run`."""
+
+    @property
+    @abstractmethod
+    def unpacked(self) -> Run: ...
+
+    @property
+    @abstractmethod
+    def weight_type(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def outputs(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def columns(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def layout(self) -> tuple[object, ...]: ...
+
+    @abstractmethod
+    def arrays(self) -> dict[str, NDArray[Any]]: ...
+
+    @abstractmethod
+    def with_arrays(self, arrays: Mapping[str, Any]) -> "LazyRuns": ...
+
+    def __len__(self) -> int:
+        return 1
+
+    def __getitem__(self, index: Any) -> Any:
+        return (self.unpacked,)[index]
+
+
 @dataclass(frozen=True, eq=False)
 class Matrix:
     """y = runs @ hadamard(x[permutation] * input_scale)."""
 
-    runs: tuple[Run, ...]
+    runs: Sequence[Run]
     permutation: NDArray[np.int32] | None = None
     input_scale: Floats | None = None
     hadamard: int = 0
     """The block size of an orthonormal Walsh-Hadamard transform, or 0 for none."""
 
     def __post_init__(self) -> None:
-        if len({len(run.codes) for run in self.runs}) != 1:
+        if len({run.outputs for run in self.stored_runs}) != 1:
             raise ModelError("a matrix needs runs that all have the same number of rows")
         inputs, block, order = self.shape[1], self.hadamard, self.permutation
         if block and (block < UNIT or block & (block - 1) or inputs % block):
@@ -282,7 +323,12 @@ class Matrix:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.runs[0].codes), sum(run.columns for run in self.runs)
+        return self.stored_runs[0].outputs, sum(run.columns for run in self.stored_runs)
+
+    @property
+    def stored_runs(self) -> Sequence[Run | LazyRuns]:
+        """Its runs, with none unpacked."""
+        return (self.runs,) if isinstance(self.runs, LazyRuns) else self.runs
 
     @property
     def transforms_input(self) -> bool:
@@ -291,13 +337,20 @@ class Matrix:
     def stacks_with(self, other: "Matrix") -> bool:
         return (
             self.hadamard == other.hadamard
-            and [run.layout for run in self.runs] == [run.layout for run in other.runs]
+            and [r.layout for r in self.stored_runs] == [r.layout for r in other.stored_runs]
             and _same(self.permutation, other.permutation)
             and _same(self.input_scale, other.input_scale)
         )
 
     def take_rows(self, rows: Any) -> "Matrix":
-        return replace(self, runs=tuple(run.take_rows(rows) for run in self.runs))
+        arrays = (run.arrays().items() for run in self.stored_runs)
+        return self.with_arrays([{name: array[rows] for name, array in own} for own in arrays])
+
+    def with_arrays(self, arrays: Sequence[Mapping[str, Any]]) -> "Matrix":
+        """`arrays` has those of each of its `stored_runs`."""
+        if isinstance(self.runs, LazyRuns):
+            return replace(self, runs=self.runs.with_arrays(arrays[0]))
+        return replace(self, runs=tuple(map(Run.with_arrays, self.runs, arrays)))
 
     def first_plane(self) -> "Matrix":
         if not any(run.has_planes for run in self.runs):
@@ -338,11 +391,14 @@ def stacked(matrices: Iterable[Matrix]) -> list[Matrix]:
 def _stack(matrices: Sequence[Matrix]) -> Matrix:
     if len(matrices) == 1:
         return matrices[0]
-    runs = []
-    for parts in zip(*(matrix.runs for matrix in matrices), strict=True):
-        arrays = {n: np.concatenate([p.arrays()[n] for p in parts]) for n in parts[0].arrays()}
-        runs.append(parts[0].with_arrays(arrays))
-    return replace(matrices[0], runs=tuple(runs))
+    arrays = [
+        {
+            name: np.concatenate([part.arrays()[name] for part in parts])
+            for name in parts[0].arrays()
+        }
+        for parts in zip(*(matrix.stored_runs for matrix in matrices), strict=True)
+    ]
+    return matrices[0].with_arrays(arrays)
 
 
 def butterflies(x: Floats, block: int) -> Floats:

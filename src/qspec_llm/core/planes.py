@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from qspec_llm.core.assets import ModelAssets
+from qspec_llm.core.blocks import Blocks
 from qspec_llm.core.errors import InputError
 from qspec_llm.core.matrix import Floats, Matrix, Weights
 from qspec_llm.core.ngrams import RowReader, open_table
@@ -32,6 +33,17 @@ def check_planes(model: ModelAssets, program: Program, planes: int) -> None:
             weights.matrix(name, shape)
 
 
+def in_two_planes(matrix: Matrix) -> Matrix | None:
+    """Returns the same weights with the halves of their codes apart, if they are plain bytes."""
+    if any(run.weight_type != "int8" for run in matrix.stored_runs):
+        return None
+    if isinstance(matrix.runs, Blocks):
+        return replace(matrix, runs=replace(matrix.runs, split=True))
+    if any(run.steps is not None for run in matrix.runs):
+        return None
+    return replace(matrix, runs=tuple(replace(run, split=True) for run in matrix.runs))
+
+
 def too_few_bits(finding: str) -> InputError:
     return InputError(
         f"{finding}, and w8a16 and w8a8 need a second plane; name the unquantized model or an "
@@ -51,13 +63,13 @@ class _Split:
         matrix = self._weights.matrix(name, shape)
         if name in self._whole:
             return matrix
+        if halves := in_two_planes(matrix):
+            return halves
         for run in matrix.runs:
             if run.bits < 8:
                 raise too_few_bits(
                     f"{self._model} has only {run.bits} bits for each weight of {name}"
                 )
-        if all(run.bits == 8 and run.steps is None for run in matrix.runs):
-            return replace(matrix, runs=tuple(replace(run, split=True) for run in matrix.runs))
         return matrix
 
     def vector(self, name: str, length: int) -> Floats:

@@ -46,6 +46,7 @@ def f16(model, tmp_path_factory):
     params=[
         *(f"gguf {kind}" for kind in ("Q4_0", "Q4_1")),
         *(f"llama.cpp {kind}" for kind in ("Q4_0", "Q4_1", "Q4_K_M", "Q5_K_M", "Q3_K_M", "IQ4_XS")),
+        *(f"llama.cpp {kind}" for kind in ("Q2_K", "IQ3_S")),
     ],
 )
 def quantized(request, model, f16, tmp_path_factory):
@@ -81,13 +82,13 @@ def test_values_equal_the_librarys(quantized, model, monkeypatch):
 
 def test_other_types_are_rounded_to_eight_bits(model, f16, tmp_path, caplog):
     path = tmp_path / "m.gguf"
-    llama_cpp("quantize", "--output-tensor-type", "iq3_s", f16, path, "Q3_K_S", 1)
+    llama_cpp("quantize", "--output-tensor-type", "tq2_0", f16, path, "Q3_K_S", 1)
     weights = load_model(str(path)).weights
     *_, (_, kind, expected) = stored_values(path, model)
-    assert kind == "IQ3_S"
+    assert kind == "TQ2_0"
     assert_within_eight_bits(weights.matrix("lm_head", expected.shape).dequantize(), expected)
-    assert "converting 1 of 16 matrices to 8 bits (1 IQ3_S)" in caplog.text
-    assert "widening 13 of 16 matrices to 6 bits, with their values unchanged (13 Q3" in caplog.text
+    assert "converting 1 of 16 matrices to 8 bits (1 TQ2_0)" in caplog.text
+    assert "widening" not in caplog.text
 
 
 def test_logits_match_transformers(quantized, model):

@@ -53,7 +53,7 @@ void define_weights(Model& model) {
   std::vector<StoredRun> runs;
   for (int count = integer(); count; count--)
     runs.push_back({word(), integer(), integer(), integer(), bool(integer()),
-                    bytes(), bytes(), bytes(), bytes(), bytes(), bytes(), bytes()});
+                    bytes(), bytes(), bytes(), bytes(), bytes(), bytes(), bytes(), bytes(), bytes()});
   const int outputs = integer(), gated = integer(), whole = integer();
   reply(std::vector{model.define_weights(runs, outputs, gated, whole)});
 }

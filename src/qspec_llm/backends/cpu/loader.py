@@ -8,11 +8,13 @@ from numpy.typing import NDArray
 
 from qspec_llm.backends import _native
 from qspec_llm.backends.cpu import output_head
+from qspec_llm.backends.cpu.native_runs import native_runs
 from qspec_llm.backends.key_balance import key_balance
 from qspec_llm.core import arithmetic, ops
 from qspec_llm.core.errors import ModelError
-from qspec_llm.core.matrix import RUN_ARRAYS, UNIT, Floats, Matrix, Run, Weights, stacked
+from qspec_llm.core.matrix import UNIT, Floats, Matrix, Weights, stacked
 from qspec_llm.core.ops import Buffer, Epilogue, Linear, Op, Rope
+from qspec_llm.core.planes import in_two_planes
 from qspec_llm.core.program import Program
 
 GATE = 3
@@ -72,7 +74,7 @@ class Loader:
 
     def _pack_head(self, name: str, matrix: Matrix) -> None:
         if not matrix.transforms_input:
-            halves = output_head.in_two_planes(matrix)
+            halves = in_two_planes(matrix)
             scales = None if halves is None else output_head.largest_scales(halves)
             self._tables[name] = Table(self._pack(halves or matrix, False, False), scales)
             self.head_second_plane_bytes = 0 if halves is None else self._model.second_plane_bytes()
@@ -257,10 +259,9 @@ class Loader:
         return self._tables[name].weights
 
     def _pack(self, matrix: Matrix, gated: bool, whole: bool) -> int:
-        if any(run.columns % UNIT for run in matrix.runs):
+        if any(run.columns % UNIT for run in matrix.stored_runs):
             raise ModelError(f"a width of {matrix.shape[1]} is not a multiple of {UNIT}")
-        runs = list(map(_native_run, matrix.runs))
-        return self._model.define_weights(runs, matrix.shape[0], gated, whole)
+        return self._model.define_weights(native_runs(matrix), matrix.shape[0], gated, whole)
 
     def _vector(self, name: str | None, length: int) -> Floats:
         return self._weights.vector(name, length) if name else np.empty(0, np.float32)
@@ -273,14 +274,3 @@ class Loader:
 
 def _integers(values: Iterable[Any]) -> NDArray[np.int32]:
     return np.array(values, np.int32)
-
-
-def _native_run(run: Run) -> tuple[str, int, int, int, bool, list[NDArray[np.uint8]]]:
-    """Gives the fields of `StoredRun` in csrc/weights.h."""
-    scale_bytes = 0 if run.scales is None else run.scales.itemsize
-    arrays = map(_bytes, [*(getattr(run, n) for n in RUN_ARRAYS), np.array(run.levels, np.int8)])
-    return run.weight_type, run.columns, run.group, scale_bytes, run.counts_from_zero, list(arrays)
-
-
-def _bytes(array: NDArray[Any] | None) -> NDArray[np.uint8]:
-    return np.empty(0, np.uint8) if array is None else np.ascontiguousarray(array).view(np.uint8)

@@ -1,10 +1,10 @@
 """Prepares an 8-bit output head to run in two stages, as csrc/output_head.h describes."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from qspec_llm.core.blocks import Blocks
 from qspec_llm.core.matrix import Floats, Matrix
 from qspec_llm.core.ops import Buffer, Epilogue, Linear, SoftCap
 from qspec_llm.core.program import Program
@@ -30,15 +30,10 @@ def output_ops(program: Program) -> OutputOps | None:
     return OutputOps(linear, cap) if fills_logits and linear.outputs == (program.vocab,) else None
 
 
-def in_two_planes(matrix: Matrix) -> Matrix | None:
-    """Returns the same weights with the halves of their codes apart, if they are plain bytes."""
-    if any(run.weight_type != "int8" or run.steps is not None for run in matrix.runs):
-        return None
-    return replace(matrix, runs=tuple(replace(run, split=True) for run in matrix.runs))
-
-
 def largest_scales(matrix: Matrix) -> Floats:
     """Returns what the error of each token's first-stage logit is at most in proportion to."""
+    if isinstance(matrix.runs, Blocks):  # Those of 8 bits have no steps or zero points.
+        return np.asarray(np.abs(matrix.runs.half_scales().astype(np.float32)).max(axis=1))
     largest = np.zeros(matrix.shape[0], np.float32)
     for run in matrix.runs:
         sizes = np.abs(run.group_scales())

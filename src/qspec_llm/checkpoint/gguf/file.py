@@ -21,6 +21,7 @@ from qspec_llm.core.errors import ModelError
 MAGIC = b"GGUF"
 SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 STRING, ARRAY = 8, 9
+LENGTH = struct.Struct("<Q")
 MAX_HEADER_BYTES = 128 << 20
 MAX_ENTRIES = 1 << 16
 """A file may have this many tensors, and as many metadata fields."""
@@ -178,7 +179,7 @@ class _Header:
         if self._items_left < 0:
             self._refuse(f"an array claims {count} items")
         if kind == STRING:
-            return [self._string() for _ in range(count)]
+            return self._strings(count)
         layout = f"<{count}{self._format(kind)}"
         return list(struct.unpack(layout, self._take(struct.calcsize(layout))))
 
@@ -191,13 +192,27 @@ class _Header:
         return struct.unpack(f"<{layout}", self._take(struct.calcsize(f"<{layout}")))[0]
 
     def _string(self) -> str:
-        return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")
+        return self._strings(1)[0]
+
+    def _strings(self, count: int) -> list[str]:
+        """A vocabulary and its merges are hundreds of thousands, so this calls no other method."""
+        data, at, end, length_at, strings = self._data, self._at, self._end, LENGTH.unpack_from, []
+        for _ in range(count):
+            start = at + LENGTH.size
+            if start > end or (at := start + length_at(data, at)[0]) > end:
+                self._refuse_overrun()
+            strings.append(data[start:at].decode("utf-8", "replace"))
+        self._at = at
+        return strings
 
     def _take(self, size: int) -> bytes:
         start, self._at = self._at, self._at + size
         if self._at > self._end:
-            self._refuse(f"its header runs past byte {self._end}")
+            self._refuse_overrun()
         return self._data[start : self._at]
+
+    def _refuse_overrun(self) -> NoReturn:
+        self._refuse(f"its header runs past byte {self._end}")
 
     def _refuse(self, cause: str) -> NoReturn:
         raise ModelError(f"{self._path} is cut short or damaged: {cause}")

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from qspec_llm.checkpoint.disk_table import DiskTable, TablePart
 from qspec_llm.checkpoint.foreign import ForeignWeights, finite, in_chunks, rounded_run
-from qspec_llm.checkpoint.gguf.blocks import EXACT, floats_of, read_exact, read_floats
+from qspec_llm.checkpoint.gguf.blocks import EXACT, floats_of, read_blocks, read_floats
 from qspec_llm.checkpoint.gguf.families import ARCHITECTURES, check_architecture
 from qspec_llm.checkpoint.gguf.file import GgufFile
 from qspec_llm.checkpoint.gguf.layout import TensorLayout, TensorLocation
@@ -108,8 +108,6 @@ class GgufWeights(ForeignWeights):
         stored, found = self._matrix(name, shape)
 
         def convert(rows: range) -> Run:
-            if found.tensor.kind in EXACT:
-                return read_exact(*found, rows)
             values = read_floats(*found, rows)
             if not self._is_quantized:
                 return Run(16, values)
@@ -117,11 +115,13 @@ class GgufWeights(ForeignWeights):
                 return Run(16, finite(found.name, values.astype(np.float32)))
             return rounded_run(found.name, values)
 
-        run, rows = in_chunks(shape, convert), self._layout.row_order(stored, shape[0])
+        is_exact, rows = found.tensor.kind in EXACT, self._layout.row_order(stored, shape[0])
+        runs = read_blocks(*found) if is_exact else (in_chunks(shape, convert),)
         # Columns share their scales, so they stay where they are and the inputs move instead.
         columns = self._layout.column_order(stored, shape[1])
         permutation = None if columns is None else np.argsort(columns).astype(np.int32)
-        return Matrix((run if rows is None else run.take_rows(rows),), permutation)
+        matrix = Matrix(runs, permutation)
+        return matrix if rows is None else matrix.take_rows(rows)
 
     def float_rows(self, name: str, shape: tuple[int, int], rows: range) -> NDArray[Any]:
         stored, found = self._matrix(name, shape)
