@@ -29,6 +29,8 @@ MODULES = {
     "library": ("library",),
     "disk_cache": ("disk-cache",),
     "jobs": ("file-jobs",),
+    "verifying": ("verify-speed",),
+    "labelling": ("probabilities", "confidence", "table-jobs"),
     "server": ("server-speed", "second-client", "ollama-speed"),
     "on_demand": ("switching", "switching-memory", "two-at-once"),
     "soak": ("soak",),

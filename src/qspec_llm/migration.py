@@ -4,6 +4,7 @@ Two releases called themselves 0.1.0. The first wrote cache entries with no orig
 checkpoints with no sampling defaults and no digest of their source. The second wrote all three.
 """
 
+import csv
 import hashlib
 import json
 import os
@@ -233,6 +234,7 @@ class ReleasedJob:
     def __init__(self, model: ModelRef, embedding_model: str | None = None) -> None:
         self._model, self._embedding_model = model, embedding_model
         self._results = self._without_own_settings = 0
+        self._began = False
         self.keys_left_out: tuple[str, ...] = ()
         """A file of the first release is finished with the keys that it has."""
 
@@ -244,6 +246,23 @@ class ReleasedJob:
             return False
         with path.open("rb") as file:
             return file.read(len(opening)) == opening
+
+    def began(self, path: Path, separator: str | None) -> bool:
+        """Whether the results of `qspec generate` have 0.1.0's keys, with nothing to verify by."""
+        if not path.is_file():
+            return False
+        with path.open(encoding="utf-8", errors="replace", newline="") as file:
+            try:
+                if separator:
+                    keys = next(csv.reader(file, delimiter=separator), [])
+                else:
+                    keys = json.loads(file.readline())
+            except (ValueError, RecursionError, csv.Error):
+                return False
+        self._began = (
+            isinstance(keys, list | dict) and "settings" in keys and "made_with" not in keys
+        )
+        return self._began
 
     def wrote_result(
         self,
@@ -282,6 +301,11 @@ class ReleasedJob:
             yield (
                 f"QSpec 0.1.0 began {path}, and did not record the contents of the weights that it "
                 "ran, so the job goes on without checking that they are the same"
+            )
+        if self._results or self._began:
+            yield (
+                "The arithmetic has changed since the job began, so the remaining answers may "
+                "differ from those of an unbroken run, and qspec verify cannot check this job"
             )
         if count := self._without_own_settings:
             yield f"It made {count} of the results without their records' own settings"

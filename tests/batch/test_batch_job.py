@@ -137,7 +137,9 @@ def test_lines_are_held_back_kept_in_order_and_left_if_the_engine_is_gone(tmp_pa
         await send({"status": status})
         await send({"body": json.dumps(body).encode()})
 
-    job = BatchJob([BatchRequest(n + 1, str(n), CHAT, {"n": n}) for n in range(20)], identity())
+    job = BatchJob(
+        [BatchRequest(n + 1, str(n), CHAT, {"n": n}) for n in range(20)], identity(), "cpu"
+    )
     with job.output(tmp_path / "out") as file, pytest.raises(QSpecError, match=r"gone.* line 8"):
         asyncio.run(job.run(app, 3, file, lambda: None))
     results = results_in((tmp_path / "out").read_bytes())

@@ -12,13 +12,14 @@ import time
 
 import pytest
 from filelock import lock_descriptor
-from helpers.jobs import identity
+from helpers.commands import invoke, refusal
+from helpers.jobs import FINGERPRINT, identity
 from helpers.support import PARIS, assert_refused, qspec
 
 from qspec_llm import LLM, SamplingParams
+from qspec_llm.backends.cpu.backend import instruction_sets
 from qspec_llm.batch.inputs.prompts import PromptRecord
 from qspec_llm.batch.prompt_job import PromptJob, ResultOptions
-from qspec_llm.batch.settings import settings_hash
 from qspec_llm.core.errors import InputError
 
 PROMPTS = [f"Number {n} is \u2028 caf\u00e9 " + "x" * n for n in range(12)]
@@ -130,16 +131,15 @@ def test_a_model_that_changed_unseen_is_not_resumed(tiny_model, source, tmp_path
 
 def opened(path, kernels="avx2"):
     """How many of two results a job finds in `path`."""
-    job = PromptJob(
-        [PromptRecord("a", 1), PromptRecord("b", 2)], identity(), kernels, ResultOptions()
-    )
+    records = [PromptRecord("a", 1), PromptRecord("b", 2)]
+    job = PromptJob(records, identity(), kernels, ResultOptions())
     with job.output(path):
         return job.done
 
 
 def first_result():
-    stamp = settings_hash({**identity().settings, "models": identity().contents})
-    return json.dumps({"index": 0, "prompt": "a", "settings": stamp, "kernels": "avx2"})
+    making = {"kernels": "avx2", "fingerprint": FINGERPRINT, "made_with": {}}
+    return json.dumps({"index": 0, "prompt": "a", "settings": identity().digest(), **making})
 
 
 @pytest.mark.parametrize(
@@ -163,12 +163,41 @@ def test_a_whole_result_without_its_newline_is_kept(tmp_path):
     assert (tmp_path / "out").read_text() == first_result() + "\n"
 
 
-def test_other_kernels_are_mentioned(tmp_path, capsys):
-    (tmp_path / "out").write_text(first_result() + "\n")
-    assert opened(tmp_path / "out") == 1
-    assert not capsys.readouterr().err
-    assert opened(tmp_path / "out", "neon") == 1
-    assert "the avx2 kernels and goes on with neon" in capsys.readouterr().err
+@pytest.mark.parametrize("name", ["out", "out.csv", "out.parquet"])
+def test_a_job_of_another_fingerprint_is_not_resumed(tiny_model, tmp_path, name):
+    command = ("generate", tiny_model, "-i", "-", "-o", tmp_path / name, "--max-tokens", 1)
+    invoke(*command, "--device", "reference", input="A")
+    before = (tmp_path / name).read_bytes()
+    assert "the arithmetic is reference" in refusal(*command, input="A\nB")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
+
+
+def test_results_of_two_fingerprints_are_no_job(tmp_path):
+    second = json.loads(first_result()) | {"index": 1, "prompt": "b", "fingerprint": "another"}
+    (tmp_path / "out").write_text(f"{first_result()}\n{json.dumps(second)}\n")
+    with pytest.raises(InputError, match="line 2: this has another fingerprint"):
+        opened(tmp_path / "out")
+
+
+@pytest.mark.parametrize("precision", ["w4a16", "w4a8"])
+def test_a_job_resumes_with_any_kernels_and_no_other_answer(
+    tiny_model, tmp_path, monkeypatch, precision
+):
+    def run(output, count):
+        command = ("generate", tiny_model, "-i", "-", "-o", tmp_path / output, *OPTIONS)
+        lines = "".join(f"Prompt {number}\n" for number in range(count))
+        errors = invoke(*command, "--precision", precision, input=lines).stderr
+        assert "differ" not in errors
+        return list(map(json.loads, (tmp_path / output).read_bytes().splitlines()))
+
+    sets = instruction_sets()
+    unbroken = run("unbroken", 3 * len(sets))
+    for count, name in enumerate(sets, 1):
+        monkeypatch.setenv("QSPEC_ISA", name)
+        resumed = run("resumed", 3 * count)
+    assert [result["kernels"] for result in resumed[::3]] == list(sets)
+    assert [r | {"kernels": ""} for r in resumed] == [r | {"kernels": ""} for r in unbroken]
+    assert "Verified" in invoke("verify", tiny_model, "-i", tmp_path / "resumed").stderr
 
 
 def test_a_job_that_wrote_nothing_leaves_what_it_found(tmp_path):

@@ -1,8 +1,8 @@
 """Half-finished jobs that released versions wrote are finished.
 
-Each file in `released` was written by the commit in its name, with the command that its test gives
-and the weights of `checkpoints/v1-hadamard`. A hub model's name is the same on every machine, so
-most of them know it as `tests/golden`.
+Each file in `released` was written by the commit or version in its name, with the command that its
+test gives and the weights of `checkpoints/v1-hadamard`. A hub model's name is the same on every
+machine, so most of them know it as `tests/golden`.
 """
 
 import csv
@@ -21,6 +21,7 @@ RELEASED = Path(__file__).with_name("released")
 MODEL = Path(__file__).parents[1] / "checkpoints" / "v1-hadamard"
 GENERATE = ("-i", RELEASED / "prompts.jsonl", "--max-tokens", 6, "--temperature", 1, "--seed", 5)
 UNCHECKED = "did not record the contents"
+NEW_ARITHMETIC = "The arithmetic has changed"
 
 
 @pytest.fixture
@@ -66,7 +67,10 @@ def test_json_lines_of_the_first_release_keep_their_keys(from_the_hub, tmp_path)
 def test_json_lines_of_the_second_release(from_the_hub, tmp_path):
     out, flags = copy_of("857ae09-generate.jsonl", tmp_path), (*GENERATE, "--regex", "[a-z]{4}")
     assert_refused(from_the_hub("generate", *GENERATE, "-o", out), "other options")
-    assert UNCHECKED in from_the_hub("generate", *flags, "-o", out).stderr
+    errors = from_the_hub("generate", *flags, "-o", out).stderr
+    assert UNCHECKED in errors
+    assert NEW_ARITHMETIC in errors
+    assert list(new_results(out)[-1])[-2:] == ["settings", "kernels"]
     assert answers(new_results(out)) == answers(unbroken("generate", MODEL, *flags)[4:])
 
 
@@ -91,4 +95,15 @@ def test_a_table_of_a_local_model_still_has_its_files_checked(tmp_path, monkeypa
     invoke(*command, tmp_path / "whole.csv")
     assert out.read_bytes().startswith((RELEASED / out.name).read_bytes())
     with out.open(newline="") as resumed, (tmp_path / "whole.csv").open(newline="") as whole:
-        assert list(csv.DictReader(resumed))[5:] == list(csv.DictReader(whole))[5:]
+        last, expected = (list(csv.DictReader(file))[5] for file in (resumed, whole))
+    assert last == {k: v for k, v in expected.items() if k not in ("fingerprint", "made_with")}
+
+
+@pytest.mark.parametrize("name", ["0.3.0-generate.jsonl", "0.3.0-generate.csv"])
+def test_results_with_a_fingerprint_are_finished_and_verified_on_any_processor(tmp_path, name):
+    out, command = copy_of(name, tmp_path), ("generate", MODEL, *GENERATE, "--keep-fields", "-o")
+    errors = invoke(*command, out).stderr
+    assert "after 4 of 6" in errors
+    assert NEW_ARITHMETIC not in errors
+    assert out.read_bytes().startswith((RELEASED / name).read_bytes())
+    assert "Verified: 6 of 6" in invoke("verify", MODEL, "-i", out).stderr

@@ -10,6 +10,7 @@ from helpers.commands import invoke, refusal
 from helpers.embedding_model import save_embedding_model
 from safetensors.numpy import save_file
 
+from qspec_llm.engine import fingerprint
 from qspec_llm.quantize import pipeline
 
 SOURCE = Path(__file__).parents[1] / "checkpoints" / "source"
@@ -61,6 +62,12 @@ def test_an_entry_that_is_quantized_again_in_another_way_is_another_model(job, m
         invoke(*job(model, 1))
     invoke("rm", model)
     assert "another model" in refusal(*job(model, 2))
+
+
+def test_a_job_is_not_resumed_with_another_arithmetic(job, model, monkeypatch):
+    invoke(*job(model, 1))
+    monkeypatch.setattr(fingerprint, "_arithmetic", lambda device: "cpu0")
+    assert "delete this one to start again" in refusal(*job(model, 2))
 
 
 def test_an_adapter_counts_too(job, model, tmp_path):

@@ -17,7 +17,7 @@ THINKING_TEMPLATE = (
 )
 
 
-def invoke(*arguments, input=""):
+def invoke(*arguments, input="", status=0):
     """The three streams are real files, since commands use their descriptors."""
     with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
         files = {}
@@ -26,10 +26,12 @@ def invoke(*arguments, input=""):
             patch.setattr(f"sys.{name}", files[name])
         files["stdin"].write(input)
         files["stdin"].seek(0)
-        assert not app(list(map(str, arguments)), standalone_mode=False)
+        found = app(list(map(str, arguments)), standalone_mode=False) or 0
         for file in files.values():
             file.seek(0)
-        return SimpleNamespace(stdout=files["stdout"].read(), stderr=files["stderr"].read())
+        stdout, stderr = files["stdout"].read(), files["stderr"].read()
+        assert found == status, stderr
+        return SimpleNamespace(stdout=stdout, stderr=stderr)
 
 
 def refusal(*arguments, input=""):

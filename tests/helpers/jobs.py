@@ -7,6 +7,8 @@ from qspec_llm.batch.settings import JobIdentity
 from qspec_llm.core.model_ref import ModelRef
 from qspec_llm.core.results import CompletionOutput, RequestOutput
 
+FINGERPRINT = "fp_0123456789abcdef-w4a16-kv16-r1a2b3c4d-cpu1"
+
 
 def identity(**settings):
     return JobIdentity({"seed": None, **settings}, ModelRef("tests/model"), ["0123456789abcdef"])
@@ -32,5 +34,6 @@ def echo_job(source, output, answerer=None, json_keys=(), **settings):
     job = PromptJob(records, identity(**settings), "avx2", ResultOptions(True, json_keys))
     with job.output(output) as file:
         found = job.done
+        job.take_fingerprint(FINGERPRINT)
         job.run(answerer or Echo(), file, lambda finished: None)
     return found

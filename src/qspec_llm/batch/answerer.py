@@ -1,9 +1,11 @@
 """Runs the records of a job through an engine."""
 
+import copy
 from array import array
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from datetime import datetime
 from typing import NamedTuple, Protocol
 
 from qspec_llm.api.adapters import BlockingEngine
@@ -18,6 +20,7 @@ from qspec_llm.chat.turns import Turn
 from qspec_llm.core.errors import InputError
 from qspec_llm.core.params import SamplingParams
 from qspec_llm.core.results import RequestOutput, Stats
+from qspec_llm.engine.generation import predicted_ids
 from qspec_llm.engine.loop import Engine
 from qspec_llm.text.tokenizer import PromptTooLong
 
@@ -35,6 +38,8 @@ class Checked(NamedTuple):
     prompt_tokens: int
     refused: dict[int, PromptRecord]
     """Maps the place of each record that cannot run to a copy of it that has the error."""
+    fingerprint: str
+    """This is of the engine that will answer."""
 
 
 class Answerer(Protocol):
@@ -59,6 +64,7 @@ class EngineAnswerer:
     def __init__(self, engine: Engine, options: AnswerOptions) -> None:
         params, structured = options.params, options.params.structured_outputs
         self._engine, self._preparer = BlockingEngine(engine), Preparer(engine)
+        self._fingerprint, self._vocab = engine.fingerprint, engine.backend.program.vocab
         self._params, self._checked = params, deque[_Prepared]()
         self._last_asked: object = None
         # Made now, so that a fault of the flags is not put down to the first record.
@@ -82,7 +88,7 @@ class EngineAnswerer:
             tokens += len(prepared.request.prompt)
             if tokens <= KEPT_TOKENS:
                 self._checked.append(prepared)
-        return Checked(tokens, refused)
+        return Checked(tokens, refused, self._fingerprint)
 
     def answers(self, records: Sequence[PromptRecord]) -> Iterator[list[RequestOutput]]:
         turns = deque[Turn | None]()
@@ -104,12 +110,18 @@ class EngineAnswerer:
     def stats(self) -> Stats:
         return self._engine.stats()
 
+    def close(self) -> None:
+        self._engine.close()
+
     def _prepare(self, record: PromptRecord) -> _Prepared:
         params = replace(self._params, **record.sampling) if record.sampling else self._params
         if isinstance(record.prompt, str):
             ids, turn = self._preparer.encode(record.prompt), None
         else:
             own = {"reasoning_effort": default_effort(params), **(record.conversation or {})}
+            if record.template_time and isinstance(given := own.get("variables", {}), dict):
+                clock = datetime.fromisoformat(record.template_time).strftime
+                own["variables"] = {"strftime_now": clock, **given}
             structured = params.structured_outputs
             conversation = Conversation(record.prompt, structured_outputs=structured, **own)
             whole = self._preparer.chat().turn(conversation)
@@ -124,4 +136,18 @@ class EngineAnswerer:
         asked = (f"{record.sampling} {record.conversation}", turn)
         if asked != self._last_asked:
             self._last_asked, self._last_settings = asked, self._preparer.settings(params, turn)
-        return _Prepared(record, self._preparer.request(array("i", ids), self._last_settings), turn)
+        request = self._preparer.request(array("i", ids), self._last_settings)
+        return _Prepared(record, self._predicting(request, record.prediction), turn)
+
+    def _predicting(self, request: EngineRequest, text: str) -> EngineRequest:
+        if not text:
+            return request
+        params = copy.copy(request.params)
+        params.prediction = text
+        try:
+            params.prediction = array(
+                "i", predicted_ids(params, self._vocab, self._preparer.tokenizer)
+            )
+        except PromptTooLong:  # No answer is so long, and one needs no prediction.
+            return request
+        return request._replace(params=params)

@@ -28,10 +28,13 @@ REPORT_SECONDS = 0.5
 class BatchJob(FileJob):
     """A result's id is a hash of its request and one of the settings, so it needs no other key."""
 
-    def __init__(self, requests: Sequence[BatchRequest], identity: JobIdentity) -> None:
+    def __init__(
+        self, requests: Sequence[BatchRequest], identity: JobIdentity, arithmetic: str
+    ) -> None:
+        """`arithmetic` differs wherever the same model and settings may answer otherwise."""
         super().__init__(len(requests), identity)
         self.requests, self._settings = requests, identity.settings
-        self._hash = settings_hash({**identity.settings, "models": identity.contents})
+        self._hash = identity.digest(arithmetic=arithmetic)
         self.failed, self.tokens = 0, 0
         self.first_failure: str | None = None
         self.names_another_model = False

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,6 +14,7 @@ from qspec_llm.batch.answerer import Answerer, AnswerOptions, EngineAnswerer
 from qspec_llm.batch.defaults import PromptDefaults, RecordError
 from qspec_llm.batch.inputs.files import naming
 from qspec_llm.batch.inputs.prompts import ErrorKind, PromptRecord
+from qspec_llm.batch.made_with import template_time
 from qspec_llm.batch.progress import JobProgress, TokenEstimate, job_output
 from qspec_llm.batch.prompt_job import PromptJob, ResultOptions
 from qspec_llm.batch.scoring import check_scorable
@@ -46,6 +48,10 @@ def answer_file(
     settings = engine_settings(options) | sampling_settings(defaults.params)
     settings.pop("generation_config", None)  # The flags leave no sampling setting to the model.
     assets = load_model(ref)
+    if now := template_time(assets.text.chat_template if assets.text else None):
+        records = [
+            r if isinstance(r.prompt, str) else replace(r, template_time=now) for r in records
+        ]
     identity = JobIdentity(settings, ref, [assets.identity()])
     job = PromptJob(records, identity, _kernels(options.device), results)
     with job_output(job, source, output) as file, ExitStack() as stack:
@@ -70,6 +76,7 @@ def _run(
     job: PromptJob, answerer: Answerer, file: BinaryIO, progress: JobProgress, skip_errors: bool
 ) -> None:
     checked = answerer.check(progress.checking(job.records[job.done :]), skip_errors)
+    job.take_fingerprint(checked.fingerprint)
     errors = [str(record.error).partition(": ") for record in checked.refused.values()]
     # If no record can run, whatever its length, the flags or the model are at fault.
     kinds = {kind for kind, _, _ in errors}

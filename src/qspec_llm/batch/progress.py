@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Protocol
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -81,10 +81,15 @@ class TokenEstimate:
         return (stats["prefilled_tokens"] + generated) / max(to_prefill + to_generate, 1)
 
 
+class Counted(Protocol):
+    done: int
+    total: int
+
+
 class JobProgress(Progress):
     """Draws a bar on a terminal, and elsewhere prints a line now and then."""
 
-    def __init__(self, job: FileJob, file: BinaryIO) -> None:
+    def __init__(self, job: Counted, file: BinaryIO) -> None:
         """`file` takes the results, and gets no bar between them if it is the terminal."""
         super().__init__(
             TextColumn("{task.description}"),
@@ -121,7 +126,9 @@ class JobProgress(Progress):
 
     def summary(self) -> str:
         seconds, results = time.perf_counter() - self._start, self._job.done - self._resumed
-        speed = f"{results / seconds:.1f} results/s, {self._tokens / seconds:.1f} tokens/s"
+        speed = f"{results / seconds:.1f} results/s"
+        if self._tokens:  # Scoring choices and embedding generate none.
+            speed += f", {self._tokens / seconds:.1f} tokens/s"
         return f"{self._job.done} of {self._job.total} results, {speed}"
 
     def _draw(self, stage: str, share: float, note: str) -> None:

@@ -1,36 +1,33 @@
 """Answers a file of prompts, and resumes an unfinished output."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
-
-import xxhash
+from typing import BinaryIO
 
 from qspec_llm.batch.answerer import Answerer
 from qspec_llm.batch.inputs.files import inner_suffix
 from qspec_llm.batch.inputs.prompts import ErrorKind, PromptRecord
 from qspec_llm.batch.job import FileJob
-from qspec_llm.batch.outputs.columns import ResultColumns
-from qspec_llm.batch.outputs.formats import DelimitedText, JsonLines, Result
-from qspec_llm.batch.outputs.whole_files import WholeFile
-from qspec_llm.batch.scoring import ScoredOutput, column_of
+from qspec_llm.batch.made_with import MadeWithWriter
+from qspec_llm.batch.outputs.answers import answer_values, no_answer
+from qspec_llm.batch.outputs.columns import VERIFYING_KEYS, ResultColumns
+from qspec_llm.batch.outputs.formats import DelimitedText, Result, is_guarded
+from qspec_llm.batch.outputs.whole_files import START_AGAIN, WholeFile
+from qspec_llm.batch.scoring import column_of
 from qspec_llm.batch.settings import OTHER_SETTINGS, JobIdentity, settings_hash
 from qspec_llm.batch.values import tables_extra
-from qspec_llm.chat.reply.reader import CALL_ID_LENGTH
 from qspec_llm.core.errors import InputError
-from qspec_llm.core.results import CompletionOutput, RequestOutput, ToolCall
-from qspec_llm.core.terminal import say
+from qspec_llm.core.fingerprint import differences
+from qspec_llm.core.results import RequestOutput
 
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
 """Maps a table's suffix to its separator. An output of no known kind gets JSON Lines."""
 TABLE_SUFFIXES = (*SEPARATORS, ".xlsx", ".parquet", ".xls", ".xlsm", ".ods")
 WRITABLE = ".csv, .tsv, .csv.gz, .tsv.gz, .xlsx or .parquet"
 OTHER_ERROR = "failed"
-NO_ANSWER = CompletionOutput(0, finish_reason="error")
 
 
 @dataclass(frozen=True)
@@ -69,18 +66,30 @@ class PromptJob(FileJob):
         super().__init__(len(records), identity)
         self.records, self._options = list(records), options
         self._settings = {**identity.settings, **options.settings()}
-        self._hash = settings_hash({**self._settings, "models": identity.contents})
+        self._hash = identity.digest(**options.settings())
+        self._fingerprint: str | None = None
+        """This is that of the stored results, and then of the engine."""
         self._columns = ResultColumns(records, options.keep_fields, options.added)
-        self._made_with = {"kernels": kernels}
+        self._making = {"kernels": kernels}
         if identity.is_local:
-            self._made_with["model_files"] = identity.contents[0]
-        self._last_kernels: str | None = None
+            self._making["model_files"] = identity.contents[0]
+        added = {"json_keys": options.json_keys, "probabilities": options.probabilities}
+        shared = {**identity.settings, **{name: value for name, value in added.items() if value}}
+        self._made_with: MadeWithWriter | None = MadeWithWriter(shared)
+        """A job that an earlier release began has none, and no fingerprint either."""
         self.labels, self.errors = Counter(dict.fromkeys(options.choices, 0)), Counter[str]()
         self.cut_off = 0
         """With the labels and the kinds of error, this counts over all that the output holds."""
 
     def choose_format(self, path: Path) -> WholeFile | None:
-        columns, suffix = [*self._columns.names, *self._made_with, "settings"], inner_suffix(path)
+        suffix = "" if self.released.is_json_lines(path) else inner_suffix(path)
+        if self.released.began(path, SEPARATORS.get(suffix)):
+            self._columns = ResultColumns(
+                self.records, self._options.keep_fields, self._options.added, VERIFYING_KEYS
+            )
+            self._made_with = None
+        verifying = VERIFYING_KEYS if self._made_with else ()
+        columns = [*self._columns.names, *self._making, *verifying, "settings"]
         if self.released.is_json_lines(path):
             return None
         if suffix not in TABLE_SUFFIXES:
@@ -93,7 +102,9 @@ class PromptJob(FileJob):
         if suffix == ".xlsx":
             with tables_extra("workbooks"):
                 from qspec_llm.batch.outputs.workbook import WorkbookOutput
-            return WorkbookOutput(path, columns, self.question, self.total)
+            workbook = WorkbookOutput(path, columns, self.question, self.total)
+            workbook.further_cells = self._verifying
+            return workbook
         with tables_extra("Parquet files"):
             from qspec_llm.batch.outputs.parquet import ParquetOutput
         output = ParquetOutput(path, columns, self.question, self.total)
@@ -101,12 +112,13 @@ class PromptJob(FileJob):
         output.types = {new: types.get(name) for name, new in self._columns.kept.items()}
         return output
 
-    @contextmanager
-    def output(self, path: Path) -> Iterator[BinaryIO]:
-        with super().output(path) as file:
-            if self.done < self.total:
-                self._warn_of_changes(path)
-            yield file
+    def take_fingerprint(self, fingerprint: str) -> None:
+        """Refuses an engine whose answers may not be those of the engine that began the job."""
+        if self._fingerprint and (parts := differences(self._fingerprint, fingerprint)):
+            raise InputError(
+                f"the output was begun with another fingerprint: {'; '.join(parts)}; {START_AGAIN}"
+            )
+        self._fingerprint = fingerprint
 
     def run(
         self, answerer: Answerer, file: BinaryIO, report: Callable[[list[RequestOutput]], None]
@@ -135,13 +147,18 @@ class PromptJob(FileJob):
             result, self._settings, settings_hash, own_hash
         ):
             return OTHER_SETTINGS
-        self._last_kernels = result.get("kernels")
+        if self._made_with:
+            stored = str(result.get("fingerprint"))
+            if self._fingerprint not in (None, stored):
+                return "this has another fingerprint than the results before it"
+            self._fingerprint = stored
+        self._verifying(self.done)  # The long values that it holds need not be written again.
         self._count(result)
         return None
 
     def _append_errors(self, file: BinaryIO) -> None:
         while self.done < self.total and (error := self.records[self.done].error):
-            self._append(file, self._answer(RequestOutput(0, [], [NO_ANSWER], error=error)))
+            self._append(file, self._answer(no_answer(error)))
 
     def _append(self, file: BinaryIO, answer: Result) -> None:
         self.append(file, answer)
@@ -160,50 +177,29 @@ class PromptJob(FileJob):
             self.labels.update(each for each in list(self.labels) if self.format.holds(text, each))
 
     def _answer(self, request: RequestOutput) -> Result:
-        (answer,), record = request.outputs, self.records[self.done]
-        reply: dict[str, Any] = {}
-        error, content = request.error, answer.text
-        if not isinstance(record.prompt, str):
-            reply["content"], content = answer.content, answer.content or ""
-        if answer.reasoning:
-            reply["reasoning"] = answer.reasoning
-        if answer.tool_calls:
-            reply["tool_calls"] = _with_steady_ids(answer.tool_calls, self.done)
-        values = JsonLines().decode(content.encode()) if self._options.json_keys else {}
-        if isinstance(request, ScoredOutput):
-            values = {column_of(choice): p for choice, p in request.probabilities.items()}
-        if values is None and not error:
-            cause = "it was cut off" if answer.finish_reason == "length" else "it is something else"
-            error = record.failed(ErrorKind.NOT_JSON, f"the answer is no object, as {cause}").error
+        record = self.records[self.done]
         result = {
-            "text": answer.text,
-            **{column: (values or {}).get(key) for key, column in self._columns.added.items()},
-            **reply,
-            "finish_reason": answer.finish_reason,
-            **({"error": error} if error else {}),
-            "prompt_tokens": len(request.prompt_token_ids),
-            "completion_tokens": len(answer.token_ids),
+            **answer_values(request, record, self.done, self._columns.added),
             "settings": _with_own_settings(record, self._hash),
-            **self._made_with,
+            **self._making,
+            **self._verifying(self.done),
         }
         return {k: v for k, v in result.items() if k not in self.released.keys_left_out}
 
-    def _warn_of_changes(self, path: Path) -> None:
-        before, now = self._last_kernels, self._made_with["kernels"]
-        if before and before != now:
-            say(
-                f"{path} was begun with the {before} kernels and goes on with {now}. They round "
-                "differently, so the rest may differ from an unbroken run."
-            )
+    def _verifying(self, index: int) -> Result:
+        if self._made_with is None:
+            return {}
+        record = self.records[index]
+        own = {**(record.sampling or {}), **(record.conversation or {})}
+        own["prompt_column"] = self._columns.prompt_column(record)
+        if record.template_time:
+            own["template_time"] = record.template_time
+        if isinstance(record.prompt, str) and is_guarded(record.prompt):
+            own["own_apostrophe"] = True
+        return {"fingerprint": self._fingerprint, "made_with": self._made_with.values(index, own)}
 
 
 def _with_own_settings(record: PromptRecord, job_hash: str) -> str:
     if not (record.sampling or record.conversation):
         return job_hash
     return settings_hash({"job": job_hash, **(record.sampling or {}), "chat": record.conversation})
-
-
-def _with_steady_ids(calls: Sequence[ToolCall], index: int) -> list[dict[str, Any]]:
-    """Random ones would make a resumed file differ from an unbroken one."""
-    ids = (xxhash.xxh64_hexdigest(f"{index} {number}".encode()) for number in range(len(calls)))
-    return [call | {"id": id[:CALL_ID_LENGTH]} for call, id in zip(calls, ids, strict=True)]

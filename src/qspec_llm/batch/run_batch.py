@@ -3,15 +3,19 @@
 import asyncio
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from qspec_llm.api.loading import load_model
+from qspec_llm.backends import runs_on_gpu
 from qspec_llm.batch.batch_job import App, BatchJob
 from qspec_llm.batch.inputs.requests import read_batch
 from qspec_llm.batch.progress import JobProgress, job_output
 from qspec_llm.batch.settings import JobIdentity, engine_settings, model_contents
 from qspec_llm.core.options import EngineOptions
 from qspec_llm.core.terminal import counted, say
+from qspec_llm.engine.fingerprint import fingerprint_of
 
 LINES_PER_SLOT = 2
 """While one line holds a running slot, the next is parsed and queued."""
@@ -34,7 +38,9 @@ def answer_batch(
     requests, settings = read_batch(source), engine_settings(options) | dict(server_settings)
     ref = options.model_ref(model)
     identity = JobIdentity(settings, ref, model_contents(ref, embedding_model), embedding_model)
-    job = BatchJob(requests, identity)
+    # Which GPU will run it is not known yet, since it may be a replica's.
+    fingerprint = fingerprint_of(load_model(ref), replace(options, device="cpu"))
+    job = BatchJob(requests, identity, fingerprint + " gpu" * runs_on_gpu(options.device))
     with job_output(job, source, output) as file:
         if job.done < job.total:
             with service as open_app:

@@ -58,6 +58,10 @@ def sampling_settings(params: SamplingParams) -> dict[str, Any]:
     return settings
 
 
+def form_values(structured: StructuredOutputsParams) -> dict[str, Any]:
+    return {name: value for name, value in vars(structured).items() if value not in (None, False)}
+
+
 def settings_hash(settings: Mapping[str, Any]) -> str:
     def as_text(structured: StructuredOutputsParams) -> str:
         """Keeps the order of a schema's keys, which is that of the answer's."""
@@ -75,6 +79,9 @@ class JobIdentity:
     contents: Sequence[str]
     """The identity of the model, and then that of the embedding model if there is one."""
     embedding_model: str | None = None
+
+    def digest(self, **further: object) -> str:
+        return settings_hash({**self.settings, **further, "models": self.contents})
 
     @property
     def is_local(self) -> bool:

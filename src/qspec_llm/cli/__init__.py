@@ -32,6 +32,7 @@ COMMANDS = {
     "launch": "launch:launch",
     "ps": "ps:ps",
     "run-batch": "run_batch:run_batch",
+    "verify": "verify:verify",
     "pull": "models:pull",
     "list": "models:list_models",
     "rm": "models:remove",

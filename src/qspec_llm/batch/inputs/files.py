@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
+from typing import Literal
 
 from qspec_llm.batch.inputs.delimited import first_cells, read_table
 from qspec_llm.batch.inputs.field_names import field_key
@@ -25,9 +26,8 @@ def read_rows(path: Path, options: InputOptions) -> Iterable[Row] | str:
     data, suffix = read_bytes(path, unzip=True), inner_suffix(path)
     if not data:
         raise InputError(f"{path} is empty")
-    # A pipe has no name, and a file that is cut short may have nothing else.
-    is_workbook = data.startswith((ZIP, OFFICE)) or suffix in WORKBOOK_SUFFIXES
-    is_parquet = not is_workbook and (data.startswith(PARQUET) or suffix == ".parquet")
+    kind = binary_table(path, data)
+    is_workbook, is_parquet = kind == "workbook", kind == "parquet"
     if options.sheet is not None and not is_workbook:
         raise InputError(f"{path} is no workbook, so it has no sheet {options.sheet!r:.80}")
     if options.encoding is not None and (is_workbook or is_parquet):
@@ -45,6 +45,13 @@ def read_rows(path: Path, options: InputOptions) -> Iterable[Row] | str:
         raise InputError(f"{path} is empty")
     with naming(path):
         return _text_rows(text, suffix, options)
+
+
+def binary_table(path: Path, data: bytes) -> Literal["workbook", "parquet"] | None:
+    """A pipe has no name, and a file that is cut short may have nothing else."""
+    if data.startswith((ZIP, OFFICE)) or inner_suffix(path) in WORKBOOK_SUFFIXES:
+        return "workbook"
+    return "parquet" if data.startswith(PARQUET) or inner_suffix(path) == ".parquet" else None
 
 
 def inner_suffix(path: Path) -> str:

@@ -51,6 +51,10 @@ class PromptRecord:
     """The record's own keywords for Conversation."""
     error: str | None = None
     """A record with an error is not answered. If it could not be read, its prompt is empty."""
+    template_time: str | None = None
+    """A chat template that asks for the date gets this one, in ISO form."""
+    prediction: str = ""
+    """The answer is expected to be this text, which is therefore drafted."""
 
     def failed(self, kind: ErrorKind, cause: object) -> Self:
         return replace(self, error=f"{kind}: line {self.line}: {cause}")

@@ -10,24 +10,32 @@ from qspec_llm.batch.outputs.formats import Result
 QUESTION_KEYS = ("index", "id", "prompt", "messages")
 REPLY_KEYS = ("text", "content", "reasoning", "tool_calls")
 OUTCOME_KEYS = ("finish_reason", "error", "prompt_tokens", "completion_tokens")
-MAKING_KEYS = ("kernels", "model_files", "settings")
+VERIFYING_KEYS = ("fingerprint", "made_with")
+MAKING_KEYS = ("kernels", "model_files", *VERIFYING_KEYS, "settings")
 
 
 class ResultColumns:
     def __init__(
-        self, records: Sequence[PromptRecord], keep_fields: bool, added: Collection[str] = ()
+        self,
+        records: Sequence[PromptRecord],
+        keep_fields: bool,
+        added: Collection[str] = (),
+        left_out: Collection[str] = (),
     ) -> None:
-        """`added` names the further values of an answer, such as the keys of its JSON."""
+        """`added` names the further values of an answer, such as the keys of its JSON.
+
+        The results lack the keys in `left_out`, so a field may have such a name.
+        """
         used = {key for record in records for key in _asked(record)}
         asked = ["index", *(key for key in QUESTION_KEYS if key in used)]
-        ours = {*asked, *REPLY_KEYS, *OUTCOME_KEYS, *MAKING_KEYS}
-        self.added = _free_names(added, {*ours, *QUESTION_KEYS}, "answer_")
+        ours = {*asked, *REPLY_KEYS, *OUTCOME_KEYS, *MAKING_KEYS} - set(left_out)
+        self.added = added_columns(added)
         """Maps each further value of an answer to its column."""
         fields = (name for record in records if keep_fields for name in _all_fields(record))
         names = dict.fromkeys(fields)
         # A field that already holds our value is not written twice.
-        self._spared = {field_key(name) for name in names if _repeats_question(records, name)}
-        taken = (ours | set(map(field_key, self.added.values()))) - self._spared
+        self._spared = {field_key(n): n for n in names if _repeats_question(records, n)}
+        taken = (ours | set(map(field_key, self.added.values()))) - self._spared.keys()
         self.kept = _free_names(names, taken, "input_")
         """Maps each of the input's fields to its column."""
 
@@ -48,6 +56,15 @@ class ResultColumns:
             **{self.kept[name]: value for name, value in fields.items()},
             **{key: value for key, value in ours.items() if key not in self._spared},
         }
+
+    def prompt_column(self, record: PromptRecord) -> str:
+        key = "prompt" if isinstance(record.prompt, str) else "messages"
+        return self._spared.get(key, key)
+
+
+def added_columns(names: Collection[str]) -> dict[str, str]:
+    ours = {*QUESTION_KEYS, *REPLY_KEYS, *OUTCOME_KEYS, *MAKING_KEYS}
+    return _free_names(names, ours, "answer_")
 
 
 def _free_names(names: Collection[str], ours: Collection[str], prefix: str) -> dict[str, str]:

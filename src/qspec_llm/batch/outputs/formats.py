@@ -97,19 +97,25 @@ class DelimitedText:
         return self._row([*map(question.get, leading), "x"]).removesuffix(b"x" + self.newline)
 
     def holds(self, decoded: object, value: object) -> bool:
-        return decoded == self._cell(value)
-
-    def _cell(self, value: object) -> str:
-        text = as_text(value)
-        is_number = isinstance(value, int | float) or NEGATIVE_NUMBER.fullmatch(text)
-        if FORMULA.match(text) and not is_number:
-            text = f"'{text}"
-        return encodable(text)
+        return decoded == csv_cell(value)
 
     def _row(self, values: Iterable[object]) -> bytes:
         text = io.StringIO()
-        csv.writer(text, delimiter=self._separator).writerow(map(self._cell, values))
+        csv.writer(text, delimiter=self._separator).writerow(map(csv_cell, values))
         return text.getvalue().encode()
 
 
 ResultFormat = JsonLines | DelimitedText
+
+
+def csv_cell(value: object) -> str:
+    text = as_text(value)
+    is_number = isinstance(value, int | float) or NEGATIVE_NUMBER.fullmatch(text)
+    if FORMULA.match(text) and not is_number:
+        text = f"'{text}"
+    return encodable(text)
+
+
+def is_guarded(text: str) -> bool:
+    """Whether this is the cell that `csv_cell` makes of the text after its first character."""
+    return text.startswith("'") and csv_cell(text[1:]) == text

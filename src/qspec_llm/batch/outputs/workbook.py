@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import date, time, timedelta
 from decimal import Decimal
 from itertools import chain
@@ -12,6 +12,7 @@ import openpyxl
 from openpyxl.cell import WriteOnlyCell
 
 from qspec_llm.batch.inputs.workbook import cell_value, open_workbook
+from qspec_llm.batch.outputs.formats import Result
 from qspec_llm.batch.outputs.whole_files import START_AGAIN, TypedTable
 from qspec_llm.batch.values import canonical_text
 from qspec_llm.core.errors import InputError
@@ -29,6 +30,8 @@ OTHER_FORMATS = "CSV, JSON Lines and Parquet have no such limit"
 
 class WorkbookOutput(TypedTable):
     first_line = 2
+    further_cells: Callable[[int], Result] = staticmethod(lambda index: {})
+    """Gives a result's cells beside its question that are known before the work."""
 
     def check_writable(self) -> None:
         for name in (f"~${self.path.name}", f".~lock.{self.path.name}#"):
@@ -44,7 +47,7 @@ class WorkbookOutput(TypedTable):
             )
         try:
             for index in range(self._total):
-                for column, value in self._question(index).items():
+                for column, value in {**self._question(index), **self.further_cells(index)}.items():
                     _cell_text(value, column, index + self.first_line)
         except InputError as error:
             raise InputError(f"cannot write {self.path}: {error}") from None
