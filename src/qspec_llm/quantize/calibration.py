@@ -35,6 +35,11 @@ def builtin_documents(tokenizer: Tokenizer) -> Documents:
     return [builtin_text(), *map(json.loads, lines)]
 
 
+def further_windows(tokenizer: Tokenizer, program: Program, limit: int) -> list[list[int]]:
+    """Cuts up to `limit` tokens of the openings, which are short but on many subjects."""
+    return cut_windows(["\n".join(_openings())], tokenizer, program, limit)
+
+
 def cut_windows(
     documents: Documents, tokenizer: Tokenizer, program: Program, limit: int
 ) -> list[list[int]]:
@@ -66,7 +71,7 @@ def cut_windows(
 def write_windows(backend: Backend, tokenizer: Tokenizer, count: int) -> Iterator[list[int]]:
     """Text that the model writes itself, from openings on many subjects."""
     program, size = backend.program, window_size(backend.program)
-    pages, lines = pages_for(size), _resource("openings.txt").splitlines()
+    pages, lines = pages_for(size), _openings()
     together = min(count, WRITTEN_TOGETHER)
     backend.allocate_cache(pages * together, states=together)
     ends = tuple(token for token in sorted(tokenizer.eos_token_ids) if token < program.vocab)
@@ -98,9 +103,12 @@ def write_windows(backend: Backend, tokenizer: Tokenizer, count: int) -> Iterato
         yield from (window[:size] for window in windows)
 
 
-def _opening(line: str, tokenizer: Tokenizer, chat: Chat) -> list[int]:
-    """A line that ends in a question mark is put to a chat model as a message."""
-    text = line.replace("\\n", "\n")
+def _openings() -> list[str]:
+    return [line.replace("\\n", "\n") for line in _resource("openings.txt").splitlines()]
+
+
+def _opening(text: str, tokenizer: Tokenizer, chat: Chat) -> list[int]:
+    """One that ends in a question mark is put to a chat model as a message."""
     if text.endswith("?") and _can_chat(chat):
         return chat.encode(as_messages(text))
     return tokenizer.encode(text)

@@ -25,7 +25,7 @@ from qspec_llm.quantize.moments import Moments, columns
 QUICK_GRIDS, FULL_GRIDS = 4, 16
 """Each group tries this many grids, or twice as many if it has a zero point."""
 SPAN = 1024
-"""The most inputs that make up for one another in the quick form, whose cost is then linear."""
+"""About this many inputs make up for one another in the quick form, whose cost is then linear."""
 CHUNK_TRIALS = 1 << 13
 """A chunk has this many outputs times grids, so that a group's tables stay in cache."""
 PANEL = 128
@@ -49,7 +49,8 @@ def round_quickly(
         rounding.fill(prepared.result(), outputs, own.apply(columns(weights[outputs], inputs)))
 
     width, unit = weights.shape[1], int(np.lcm(group, arrangement.hadamard or 1))
-    parts = np.array_split(np.arange(0, width, unit), min(-(-width // SPAN), width // unit))
+    count = max((width + SPAN // 2 - 1) // SPAN, 1)
+    parts = np.array_split(np.arange(0, width, unit), min(count, width // unit))
     spans = [slice(int(starts[0]), int(starts[-1]) + unit) for starts in parts]
     for span, prepared in [(span, workers.submit(prepare, span)) for span in spans]:
         rounding.tasks += [workers.submit(fill, span, prepared, c) for c in rounding.chunks()]

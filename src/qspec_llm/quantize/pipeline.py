@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import shutil
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -45,6 +46,8 @@ log = logging.getLogger(__name__)
 
 PLAIN_TOKENS = 8192
 GPTQ_TOKENS = 32768
+SMALL_WEIGHTS, SMALL_MODEL_TOKENS = 500_000_000, 4096
+"""A model under this size loses the most by rounding, and has time for this much built-in text."""
 RECIPE = 3
 """Raised when the rounding changes, so that a resumed run never mixes two kinds."""
 
@@ -140,6 +143,15 @@ class _Job:
         text = calibration.builtin_documents(self.tokenizer) if text is None else text
         documents = [text] if isinstance(text, str) else text
         self.windows = calibration.cut_windows(documents, self.tokenizer, self.program, self.limit)
+        is_small = sum(map(math.prod, self.program.matrices().values())) < SMALL_WEIGHTS
+        room = min(self.limit, SMALL_MODEL_TOKENS) - sum(map(len, self.windows))
+        if (
+            is_small
+            and options.calibration is None
+            and not options.gptq
+            and room >= calibration.MIN_TOKENS
+        ):
+            self.windows += calibration.further_windows(self.tokenizer, self.program, room)
 
     def run_plain(self, destination: Path, title: str) -> None:
         total = len(self.linears)

@@ -12,8 +12,7 @@ from qspec_llm.backends.reference.backend import Interpreter, Memory, PassInputs
 from qspec_llm.backends.reference.linear import inverse_rms
 from qspec_llm.checkpoint.foreign import finite, read_chunks
 from qspec_llm.core import ops
-from qspec_llm.core.allocation import table_group
-from qspec_llm.core.matrix import Floats, Matrix, Weights, bfloat16
+from qspec_llm.core.matrix import Floats, Matrix, Weights, bfloat16, block_for
 from qspec_llm.core.ops import Buffer, Epilogue, Experts, Linear, Op, live_before
 from qspec_llm.core.program import Program
 from qspec_llm.core.rounding import round_to_nearest
@@ -195,7 +194,7 @@ class Streams(Interpreter):
 
     def _sample(self, stage: CalibrationStage, op: Linear, weights: Floats) -> Moments:
         """Only statistics are taken here, so 8-bit weights do, on kernels that outrun BLAS."""
-        rounded = Matrix((round_to_nearest(weights, 8, table_group(weights.shape[1])),))
+        rounded = Matrix((round_to_nearest(weights, 8, block_for(weights.shape[1])),))
         biases = list(map(self.weights.vector, op.biases, op.outputs))
         linear = LoneLinear(op, rounded, np.concatenate(biases) if biases else None)
 
