@@ -95,12 +95,12 @@ SHAPES = {
     },
     # Where a shape has a part of its layers, it has that part of its vocabulary too, so that the
     # output head keeps its share of a pass.
-    "gpt-oss-20B-twelfth": {
+    "gpt-oss-20B-eighth": {
         "model_type": "gpt_oss",
-        "vocab_size": 16768,
+        "vocab_size": 25152,
         "hidden_size": 2880,
         "intermediate_size": 2880,
-        "num_hidden_layers": 2,
+        "num_hidden_layers": 3,
         "num_attention_heads": 64,
         "num_key_value_heads": 8,
         "num_local_experts": 32,
@@ -171,13 +171,13 @@ SHAPES = {
         "residual_multiplier": 0.263,
         "logits_scaling": 4.0,
     },
-    "LFM2-1.2B-half": LFM2
+    "LFM2-1.2B": LFM2
     | {
         "model_type": "lfm2",
-        "vocab_size": 32768,
+        "vocab_size": 65536,
         "intermediate_size": 12288,
-        "num_hidden_layers": 8,
-        "full_attn_idxs": [2, 5, 7],
+        "num_hidden_layers": 16,
+        "full_attn_idxs": [2, 5, 8, 10, 12, 14],
     },
     "LFM2-8B-A1B-third": LFM2
     | {
@@ -188,13 +188,13 @@ SHAPES = {
         "num_dense_layers": 1,
         "full_attn_idxs": [2, 6],
     },
-    "LFM3-1.7B-third": {
+    "LFM3-1.7B-half": {
         "model_type": "lfm3",
-        "vocab_size": 42688,
+        "vocab_size": 64000,
         "hidden_size": 2048,
         "intermediate_size": 7680,
-        "num_hidden_layers": 8,
-        "layer_types": ["conv", "full_attention", "conv", "sliding_attention"] * 2,
+        "num_hidden_layers": 12,
+        "layer_types": ["conv", "full_attention", "conv", "sliding_attention"] * 3,
         "num_attention_heads": 16,
         "num_key_value_heads": 4,
     },

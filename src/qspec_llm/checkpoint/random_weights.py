@@ -79,6 +79,10 @@ class DefaultRandomWeights(RandomWeights):
                 matrix = replace(matrix, permutation=order)
         return replace(matrix, runs=(run,))
 
+    def vector(self, name: str, length: int) -> Floats:
+        """Biases of one would drown the tokens out, and send them all to the same experts."""
+        return np.full(length, not name.endswith(".bias"), np.float32)
+
 
 def _bell_shaped(codes: NDArray[np.uint8]) -> NDArray[np.uint8]:
     table = bytes(round(TRAINED_CODES.inv_cdf((code + 0.5) / 256)) for code in range(256))
