@@ -145,6 +145,11 @@ class CallBuilder:
         choices = Choices(self.preparer, texts)
         form = StructuredOutputsParams(choice=list(choices.token_ids))  # It turns reasoning off.
         prompts = self._prompts_or_turns(requests.prompts_or_conversations(given), form, options)
+        if any(isinstance(p, Turn) and p.thinking and p.thinking.delays_answer for p in prompts):
+            raise InputError(
+                "choose scores a reply's first tokens, and here the model would first reason or "
+                "address a tool; ask without reasoning and tools"
+            )
         prepared = [choices.request(p.prompt if isinstance(p, Turn) else p) for p in prompts]
         return BatchCall(prepared, lambda results: list(map(choices.probabilities, results)))
 

@@ -118,16 +118,15 @@ class Chat:
         except RecursionError:
             raise ConversationError("the conversation nests too deeply", "messages") from None
         said = inputs.messages[-1]["content"] if conversation.continue_final_message else ""
-        tokenizer, ends = self._tokenizer, [calling.form.results_token] if calling else []
-        if self._capabilities.has_channels:
-            channels = Channels.of(text, conversation.continue_final_message)
-            thinking: ReasoningFormat | None = channels
-            ends, only_answers = [harmony.CALL, harmony.RETURN], channels.answering and not calling
-        else:
-            thinking = self._thinking(text, said)
-            only_answers = reasoning.off and not (thinking and thinking.opened)
-        if only_answers and conversation.is_choice:
+        tokenizer, has_channels = self._tokenizer, self._capabilities.has_channels
+        thinking = self._thinking(text, said)
+        if has_channels:
+            thinking = Channels.of(text, conversation.continue_final_message)
+        only_answers = reasoning.off and thinking and not thinking.delays_answer
+        if only_answers and conversation.is_choice and not (has_channels and calling):
             thinking = None  # The grammar then allows nothing but a choice.
+        ends = [calling.form.results_token] if calling else []
+        ends += [harmony.CALL, harmony.RETURN] if has_channels else []
         read = [*calling.form.tags] if calling else []
         read += [thinking.closing] if thinking else []
         end_ids = (tokenizer.added_tokens[end] for end in ends if end in tokenizer.added_tokens)

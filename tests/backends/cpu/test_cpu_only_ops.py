@@ -7,6 +7,7 @@ import pytest
 from helpers.kernels.families import CPU_MODELS, TOKENS, Varied, rows
 from helpers.kernels.programs import reference
 from helpers.kernels.small import CONFIG, VOCAB
+from helpers.kernels.states import assert_states_forget_and_are_restored
 from helpers.support import relative_error
 
 from qspec_llm.backends.cpu.backend import CpuBackend
@@ -57,17 +58,7 @@ def test_logits_are_the_references_and_the_same_in_every_set_and_chunk(kernel_se
 def test_a_convolution_forgets_rejected_rows_and_is_saved_and_restored(name, on_reference):
     backend = reference(*model(name)) if on_reference else CpuBackend(*model(name), 2)
     backend.allocate_cache(10, states=4)
-    whole = backend.logits([rows(0, 60, 1)], 16).copy()
-    backend.logits([rows(0, 20, saves=[(16, 2)])], 16)
-    for start, kept in ((20, 0), (21, 15), (37, 3), (41, 6)):
-        tokens = TOKENS[: start + kept + 1] + [1] * 16
-        backend.logits([rows(start, start + 15, 0, tokens, committed=start)], 4)
-        verified = backend.logits([rows(start, start + 17, 0, tokens, committed=start + 1)], 16)
-        assert np.array_equal(verified[: kept + 1], whole[start : start + kept + 1])
-    backend.logits([rows(48, 50, saves=[(48, 3)])], 16)
-    for start, slot in ((48, 3), (16, 2)):
-        restored = rows(start, 60, state=1, restore=slot)
-        assert np.array_equal(backend.logits([restored], 16), whole[start:])
+    assert_states_forget_and_are_restored(backend, drafts=16)
 
 
 def test_an_8_bit_cache_keeps_the_weight_of_the_sinks():

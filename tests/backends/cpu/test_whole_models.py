@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from helpers.kernels.families import MODELS, TOKENS, model, rows
 from helpers.kernels.programs import reference
+from helpers.kernels.states import assert_states_forget_and_are_restored
 from helpers.support import relative_error
 
 from qspec_llm.core.rows import SHORTLIST_BLOCK
@@ -54,18 +55,7 @@ def test_the_hidden_states_of_any_layers_come_out_and_change_no_logit(native, na
 
 
 def test_a_state_forgets_rejected_rows_and_is_saved_and_restored(opened):
-    whole, backend = opened("recurrent").logits([rows(0, 80)], 16), opened("recurrent")
-    backend.logits([rows(0, 20, saves=[(16, 2)])], 16)
-    for start, kept in ((20, 0), (21, 15), (37, 3), (41, 6)):
-        tokens = TOKENS[: start + kept + 1] + [1] * 16
-        for draft in range(start, start + 3):
-            backend.logits([rows(draft, draft + 1, 0, tokens, committed=start)], 4)
-        verified = backend.logits([rows(start, start + 16, 0, tokens, committed=start + 1)], 16)
-        assert np.array_equal(verified[: kept + 1], whole[start : start + kept + 1])
-    backend.logits([rows(48, 50, saves=[(48, 3)])], 16)
-    for start, slot in ((48, 3), (16, 2)):
-        restored = rows(start, 80, state=1, restore=slot)
-        assert np.array_equal(backend.logits([restored], 16), whole[start:])
+    assert_states_forget_and_are_restored(opened("recurrent"))
 
 
 def test_a_shortlist_gives_its_own_logits_and_no_others(opened, request):

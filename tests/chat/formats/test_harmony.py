@@ -223,4 +223,7 @@ def test_a_model_reasons_answers_and_calls_the_same_with_drafts(tmp_path):
         assert answered.reasoning == called.reasoning == "aaaaa" and answered.content.isdigit()
         assert [c.function.name for c in called.tool_calls] == ["clock"] and not called.content
         found.append(answers(results))
+        assert sum(llm.choose(PARIS, ["yes", "no"])[0].values()) == pytest.approx(1)
+        with pytest.raises(InputError, match="first reason or address a tool"):
+            llm.choose(PARIS, ["yes", "no"], tools=clock)
     assert found[0] == found[1]

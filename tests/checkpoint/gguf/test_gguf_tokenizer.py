@@ -4,7 +4,7 @@ import json
 
 import pytest
 import tokenizers
-from helpers import tiny
+from helpers import harmony, tiny
 from helpers.foreign_files import add_byte_pairs, llama_cpp, save_gguf
 from helpers.foreign_models import sentencepiece_vocabulary
 from helpers.support import PARIS, SMOL
@@ -147,6 +147,16 @@ def smol(model, tmp_path_factory):
 def test_a_real_vocabulary_matches_its_tokenizer_json(smol, parts):
     ours, original = smol
     assert ours.encode("".join(parts)) == original.encode("".join(parts)).ids
+
+
+def test_the_end_of_a_harmony_message_does_not_end_the_answer(model, tmp_path):
+    original = tokenizers.ByteLevelBPETokenizer()
+    special = ["<s>", "</s>", *harmony.TAGS]
+    original.train_from_iterator([HARD] * 2, show_progress=False, special_tokens=special)
+    path = save_gguf(
+        tmp_path / "m.gguf", model, extra=lambda writer: add_byte_pairs(writer, original, "gpt-4o")
+    )
+    assert read(path).eos_token_ids == {1, *map(original.token_to_id, ["<|call|>", "<|return|>"])}
 
 
 @pytest.mark.slow

@@ -45,6 +45,10 @@ class Channels(ReasoningFormat):
         reasoned = answering or prompt.endswith(header_of(ANALYSIS) + NEXT_MESSAGE)
         return cls(*ANALYSIS_TAGS, opened, answering=answering, reasoned=reasoned)
 
+    @property
+    def delays_answer(self) -> bool:
+        return not self.answering
+
     def skipping(self, may_call: bool) -> str:
         """Returns an empty analysis, and the final header unless a call may come in its place."""
         if self.answering:

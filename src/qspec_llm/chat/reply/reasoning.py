@@ -47,6 +47,11 @@ class ReasoningFormat:
         reasoning = said.lstrip().startswith(opening) and closing not in said
         return cls(opening, closing, True) if reasoning else None
 
+    @property
+    def delays_answer(self) -> bool:
+        """Says whether the reply's first token cannot be the answer's."""
+        return self.opened
+
     def budget(self, asked: SamplingParams) -> int | None:
         """Returns how many tokens the reasoning may have, so that a structured answer follows."""
         answer, budget = asked.structured_outputs, asked.thinking_token_budget
