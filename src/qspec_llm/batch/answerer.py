@@ -128,7 +128,7 @@ class EngineAnswerer:
             ids, turn = whole.prompt, replace(whole, prompt=[])
         if self._choices:
             check_scorable(params, self._params)
-            if turn and (turn.calling or (turn.thinking and turn.thinking.opened)):
+            if turn and (turn.calling or (turn.thinking and turn.thinking.delays_answer)):
                 raise InputError("--probabilities scores a reply with no reasoning and no tools")
             return _Prepared(record, self._choices.request(array("i", ids)), None)
         # Most records ask what the one before them did, and a grammar takes time to write.
