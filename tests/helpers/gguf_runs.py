@@ -10,27 +10,28 @@ from qspec_llm.core.blocks import Blocks
 from qspec_llm.core.matrix import Matrix
 
 COMPACT = [kind for kind, layout in EXACT.items() if layout.weight_type == kind]
-DRAWN, KEPT = 4096, 400
+DRAWN = 4096
 SIZE = 0.1
 """The largest weight in a block is about this size."""
 
 
-@functools.cache
-def _usable_blocks(kind):
-    """Those random bytes whose weights are finite and nearest SIZE."""
-    size = gguf.GGML_QUANT_SIZES[kind][1]
-    blocks = np.random.default_rng(0).integers(256, size=(DRAWN, size), dtype=np.uint8)
+def usable_blocks(kind, blocks):
+    """Keeps those of some random bytes whose weights are finite and near SIZE."""
     with np.errstate(all="ignore"):
-        distances = abs(np.log(abs(gguf.dequantize(blocks, kind)).max(axis=1) / SIZE))
-    nearest = np.argsort(distances)[:KEPT]
-    return blocks[nearest[distances[nearest] < 1]]
+        largest = abs(gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind])).max(axis=1)
+    return blocks[(largest > SIZE / 2) & (largest < 2 * SIZE)]
+
+
+@functools.cache
+def _drawn_blocks(kind):
+    drawn = np.random.default_rng(0).integers(256, size=(DRAWN, EXACT[kind].size), dtype=np.uint8)
+    return usable_blocks(kind, drawn)
 
 
 def random_blocks(kind, shape, seed=0):
     """Returns [rows, bytes]."""
-    kind, random = gguf.GGMLQuantizationType[kind], np.random.default_rng(seed)
-    count = shape[0] * shape[1] // gguf.GGML_QUANT_SIZES[kind][0]
-    return random.choice(_usable_blocks(kind), count).reshape(shape[0], -1)
+    count = shape[0] * shape[1] // EXACT[kind].columns
+    return np.random.default_rng(seed).choice(_drawn_blocks(kind), count).reshape(shape[0], -1)
 
 
 def block_matrix(kind, shape, seed=0):

@@ -5,6 +5,7 @@
 """
 
 import hashlib
+import itertools
 import json
 import math
 import sys
@@ -14,8 +15,11 @@ from pathlib import Path
 import numpy as np
 
 from qspec_llm.backends.cpu.backend import CpuBackend
+from qspec_llm.checkpoint.gguf.blocks import EXACT, layout_of
 from qspec_llm.core import arithmetic
+from qspec_llm.core.blocks import Blocks
 from qspec_llm.core.matrix import Matrix, Run, block_for
+from qspec_llm.core.planes import in_two_planes
 from qspec_llm.core.rows import Sampling, Segment, pages_for
 from qspec_llm.models import build_program
 
@@ -27,6 +31,7 @@ PASSES = {
 """The precisions that run with a cache of so many bits."""
 PROMPT, STEPS, ALTERNATIVES = 37, 2, 20
 LONG_MODEL, LONG_PROMPT = "three spans", 530
+BLOCKS_MODEL = "every GGUF type"
 SAMPLED = Sampling(temperature=0.8, top_p=0.95, frequency_penalty=0.3, stream=7)
 
 
@@ -38,6 +43,8 @@ def configs():
     narrow = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 48}
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
     models = FAMILIES | {LONG_MODEL: ("qwen2", narrow | {"rope_parameters": yarn})}
+    wide = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 3, "head_dim": 64}
+    models[BLOCKS_MODEL] = ("llama", wide)
     return {name: SHAPE | {"model_type": kind} | own for name, (kind, own) in models.items()}
 
 
@@ -83,6 +90,24 @@ class HashedWeights:
         return hashed_floats(name, *shape).__getitem__
 
 
+class HashedBlocks(HashedWeights):
+    """Its matrices take GGUF's types in turn."""
+
+    def __init__(self, program):
+        super().__init__(program)
+        self._kinds = dict(zip(sorted(program.matrices()), itertools.cycle(sorted(EXACT))))
+        assert set(self._kinds.values()) == set(EXACT)
+
+    def matrix(self, name, shape):
+        from helpers.gguf_runs import usable_blocks  # As a script, this file finds helpers late.
+
+        layout = layout_of(kind := self._kinds[name])
+        usable = usable_blocks(kind, hashed_bytes(kind, 1024, layout.size))
+        choices = hashed_bytes(name, shape[0], shape[1] // layout.columns) % len(usable)
+        matrix = Matrix(Blocks(layout, usable[choices].reshape(shape[0], -1)))
+        return in_two_planes(matrix) or matrix
+
+
 def installed(isa=None):
     def open_backend(program, weights, pages):
         backend = CpuBackend(program, weights, 1, isa)
@@ -107,6 +132,7 @@ def answer(backend, vocab, prompt, precision):
 
 
 def hashes(name, config, open_backend, weights=HashedWeights):
+    weights = HashedBlocks if name == BLOCKS_MODEL else weights
     found, prompt = {}, LONG_PROMPT if name == LONG_MODEL else PROMPT
     for cache_bits, precisions in PASSES.items():
         program = build_program(config).with_cache_bits(cache_bits)
