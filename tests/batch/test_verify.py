@@ -122,7 +122,7 @@ def test_a_text_passes_however_it_was_tokenized(tiny_model, job):
     assert "Verified: 3 of 3" in verified(tiny_model, job.path)
 
 
-def test_the_stored_answers_are_the_drafts(tiny_model, tmp_path, monkeypatch, scripted_clock):
+def test_the_stored_answers_are_the_drafts(tiny_model, tmp_path, monkeypatch):
     engines, open_engine = [], verifying.open_engine
     monkeypatch.setattr(
         verifying, "open_engine", lambda *a: engines.append(open_engine(*a)) or engines[0]

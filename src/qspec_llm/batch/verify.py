@@ -31,6 +31,7 @@ from qspec_llm.core.results import RequestOutput
 from qspec_llm.core.terminal import counted, say
 from qspec_llm.engine.fingerprint import fingerprint_of
 from qspec_llm.engine.loop import Engine
+from qspec_llm.engine.speculation.policies import ReplayPolicy
 from qspec_llm.text.stream import Detokenizer
 from qspec_llm.text.tokenizer import Tokenizer
 
@@ -56,7 +57,7 @@ def verify_file(model: str, options: EngineOptions, given: Mapping[str, Any], pa
         raise InputError(f"{path} holds no answers to verify, only errors")
     with naming(path):
         options = replace(options, **{**asked[0].made_with.engine, **given})
-    if options.draft == "auto":  # No drafter could know better than the stored answer.
+    if is_auto := options.draft == "auto":  # No drafter could know better than the stored answer.
         options = replace(options, draft="lookup")
     assets = load_model(options.model_ref(model))
     with naming(path):
@@ -67,6 +68,8 @@ def verify_file(model: str, options: EngineOptions, given: Mapping[str, Any], pa
         if repeatable:
             engine = open_engine(assets, options)
             del assets  # The engine has its own layout of the weights.
+            if is_auto:
+                engine.speculator.policy = ReplayPolicy()
             _replay(job, repeatable, engine)
         else:
             for result in job.results:

@@ -60,6 +60,19 @@ class FixedPolicy(Policy):
         return max(plans, key=lambda plan: plan.speedup, default=None)
 
 
+class ReplayPolicy(Policy):
+    """Drafts as deep as there is room, for answers whose predictions should be exact.
+
+    It has no costs to learn. Only an answer that has left its prediction gets few drafts.
+    """
+
+    def plan(self, candidates: list[Candidate]) -> Plan | None:
+        return None
+
+    def floor(self, round: Round, drafts: list[Draft]) -> float:
+        return LEAST_SURVIVAL
+
+
 class AutoPolicy(Policy):
     """Drafts as far as the planner expects a gain, and explores within a share of the time.
 
