@@ -28,6 +28,16 @@ def as_text(value: object) -> str:
         raise InputError("a field nests too deeply") from None
 
 
+def prompt_text(value: object) -> str:
+    """Some writers of Parquet store text as plain bytes. No model could read those in base64."""
+    if not isinstance(value, bytes):
+        return as_text(value)
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        raise InputError("a field of the prompt holds bytes that are not UTF-8 text") from None
+
+
 def encodable(text: str) -> str:
     """Spells out a lone surrogate, which JSON can hold and UTF-8 cannot."""
     return text.encode(errors="backslashreplace").decode()

@@ -50,7 +50,7 @@ def parquet_rows(path: Path, data: bytes) -> Iterator[Row]:
         for batch in file.iter_batches(BATCH_ROWS, use_threads=False):
             if (size := size + batch.nbytes) > limit:
                 raise InputError(too_large)
-            for record in batch.to_pylist():
+            for record in pa.record_batch(list(map(_as_shown, batch.columns)), columns).to_pylist():
                 yield Row(line := line + 1, record, columns)
     except InputError:
         raise
@@ -59,3 +59,8 @@ def parquet_rows(path: Path, data: bytes) -> Iterator[Row]:
             f"{path} is cut short, damaged or no Parquet file ({error!s:.200}); "
             "save or copy it again"
         ) from None
+
+
+def _as_shown(column: Any) -> Any:
+    """A 32-bit 0.1 would otherwise reach a prompt as 0.10000000149011612."""
+    return column.cast(pa.string()).cast(pa.float64()) if column.type == pa.float32() else column

@@ -14,7 +14,7 @@ from qspec_llm.batch.inputs.files import is_message, naming, read_rows
 from qspec_llm.batch.inputs.options import TURNS, InputOptions
 from qspec_llm.batch.inputs.records import Row
 from qspec_llm.batch.inputs.template import PromptTemplate
-from qspec_llm.batch.values import as_text, is_blank
+from qspec_llm.batch.values import is_blank, prompt_text
 from qspec_llm.core.collector import collector_paused
 from qspec_llm.core.errors import InputError
 from qspec_llm.core.prompts import Prompt, as_messages
@@ -132,8 +132,8 @@ def _is_blank(fields: Mapping[str, Any], template: PromptTemplate) -> bool:
 def _full_prompt(row: Row, fields: Mapping[str, Any], options: InputOptions) -> Prompt:
     template = options.template
     value = template.fill(row.value) if template else _prompt_field(row, fields, options)
-    if row.columns and not isinstance(value, list | dict | bytes):
-        value = as_text(value)  # A cell that holds a number or a date is what it would be in CSV.
+    if row.columns and not isinstance(value, list | dict):
+        value = prompt_text(value)  # A number or a date is what it would be in CSV.
     prompt = _prompt(value)
     if (system := fields.get("system")) and not (template and "system" in template.keys):
         return _prompt([{"role": "system", "content": system}, *as_messages(prompt)])

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from qspec_llm.batch.inputs.field_names import field_key, found, with_body
-from qspec_llm.batch.values import as_text
+from qspec_llm.batch.values import prompt_text
 from qspec_llm.core.errors import InputError
 
 PLAIN_FIELDS = ("text", "prompt", "line", "input")
@@ -34,7 +34,7 @@ class PromptTemplate:
                     f"the template names {{{name:.80}}}, but there is no such field "
                     f"({found(record)})"
                 )
-            parts += [as_text(fields[key]), text]
+            parts += [prompt_text(fields[key]), text]
         return "".join(parts)
 
     def fill_plain(self, text: str) -> str:

@@ -30,6 +30,8 @@ MERGED = re.compile(rb"""mergeCell\s+ref=["']([A-Z]+[0-9]+:[A-Z]+[0-9]+)""")
 FORMULA = re.compile(rb"<(\w+:)?f[ />]")
 PADDED = re.compile(r"00+(-0+)*")
 """Matches the number formats that show an id or a postal code with its leading zeros."""
+EXACT_DIGITS = 15
+"""Excel rounds a longer number, which would change an id."""
 MAX_CELLS = 1 << 26
 """A row is as wide as its last cell, so a small file could otherwise fill any memory."""
 
@@ -111,6 +113,8 @@ def cell_value(cell: Any) -> Any:
         if PADDED.fullmatch(layout) and len(str(int(value))) <= layout.count("0"):
             digits = iter(str(int(value)).zfill(layout.count("0")))
             return "".join(next(digits) if mark == "0" else mark for mark in layout)
+    if isinstance(value, float) and value.is_integer() and abs(value) < 10**EXACT_DIGITS:
+        return int(value)  # Excel shows 7 for the 7.0 that some programs write.
     return "" if value is None else value
 
 

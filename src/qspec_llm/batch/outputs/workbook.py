@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import openpyxl
 from openpyxl.cell import WriteOnlyCell
 
-from qspec_llm.batch.inputs.workbook import cell_value, open_workbook
+from qspec_llm.batch.inputs.workbook import EXACT_DIGITS, cell_value, open_workbook
 from qspec_llm.batch.outputs.formats import Result
 from qspec_llm.batch.outputs.whole_files import START_AGAIN, TypedTable
 from qspec_llm.batch.values import canonical_text
@@ -19,8 +19,6 @@ from qspec_llm.core.errors import InputError
 from qspec_llm.core.text_files import read_bytes
 
 MAX_ROWS, MAX_COLUMNS, MAX_CELL_LENGTH = 1_048_576, 16_384, 32_767
-EXACT_DIGITS = 15
-"""Excel rounds a longer number, which would change an id."""
 FIRST_YEAR = 1901
 """Excel has no dates before 1900, and takes that for a leap year."""
 NEEDS_ESCAPE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4})")
