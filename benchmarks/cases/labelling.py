@@ -16,6 +16,8 @@ from benchmarks.turns import listed, ratio_and_range, take_turns, typical
 FIVE_CHOICES = ["very positive", "positive", "neutral", "negative", "very negative"]
 FIVE_SYSTEM = f"{SYSTEM.rpartition(' one word')[0]} one of these: {', '.join(FIVE_CHOICES)}."
 PROBLEMS = "math500/test.jsonl"
+SUBJECTS = ["Algebra", "Geometry", "Number Theory", "Counting & Probability"]
+"""The set's other three are years of school, which a problem's wording does not show."""
 
 
 def choice_flags(choices):
@@ -46,31 +48,31 @@ def probabilities(
     yield label, typical(ours), typical(theirs), ratio_and_range(ours, theirs)
 
 
-def confidence(data: Path, model: str = "1.7B", rows: int = 200, precision: str = "w4a8"):
+def confidence(data: Path, model: str = "1.7B", rows: int = 500, precision: str = "w4a8"):
     """Sorts MATH-500's problems by subject, and compares the accuracy of the surer half with all.
 
     The problems and their subjects are by Hendrycks et al. (2021), and the subset is OpenAI's.
     """
     problems = list(map(json.loads, (data / PROBLEMS).read_text().splitlines()))
-    subjects = sorted({problem["subject"] for problem in problems})
-    template = f"Subjects: {', '.join(subjects)}.\n\nProblem: {{problem}}\n\n"
-    template += "Which of the subjects is this problem about? Answer with the subject alone."
+    problems = [problem for problem in problems if problem["subject"] in SUBJECTS]
+    template = "Which branch of mathematics does this problem belong to? Do not solve it.\n\n"
+    template += f"Problem: {{problem}}\n\nAnswer with one of these: {', '.join(SUBJECTS)}."
     with tempfile.TemporaryDirectory() as folder:
         source, output = Path(folder, "problems.json"), Path(folder, "labelled.csv")
         source.write_text(json.dumps(problems[:rows]))
         flags = "--chat", "--template", template, "--keep-fields", "--precision", precision
-        flags += ("--probabilities", *choice_flags(subjects))
+        flags += ("--probabilities", *choice_flags(SUBJECTS))
         run(*QSPEC, "generate", hub_id(model), "-i", source, "-o", output, *flags)
         results = sorted(read_table(output), key=lambda row: -float(row[f"p_{row['text']}"]))
     right, half = [row["text"] == row["subject"] for row in results], len(results) // 2
-    commonest = [max(subjects, key=[row["subject"] for row in results].count)]
+    commonest = [max(SUBJECTS, key=[row["subject"] for row in results].count)]
     baseline = [row["subject"] in commonest for row in results]
     titles = "All rows", "The surer half", "The other half", "Always the commonest subject"
     yield Table("confidence", "Work", *titles)
     shares = (
         f"{sum(part) / len(part):.0%}" for part in (right, right[:half], right[half:], baseline)
     )
-    yield f"{len(results)} problems, {len(subjects)} subjects, {model} at {precision}", *shares
+    yield f"{len(results)} problems, {len(SUBJECTS)} subjects, {model} at {precision}", *shares
 
 
 def write_table(path, rows):
