@@ -8,7 +8,7 @@ import triton.language as tl
 
 from qspec_llm.core.ops import Activation
 
-SILU, GELU, SIGMOID = (tl.constexpr(int(activation)) for activation in Activation)
+SILU, GELU, SIGMOID = (tl.constexpr(int(Activation[name])) for name in ("SILU", "GELU", "SIGMOID"))
 GELU_GAIN = tl.constexpr(2 * (2 / math.pi) ** 0.5)
 
 
