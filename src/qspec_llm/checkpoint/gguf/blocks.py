@@ -115,8 +115,8 @@ def _indexed(
     kind: str, size: int, indices: Field, signs: Positions, steps: Positions, scale_shift: int
 ) -> BlockLayout:
     """`layout_of` adds the codebook and its levels."""
-    options = {"signs": Field(signs), "steps": _odd(steps), "scale_shift": scale_shift}
-    return _large(kind, size, indices, **options)
+    layout = _large(kind, size, indices, signs=Field(signs), steps=_odd(steps))
+    return replace(layout, scale_shift=scale_shift)
 
 
 def _iq1_s() -> BlockLayout:
