@@ -27,6 +27,7 @@ MODULES = {
     "quantizing": ("quantize-cost", "quantize-speed"),
     "footprint": ("start-up", "memory"),
     "library": ("library",),
+    "downloads": ("downloads",),
     "disk_cache": ("disk-cache",),
     "jobs": ("file-jobs",),
     "verifying": ("verify-speed",),

@@ -8,10 +8,10 @@ import pytest
 import torch
 import transformers
 from helpers import tiny
-from helpers.families import FAMILIES, MINISTRAL3
-from helpers.foreign_models import edit_json, expected_logits, info_report, logits_of
+from helpers.families import EXPERTS, FAMILIES, MINISTRAL3
+from helpers.foreign_models import edit_json, edit_tensors, expected_logits, info_report, logits_of
 from helpers.hub import NAME, serving
-from helpers.support import relative_error
+from helpers.support import PARIS, greedy, relative_error
 from safetensors.torch import save_file
 
 from qspec_llm import LLM, InputError, ModelError
@@ -70,12 +70,24 @@ SECTIONS = {"rope_type": "default", "rope_theta": 1e5, "mrope_section": [6, 5, 5
 QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
 PIXTRAL = {"num_hidden_layers": 1, "hidden_size": 8, "intermediate_size": 8, "head_dim": 8}
 PIXTRAL |= {"model_type": "pixtral", "num_attention_heads": 1, "image_size": 28}
+VIT = {"num_hidden_layers": 1, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
 VISION_MODELS = {
     "qwen2_5_vl": ({"rope_parameters": SECTIONS}, QWEN_VISION | {"out_hidden_size": 128}),
     "qwen3_vl": (
         {"head_dim": 32, "rope_parameters": SECTIONS | {"mrope_interleaved": True}},
         QWEN_VISION | {"out_hidden_size": 128, "deepstack_visual_indexes": [0]},
     ),
+    "qwen2_vl": ({"rope_parameters": SECTIONS}, {"depth": 1, "embed_dim": 8, "num_heads": 1}),
+    "qwen3_vl_moe": (
+        {"head_dim": 32, "rope_parameters": SECTIONS} | EXPERTS | {"moe_intermediate_size": 32},
+        QWEN_VISION | {"out_hidden_size": 128, "deepstack_visual_indexes": [0]},
+    ),
+    "llava": ({"model_type": "llama"}, VIT | {"model_type": "clip_vision_model"}),
+    "llava_next": ({"model_type": "mistral"}, VIT | {"model_type": "clip_vision_model"}),
+    "llava_onevision": ({"model_type": "qwen2"}, VIT | {"model_type": "siglip_vision_model"}),
+    "internvl": ({"model_type": "qwen3", "head_dim": 32}, VIT),
+    "idefics3": ({"model_type": "llama"}, VIT),
+    "smolvlm": ({"model_type": "llama"}, VIT),
     "mistral3": ({"model_type": "mistral", "head_dim": 64, "sliding_window": None}, PIXTRAL),
     "mistral3+ministral3": ({"model_type": "ministral3"} | MINISTRAL3, PIXTRAL),
 }
@@ -104,6 +116,35 @@ def test_a_vision_model_gives_the_logits_of_transformers_for_text(tmp_path, capl
     model = save_vision_model(tmp_path, name, tied)
     assert relative_error(logits_of(open_model(str(tmp_path))), expected_logits(model)) < 2e-3
     assert "ignoring" not in caplog.text
+
+
+def test_the_experts_of_qwen3_vl_may_have_their_inputs_first(tmp_path):
+    def as_published(tensors):
+        for name, tensor in model.state_dict().items():
+            if ".experts." in name:
+                tensors[name] = tensor.mT.contiguous()
+
+    model = save_vision_model(tmp_path, "qwen3_vl_moe")
+    edit_tensors(tmp_path, as_published)
+    assert relative_error(logits_of(open_model(str(tmp_path))), expected_logits(model)) < 2e-3
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_what_a_text_config_leaves_out_is_as_in_transformers(kind):
+    short = {"model_type": "llava", "text_config": {"model_type": kind}}
+    full = transformers.LlavaConfig(text_config={"model_type": kind}).to_dict()
+    assert build_program(short) == build_program(full)
+    with pytest.raises(ModelError, match="text_model_type of 'cohere2'"):
+        build_program(short | {"text_config": {"model_type": "cohere2"}})
+
+
+def test_a_template_that_reads_only_lists_of_parts_gets_them(tmp_path):
+    save_vision_model(tmp_path, "smolvlm")
+    parts = "{% for p in m.content if p.type == 'text' %}{{ p.text }}{% endfor %}"
+    (tmp_path / "chat_template.jinja").write_text(tiny.TEMPLATE.replace("{{ m.content }}", parts))
+    (result,) = LLM(tmp_path, kv_cache_tokens=64).chat(PARIS, greedy(1))
+    expected = tiny.tokenizer().apply_chat_template(PARIS, add_generation_prompt=True)
+    assert result.prompt_token_ids == expected["input_ids"]
 
 
 def test_the_flat_layout_of_qwen2_5_vl_runs_and_refuses_an_image(tmp_path):

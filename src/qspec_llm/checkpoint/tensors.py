@@ -50,6 +50,8 @@ class Strided(Entry):
     step: int
     transposed: bool
     """The file has that tensor's columns as its rows."""
+    adjacent: bool = False
+    """Its rows are part `first` of `step` equal parts instead."""
 
 
 class TensorFiles:
@@ -102,7 +104,8 @@ class TensorFiles:
             return self._read(name, entry, rows)
         whole = (entry.shape[0] * entry.step, *entry.shape[1:])
         values = self._read(name, replace(entry, shape=whole[:: -1 if entry.transposed else 1]))
-        own = (values.T if entry.transposed else values)[entry.first :: entry.step]
+        values, first, step = values.T if entry.transposed else values, entry.first, entry.step
+        own = np.split(values, step)[first] if entry.adjacent else values[first::step]
         return np.ascontiguousarray(own if rows is None else own[rows.start : rows.stop])
 
     def _read(self, name: str, entry: Entry, rows: range | None = None) -> NDArray[Any]:

@@ -14,6 +14,8 @@ MLX_STREAMS = (
     "whose converters do not say which of its norms they have shifted by one; use the original "
     "model, its FP8 version or a GGUF file"
 )
+TEXT_MODEL_TYPE = "text_model_type"
+"""This config field names the text model of a wrapper that may hold one of any family."""
 NGRAM_SEPARATOR = "ngram_eos_token_id"
 """N-grams end at the text model's own `eos_token_id`, whatever its wrapper says."""
 
@@ -61,4 +63,10 @@ def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
         return dict(config)
     if inner.get("ple_layer_ids"):
         inner = {NGRAM_SEPARATOR: inner.get("eos_token_id")} | inner
-    return inner | {k: v for k, v in config.items() if v is not None and k != "text_config"}
+    outer = {k: v for k, v in config.items() if v is not None and k != "text_config"}
+    kind = inner.get("model_type")
+    if kind is not None and not str(kind).startswith(str(outer.get("model_type"))):
+        outer[TEXT_MODEL_TYPE] = kind
+        if inner.get("tie_word_embeddings"):  # Such a wrapper ties them if either says so.
+            outer["tie_word_embeddings"] = True
+    return inner | outer

@@ -20,7 +20,7 @@ from qspec_llm.api.loading import load_model, open_model
 from qspec_llm.backends import open_backend
 from qspec_llm.checkpoint.gguf.blocks import EXACT
 from qspec_llm.checkpoint.gguf.file import GgufFile, open_gguf
-from qspec_llm.checkpoint.gguf.model import GgufWeights, gguf_config
+from qspec_llm.checkpoint.gguf.model import GgufWeights, gguf_config, read_gguf
 from qspec_llm.core import matrix
 from qspec_llm.core.errors import ModelError
 from qspec_llm.models import build_program
@@ -150,6 +150,15 @@ def test_granite_4_without_mamba_layers_is_a_granite_file(tmp_path, caplog):
     source = open_model(str(save_family(tmp_path / "m.gguf", model)))
     assert relative_error(logits_of(source), expected_logits(model)) < 2e-3
     assert "ignoring" not in caplog.text
+
+
+def test_qwen3_vl_with_experts_is_qwen3_with_experts(made, tmp_path):
+    _, model, save = made("qwen3_moe")
+    file = open_gguf(save(tmp_path / "m.gguf"))
+    fields = {k.replace("qwen3moe", "qwen3vlmoe"): v for k, v in file.fields.items()}
+    fields |= {"general.architecture": "qwen3vlmoe", "qwen3vlmoe.n_deepstack_layers": 3}
+    source = read_gguf(GgufFile(file.path, fields, file.tensors), "m")
+    assert relative_error(logits_of(source), expected_logits(model)) < 2e-3
 
 
 def test_the_draft_head_of_a_quantized_file_drafts(made, tmp_path):

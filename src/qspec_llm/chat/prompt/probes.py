@@ -13,7 +13,7 @@ from qspec_llm.chat.formats.base import ToolFormat
 from qspec_llm.chat.formats.generic import GenericFormat
 from qspec_llm.chat.prompt.inputs import TemplateInputs
 from qspec_llm.chat.prompt.layout import PromptLayout
-from qspec_llm.chat.prompt.template import ChatTemplate, TemplateRefusal, TemplateRunaway
+from qspec_llm.chat.prompt.template import ChatTemplate, Message, TemplateRefusal, TemplateRunaway
 from qspec_llm.chat.prompt.tracing import TracedInputs
 from qspec_llm.chat.reply.channels import ANALYSIS_TAGS
 from qspec_llm.chat.reply.reasoning import ANSWER_TAGS, TAGS
@@ -50,6 +50,15 @@ def exchange(calls: int = 1, words: str = "", prefix: str = "call") -> list[Json
     return [QUESTION, {"role": "assistant", "content": words, "tool_calls": made}, *results]
 
 
+def _in_parts(messages: Iterable[Message]) -> list[Message]:
+    return [
+        {**m, "content": [{"type": "text", "text": m["content"]}]}
+        if isinstance(m.get("content"), str)
+        else m
+        for m in messages
+    ]
+
+
 class TurnMarks(NamedTuple):
     """A template writes these texts around an assistant's turn."""
 
@@ -71,11 +80,24 @@ class TemplateCapabilities:
     def render(self, inputs: TemplateInputs) -> str:
         tools = {"tools": inputs.tools} if inputs.tools else {}
         needed = _unusual_variables(inputs.tools) if self._fails_plainly else {}
-        text = self._template.render(inputs.messages, {**needed, **inputs.variables, **tools})
+        messages = _in_parts(inputs.messages) if self._reads_only_parts else inputs.messages
+        text = self._template.render(messages, {**needed, **inputs.variables, **tools})
         return inputs.splices.apply(text) if inputs.splices else text
 
     def render_tools(self, tools: list[Json]) -> str:
         return self._try(TemplateInputs([QUESTION], tools, {}))
+
+    @cached_property
+    def _reads_only_parts(self) -> bool:
+        """Says whether content must be a list of parts, as in LLaVA's template."""
+        try:
+            if QUESTION["content"] in self._template.render([QUESTION], None):
+                return False
+            shown = self._template.render(_in_parts([QUESTION]), None)
+        except TemplateRefusal:
+            return False
+        # A template that takes the list for text prints it as Python does.
+        return QUESTION["content"] in shown and repr(QUESTION["content"]) not in shown
 
     @cached_property
     def _fails_plainly(self) -> bool:

@@ -97,6 +97,10 @@ def _qwen3_moe(data: Metadata, config: Fields) -> Fields:
     return _routing(data) | {"model_type": "qwen3_moe"}
 
 
+def _qwen3_vl_moe(data: Metadata, config: Fields) -> Fields:
+    return {**_routing(data), **_qwen_vl("qwen3_vl_moe", data, config)}
+
+
 def _qwen3_5(data: Metadata, config: Fields) -> dict[str, Any]:
     """The MTP head is a block after the last layer."""
     heads = data.typed("nextn_predict_layers", int, 0)
@@ -286,6 +290,7 @@ ARCHITECTURES = {
     "qwen4exp": Architecture(_qwen4, norms_plus_one=True, is_spare=_is_unused_head),
     "qwen2vl": Architecture(partial(_qwen_vl, "qwen2_5_vl")),
     "qwen3vl": Architecture(partial(_qwen_vl, "qwen3_vl")),
+    "qwen3vlmoe": Architecture(_qwen3_vl_moe),
     "mistral3": Architecture(_mistral3, interleaved=True),
     "phi3": Architecture(),
     "smollm3": Architecture(_smollm3, interleaved=True),

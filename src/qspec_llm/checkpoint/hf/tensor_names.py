@@ -17,10 +17,10 @@ from qspec_llm.core.matrix import table_parts
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 OTHER_MODALITIES = re.compile(
     r"(model\.)?(visual|vision_tower|vision_embedder|audio_tower|embed_vision|embed_audio"
-    r"|multi_modal_projector)\."
+    r"|multi_modal_projector|vision_model|connector|image_newline)\b"
 )
 RENAMES = (
-    (r"^(model\.language_model|language_model\.model)\.", "model."),
+    (r"^(model\.language_model|language_model\.model|model\.text_model)\.", "model."),
     (r"^(language_model|model)\.(?=lm_head\.|mtp\.)", ""),
     (r"\.router\.layer\.", ".router."),
     (r"(?<=block_sparse_moe)\.input_linear\.weight$", ".experts.gate_up_proj"),
@@ -91,13 +91,26 @@ def _parts(name: str, entry: Entry, config: Mapping[str, Any]) -> dict[str, Entr
     fused = FUSED_EXPERTS.fullmatch(name)
     if fused and len(shape) == 3 and shape[0] <= MAX_EXPERTS:
         kinds = EXPERT_PARTS[fused[2]]
+        if _is_transposed(shape, kinds, config):
+            return _interleaved(entry, fused[1], kinds, "weight", adjacent=True)
         names = [f"{fused[1]}.{e}.{kind}_proj.weight" for e in range(shape[0]) for kind in kinds]
         if not shape[1] % len(kinds):
             return _split(entry, names)
     return {name: entry}
 
 
-def _interleaved(entry: Entry, at: str, kinds: tuple[str, ...], ending: str) -> dict[str, Entry]:
+def _is_transposed(
+    shape: tuple[int, ...], kinds: tuple[str, ...], config: Mapping[str, Any]
+) -> bool:
+    """Qwen3-VL's experts were published with their inputs first. transformers goes by shape too."""
+    hidden_axis = 2 if len(kinds) == 2 else 1
+    is_vision = str(config.get("model_type")).startswith("qwen3_vl_moe")
+    return is_vision and shape[hidden_axis] != config.get("hidden_size")
+
+
+def _interleaved(
+    entry: Entry, at: str, kinds: tuple[str, ...], ending: str, adjacent: bool = False
+) -> dict[str, Entry]:
     """In each expert of gpt-oss, gate and up take turns by row, and floats are transposed."""
     (count, *stored), transposed = entry.shape, ending == "weight"
     rows, *rest = stored[::-1] if transposed else stored
@@ -106,7 +119,14 @@ def _interleaved(entry: Entry, at: str, kinds: tuple[str, ...], ending: str) -> 
         raise ModelError(f"{at} in {entry.path} has {rows} rows to share between gate and up")
     return {
         f"{at}.{e}.{kind}_proj.{ending}": Strided(
-            entry.file, entry.dtype, shape, entry.offset + e * size, first, len(kinds), transposed
+            entry.file,
+            entry.dtype,
+            shape,
+            entry.offset + e * size,
+            first,
+            len(kinds),
+            transposed,
+            adjacent,
         )
         for e in range(count)
         for first, kind in enumerate(kinds)

@@ -1,4 +1,4 @@
-"""Qwen2, Qwen2.5 and the text model of Qwen2.5-VL: biases on queries, keys and values."""
+"""Qwen2, Qwen2.5 and their vision models' text: biases on queries, keys and values."""
 
 from qspec_llm.core.program import Program
 from qspec_llm.models.config import Config
@@ -25,4 +25,7 @@ def late_windows(config: Config) -> Windows:
     return windows(config, 4096, lambda layer: layer >= first)
 
 
-TYPES = {"qwen2": qwen2, "qwen2_5_vl": qwen2_5_vl, "qwen2_5_vl_text": qwen2_5_vl}
+TYPES = {
+    "qwen2": qwen2,
+    **dict.fromkeys(("qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"), qwen2_5_vl),
+}

@@ -21,7 +21,21 @@ def qwen3_vl(config: Config, max_model_len: int | None) -> Program:
     return decoder(config, replace(_traits(config), rope_sections=True), max_model_len)
 
 
-def qwen3_moe(config: Config, max_model_len: int | None) -> Program:
+def qwen3_vl_moe(config: Config, max_model_len: int | None) -> Program:
+    """It always divides the chosen experts' shares by their sum, and never has a window."""
+    config = config.with_defaults(
+        max_position_embeddings=128000,
+        rope_theta=5e5,
+        moe_intermediate_size=1408,
+        num_experts=config.fields.get("num_local_experts", 60),
+        num_experts_per_tok=4,
+    )
+    config.require("norm_topk_prob", True)
+    config.require("use_sliding_window", False)
+    return qwen3_moe(config.changed(norm_topk_prob=True), max_model_len, rope_sections=True)
+
+
+def qwen3_moe(config: Config, max_model_len: int | None, rope_sections: bool = False) -> Program:
     config = config.with_defaults(
         max_position_embeddings=32768,
         moe_intermediate_size=768,
@@ -39,6 +53,7 @@ def qwen3_moe(config: Config, max_model_len: int | None) -> Program:
         window=lambda layer: window,
         sparse=lambda layer: layer not in dense and (layer + 1) % step == 0,
         add_experts=add_experts,
+        rope_sections=rope_sections,
         reads=("num_experts", "num_local_experts"),
     )
     return decoder(config, traits, max_model_len)
@@ -64,4 +79,11 @@ def _traits(config: Config) -> Traits:
     return Traits(qkv_bias=bias, output_bias=bias, head_norms=True)
 
 
-TYPES = {"qwen3": qwen3, "qwen3_moe": qwen3_moe, "qwen3_vl": qwen3_vl, "qwen3_vl_text": qwen3_vl}
+TYPES = {
+    "qwen3": qwen3,
+    "qwen3_moe": qwen3_moe,
+    "qwen3_vl": qwen3_vl,
+    "qwen3_vl_text": qwen3_vl,
+    "qwen3_vl_moe": qwen3_vl_moe,
+    "qwen3_vl_moe_text": qwen3_vl_moe,
+}
