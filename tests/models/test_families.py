@@ -56,7 +56,7 @@ def test_drafts_change_nothing(family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4-small", "gemma4-experts"])
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "qwen4_moe", "gemma4-small", "gemma4-experts"])
 def test_compensated_rounding_beats_plain_rounding(tmp_path, name):
     kind, config = FAMILIES[name]
     model = tiny.save_model(tmp_path / "source", kind, **config)

@@ -13,6 +13,7 @@ from helpers.families import FAMILIES
 from helpers.foreign_models import (
     TOKENS,
     assert_drafts_change_nothing,
+    edit_json,
     edit_tensors,
     expected_logits,
     info_report,
@@ -85,18 +86,25 @@ def test_the_hash_follows_from_the_config_unless_the_folder_stores_another(made,
     assert relative_error(expected_logits(made[1]), changed) > 0.05
 
 
-def test_an_fp8_table_has_one_scale_for_all_shards(made, folder):
+def test_an_fp8_table_has_one_scale_for_all_shards_and_is_converted_with_its_model(made, folder):
     def to_fp8(tensors):
         for name in [name for name in tensors if ".shard_" in name]:
             tensors[name] = (tensors[name] * 512).to(torch.float8_e4m3fn)
         tensors[f"{TABLE}ngram_embedding.weight_scale"] = torch.tensor([1 / 512])
+        name = "model.layers.1.self_attn.o_proj.weight"
+        tensors[name] = (tensors[name] * 512).to(torch.float8_e4m3fn)
+        tensors[f"{name}_scale"] = torch.tensor([1 / 512])
 
     edit_tensors(folder, to_fp8)
+    edit_json(folder / "config.json", quantization_config={"quant_method": "fp8"})
     read, rows = table_of(open_model(str(folder)))
     original = made[1].state_dict()[f"{TABLE}ngram_embedding.weight"]
     numbers = np.random.default_rng(0).integers(rows, size=2000)
     expected = (original * 512).to(torch.float8_e4m3fn).float() / 512
     assert np.array_equal(read(numbers), expected.numpy()[numbers])
+    converted = load_model(str(folder))
+    assert "converted_from" in converted.quantization
+    assert relative_error(table_of(converted)[0](numbers), read(numbers)) < 0.01
 
 
 @pytest.mark.parametrize(
@@ -192,7 +200,7 @@ def test_two_planes_and_an_8_bit_cache_come_close(made):
 
 def test_info_counts_the_tables_apart(checkpoint):
     stated, (read, rows) = info_report(checkpoint)["model"], table_of(load_model(str(checkpoint)))
-    assert stated["ngram_parameters_on_disk"] == rows * 32
+    assert stated["parameters_on_disk"] == rows * 32
     on_disk = sum(shard.stat().st_size for shard in checkpoint.glob("weights-*"))
     assert stated["weight_bytes"] == on_disk - rows * read.row_bytes
 

@@ -16,6 +16,8 @@ from safetensors.torch import save_file
 
 from qspec_llm import LLM, InputError, ModelError
 from qspec_llm.api.loading import load_model, open_model
+from qspec_llm.backends.cuda.driver import CudaError
+from qspec_llm.backends.cuda.support import require_support
 from qspec_llm.core import matrix
 from qspec_llm.models import build_program
 
@@ -162,6 +164,10 @@ def test_the_flat_layout_of_qwen2_5_vl_runs_and_refuses_an_image(tmp_path):
 
 
 def test_what_these_families_cannot_do_is_named():
+    ministral = tiny.SHAPE | MINISTRAL3 | {"model_type": "mistral3"}
+    require_support(build_program(ministral, 32))
+    with pytest.raises(CudaError, match="ScaleByPosition"):
+        require_support(build_program(ministral, 33))
     granite = tiny.SHAPE | FAMILIES["granite4"][1] | {"model_type": "granitemoehybrid"}
     with pytest.raises(ModelError, match="Mamba layers"):
         build_program(granite | {"layer_types": ["mamba", "attention"]})

@@ -8,7 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 from filelock import FileLock
+from helpers import tiny
 from helpers.commands import invoke, refusal
+from helpers.families import FAMILIES
 from helpers.support import answers, greedy
 
 from qspec_llm import LLM
@@ -53,6 +55,17 @@ def stopped_training(*arguments, at):
     with pytest.MonkeyPatch.context() as patch:
         interrupt(patch, *at)
         assert app(list(map(str, (*TRAIN, *arguments))), standalone_mode=False) == INTERRUPTED
+
+
+@pytest.mark.slow
+def test_a_model_with_several_streams_and_no_final_norm_gets_a_head(tmp_path):
+    kind, config = FAMILIES["qwen4"]
+    tiny.save_model(folder := tmp_path / "model", kind, **config)
+    assert invoke("train-draft", folder, *TRAIN[2:]).stdout.startswith("Measured gain: ")
+    llm = LLM(folder, draft="model", draft_model="auto", kv_cache_tokens=256)
+    plain = LLM(folder, draft="off", kv_cache_tokens=256)
+    assert answers(llm.generate("Why", greedy(40))) == answers(plain.generate("Why", greedy(40)))
+    assert llm.stats().drafted > 0
 
 
 @pytest.mark.slow

@@ -68,7 +68,7 @@ def _model(model: str, options: EngineOptions) -> tuple[Program, dict[str, Any]]
         "name": model,
         "architecture": config["model_type"],
         "parameters": sum(rows * columns for rows, columns in program.matrices().values()),
-        **({"ngram_parameters_on_disk": on_disk} if on_disk else {}),
+        **({"parameters_on_disk": on_disk} if on_disk else {}),
         "layers": program.layers,
         "max_model_len": program.max_positions,
         **weight_format(path, config, program),

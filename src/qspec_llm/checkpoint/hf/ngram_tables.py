@@ -2,15 +2,14 @@
 
 import itertools
 import re
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from qspec_llm.checkpoint.disk_table import DiskTable, TablePart
 from qspec_llm.checkpoint.hf.float_formats import E4M3
 from qspec_llm.checkpoint.tensors import FLOATS, TensorFiles, numpy_type
 from qspec_llm.core.errors import ModelError
+from qspec_llm.core.matrix import Floats
 
 MODULE = ".ple.ple_embedding."
 CONSTANTS = {
@@ -59,10 +58,10 @@ def folder_table(tensors: TensorFiles, name: str, shape: tuple[int, int]) -> Dis
     return DiskTable(name, parts, shape[1], lambda data, _: values[data])
 
 
-def _byte_values(tensors: TensorFiles, name: str) -> NDArray[Any]:
+def _byte_values(tensors: TensorFiles, name: str) -> Floats:
     """Returns what each byte of an FP8 table stands for. All its shards share the scale `name`."""
     import ml_dtypes
 
     tensors.typed(name, (1,) * len(tensors.entry(name).shape), *FLOATS)
-    floats = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
-    return floats * np.float32(tensors.read(name).astype(np.float32).item())
+    floats: Floats = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    return floats * float(tensors.read(name).astype(np.float32).item())

@@ -33,9 +33,10 @@ def ministral3(config: Config, max_model_len: int | None) -> Program:
     rope = Config(_rope_fields(config))
     config.require("attention_bias", False)
     traits = Traits(window=windows(config, 0, lambda _: True))
-    if rope.fields.get(QUERY_SCALING) != 0:
-        scaling = rope.factor(QUERY_SCALING), rope.size(ORIGINAL, limit=MAX_POSITIONS)
-        traits = replace(traits, query_scaling=scaling)
+    original = rope.size(ORIGINAL, limit=MAX_POSITIONS)
+    # A short context does without the op, and so runs on CUDA too.
+    if rope.fields.get(QUERY_SCALING) != 0 and (max_model_len or MAX_POSITIONS) > original:
+        traits = replace(traits, query_scaling=(rope.factor(QUERY_SCALING), original))
     return decoder(config, traits, max_model_len)
 
 
