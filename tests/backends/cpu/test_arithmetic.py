@@ -28,6 +28,7 @@ ON_THE_WAY_TO_AN_ANSWER = (
     "backends/cpu/*.py",
     "backends/key_balance.py",
     "checkpoint/gguf/*.py",
+    "checkpoint/hf/[!a]*.py",  # An adapter is merged before quantizing, which rests on BLAS anyway.
     "engine/embedding.py",
     "engine/sampling.py",
     "*/choices.py",
