@@ -5,7 +5,6 @@ serves the native code that repacks blocks for the CPU, and the NumPy code here,
 """
 
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import Any
@@ -206,6 +205,8 @@ class Blocks(LazyRuns):
 
     @cached_property
     def unpacked(self) -> Run:
+        from concurrent.futures import ThreadPoolExecutor  # Most models start without it.
+
         form, spans = self.format, row_chunks((self.outputs, self.columns), CHUNK_WEIGHTS)
         with ThreadPoolExecutor(machine.usable_cores()) as pool:
             chunks = list(pool.map(form.unpack, (self.data[s.start : s.stop] for s in spans)))
