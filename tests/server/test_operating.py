@@ -4,6 +4,7 @@ import json
 
 import openai
 import pytest
+from helpers.commands import invoke
 from helpers.scripted import CACHED, scripted_server
 from helpers.server import serve, wait_until
 from helpers.support import PARIS
@@ -26,6 +27,8 @@ def shared(tiny_model):
 
 def test_every_name_is_listed_and_answers(shared):
     assert [model.id for model in shared.client.models.list()] == ["first", "second"]
+    (row,) = json.loads(invoke("ps", "--url", shared.url, "--api-key", "key b", "--json").stdout)
+    assert (row["model"], row["expires_at"]) == ("first", None)
     assert shared.chat(model="second", max_tokens=1).model == "first"
     with pytest.raises(openai.NotFoundError, match="'first' or 'second'"):
         shared.chat(model="third")

@@ -48,12 +48,13 @@ def _loaded_models(url: str, key: str | None) -> list[dict[str, Any]]:
                 name = sample.name.removeprefix(PREFIX)
                 metrics[sample.labels.get("model_name", "")][name] = sample.value
     with endpoint.open("/api/ps") as response:
-        entries: dict[str, Any] = {}
+        rows, digests = [], set()
         for entry in json.load(response)["models"]:
-            entries.setdefault(entry["digest"], entry)  # A model may have several names.
-        return [
-            _row(entry, defaultdict(float, metrics[entry["name"]])) for entry in entries.values()
-        ]
+            # A model may have several names, and its metrics have only the first.
+            if entry["name"] in metrics or entry["digest"] not in digests:
+                rows.append(_row(entry, defaultdict(float, metrics.get(entry["name"], {}))))
+            digests.add(entry["digest"])
+    return rows
 
 
 def _row(entry: Mapping[str, Any], metrics: Mapping[str, float]) -> dict[str, Any]:

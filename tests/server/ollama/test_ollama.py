@@ -1,5 +1,6 @@
 """Ollama's routes, through the ollama package."""
 
+import jsonschema
 import ollama
 import pytest
 import tokenizers
@@ -67,7 +68,8 @@ def test_a_request_is_the_job_of_the_same_chat_completion(scripted):
         "reasoning_effort": "none",
     }
     ours["extra_body"] = {"top_k": 40, "repetition_penalty": 1.2}
-    schema = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
+    closed = CITY | {"additionalProperties": False}
+    schema = {"type": "json_schema", "json_schema": {"name": "city", "schema": closed}}
     for theirs, form in ((None, None), ("json", {"type": "json_object"}), (CITY, schema)):
         scripted.chat([system("Be brief."), *PARIS], response_format=form, **ours)
         expected, shared = scripted.host.job, {"options": options, "format": theirs, "think": False}
@@ -75,6 +77,25 @@ def test_a_request_is_the_job_of_the_same_chat_completion(scripted):
         assert scripted.host.job == expected
         scripted.ollama.generate("m", PARIS[0]["content"], system="Be brief.", **shared)
         assert scripted.host.job == expected
+
+
+@pytest.mark.parametrize(
+    ("schema", "value", "allowed"),
+    [
+        ({"$defs": {"c": CITY}, "items": {"$ref": "#/$defs/c"}}, [{"city": "a"}], True),
+        ({"$defs": {"c": CITY}, "items": {"$ref": "#/$defs/c"}}, [{"city": "a", "b": 1}], False),
+        ({"properties": {"allOf": {"anyOf": [CITY]}}}, {"allOf": {"city": "a", "b": 1}}, False),
+        (CITY | {"additionalProperties": True}, {"city": "a", "b": 1}, True),
+        (CITY | {"required": ["city", "b"]}, {"city": "a", "b": 1}, True),
+        (CITY | {"anyOf": [{"properties": {"b": {}}}]}, {"city": "a", "b": 1}, True),
+        ({"type": "object"}, {"b": 1}, True),
+    ],
+)
+def test_an_object_gets_only_its_listed_keys_unless_it_needs_more(scripted, schema, value, allowed):
+    scripted.ollama.chat("m", PARIS, format=schema, think=False)
+    jsonschema.validate(value, schema)
+    enforced = jsonschema.Draft202012Validator(scripted.host.job.params.structured_outputs.json)
+    assert enforced.is_valid(value) == allowed
 
 
 def test_generate_goes_on_from_its_context_or_takes_a_raw_prompt(scripted):

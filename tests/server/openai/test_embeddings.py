@@ -59,6 +59,7 @@ def test_ollamas_route_gives_the_same_vectors(both, embedding_model, llm):
     name, results = str(embedding_model), llm.embed(TEXTS)
     answer = both.ollama.embed(name, TEXTS, truncate=True, options={"num_ctx": 2048})
     assert answer.embeddings == vectors(results)
+    assert both.ollama.embeddings(name, TEXTS[0]).embedding == answer.embeddings[0]
     assert answer.prompt_eval_count == sum(len(result.prompt_token_ids) for result in results)
     assert len(both.ollama.embed(f"{name}:latest", "a", dimensions=32).embeddings[0]) == 32
     assert both.ollama.show(both.ollama.list().models[1].model).capabilities == ["embedding"]

@@ -16,6 +16,7 @@ from qspec_llm.server.bodies import (
 )
 from qspec_llm.server.fields import Json, Many
 from qspec_llm.server.ollama.durations import KeepAlive
+from qspec_llm.server.ollama.schemas import closed
 from qspec_llm.server.openai.bodies import FunctionTool, Message
 from qspec_llm.server.openai.embeddings import INPUTS, EmbeddingBody
 from qspec_llm.server.served import ServedModel
@@ -52,7 +53,7 @@ class OllamaBody(SamplingBody):
 
     def constraint(self) -> StructuredOutputsParams | None:
         if isinstance(self.format, dict):
-            return StructuredOutputsParams(json=self.format)
+            return StructuredOutputsParams(json=closed(self.format))
         return StructuredOutputsParams(json_object=True) if self.format else None
 
     def conversation_options(self, reasons: bool) -> Json:
@@ -85,6 +86,13 @@ class OllamaEmbedBody(EmbeddingBody):
     IGNORED = (*NO_BEARING, "options")  # No option bears on an embedding.
     input: str | Annotated[Many[str], INPUTS] = ""
     keep_alive: KeepAlive | None = None
+
+
+class OllamaPromptBody(OllamaEmbedBody):
+    """The body of /api/embeddings, the older route, which many libraries still call."""
+
+    ALIASES: ClassVar[dict[str, str]] = {"prompt": "input"}
+    input: str = ""
 
 
 class OllamaShowBody(ModelBody):

@@ -18,6 +18,7 @@ from qspec_llm.server.ollama.bodies import (
     OllamaChatBody,
     OllamaEmbedBody,
     OllamaGenerateBody,
+    OllamaPromptBody,
     OllamaShowBody,
 )
 from qspec_llm.server.ollama.listing import listed, running, shown
@@ -54,6 +55,11 @@ class OllamaEmbeddings(Embeddings):
             "load_duration": round(self.load_seconds * 1e9),
             "prompt_eval_count": self.tokens,
         }
+
+
+class OllamaEmbedding(Embeddings):
+    def written(self, vectors: list[Floats]) -> Json:
+        return {"embedding": vectors[0].tolist()}
 
 
 def _keep(request: Request, body: OllamaBody | OllamaEmbedBody) -> None:
@@ -114,6 +120,13 @@ def add_ollama_routes(app: FastAPI, context: RouteContext) -> None:
         if not body.input:
             return JSONResponse({"model": load(request, body, "embed")["model"], "embeddings": []})
         return OllamaEmbeddings(hold(request, body, "embed"), request, body)
+
+    @app.post("/api/embeddings")
+    def ollama_embeddings(request: Request, body: OllamaPromptBody) -> Response:
+        if not body.input:
+            load(request, body, "embed")
+            return JSONResponse({"embedding": []})
+        return OllamaEmbedding(hold(request, body, "embed"), request, body)
 
     @app.post("/api/show")
     def ollama_show(body: OllamaShowBody) -> Response:
