@@ -43,6 +43,9 @@ def launch(
         typer.Argument(metavar="[-- ARGS]", help="For the agent.", show_default=False),
     ] = None,
     reasoning_effort: ReasoningEffort = None,
+    override_generation_config: Annotated[
+        str | None, typer.Option(help="Sampling settings that the agent leaves out, as JSON.")
+    ] = None,
     chat_template: Annotated[
         str | None, typer.Option(help="A Jinja file to use in place of the model's template.")
     ] = None,
@@ -55,7 +58,7 @@ def launch(
     if (program := shutil.which(agent)) is None:
         raise InputError(f"{agent} is not on the PATH; `npm install -g {package}` installs it")
     server = ServerOptions(
-        reasoning_effort=reasoning_effort, chat_template=chat_template, shutdown_timeout=0
+        reasoning_effort=reasoning_effort, override_generation_config=override_generation_config, chat_template=chat_template, shutdown_timeout=0
     )
     keys = api_keys()
 
