@@ -13,6 +13,7 @@ from benchmarks.processes import serving
 from benchmarks.tables import Table
 from benchmarks.turns import listed, ratio, ratios, take_turns, typical
 from benchmarks.workloads import user
+from qspec_llm.api.loading import cached_checkpoint, load_model
 from qspec_llm.bench.load import events
 
 QUESTION = user("Why is the sky blue?")
@@ -92,14 +93,18 @@ def two_at_once(models: str = "135M,360M", seconds: float = 1.5, turns: int = 3)
         )
 
 
-def switching_memory(model: str = "", switches: int = 200, tokens: int = 8):
-    """Measures a server's memory over many switches among three copies of a checkpoint.
+def switching_memory(model: str = "135M", switches: int = 200, tokens: int = 8):
+    """Measures a server's memory over many switches among three copies of a model.
 
-    MODEL is a checkpoint's folder. By default it is a tiny model with SmolLM2's tokenizer, beside
-    which anything that a switch leaves behind is easiest to see. Each request has a new grammar.
+    Each request has a new grammar. With the model `tiny`, whose weights are next to nothing, all
+    that a switch leaves behind is easiest to see.
     """
     with tempfile.TemporaryDirectory() as folder:
-        checkpoint = Path(model).absolute() if model else tiny_checkpoint(Path(folder))
+        if model == "tiny":
+            checkpoint = tiny_checkpoint(Path(folder))
+        else:
+            load_model(hub_id(model))
+            checkpoint = cached_checkpoint(hub_id(model))
         copies = [Path(folder) / name for name in "abc"]
         for copy in copies:
             copy.symlink_to(checkpoint)

@@ -58,7 +58,10 @@ def launch(
     if (program := shutil.which(agent)) is None:
         raise InputError(f"{agent} is not on the PATH; `npm install -g {package}` installs it")
     server = ServerOptions(
-        reasoning_effort=reasoning_effort, override_generation_config=override_generation_config, chat_template=chat_template, shutdown_timeout=0
+        reasoning_effort=reasoning_effort,
+        override_generation_config=override_generation_config,
+        chat_template=chat_template,
+        shutdown_timeout=0,
     )
     keys = api_keys()
 

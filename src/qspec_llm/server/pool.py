@@ -8,6 +8,7 @@ import asyncio
 import gc
 import logging
 import math
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -342,5 +343,6 @@ def _discard(reading: Future[LoadedModel]) -> None:
 
 
 def _collect() -> None:
+    re.purge()  # Each load compiles patterns of its own, which would pin the pages around them.
     gc.collect()  # Compiled grammars are held in cycles.
     machine.return_freed_memory()
