@@ -87,6 +87,7 @@ struct LinearJob {
   Rows source, target;
   const int32_t* source_rows;  // Which row of the source each row is. Null for all in order.
   char* prepared;
+  bool from_memory;  // The model is too large for its weights to stay in a cache until the next pass.
   int rows, row_groups;  // Group g holds rows [g * rows / row_groups, (g + 1) * rows / row_groups).
 };
 

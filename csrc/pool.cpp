@@ -10,8 +10,16 @@ namespace {
 // Long enough to bridge the Python between two passes.
 constexpr auto kSpinTime = std::chrono::milliseconds(1);
 
+// A thread that has done its own items waits this long before it helps. The others are often about to
+// finish, and have fetched their last items already, while it can fetch its own next ones.
+constexpr auto kGraceTime = std::chrono::microseconds(1);
+constexpr int kSpinsAReading = 16;  // Between two readings of the clock.
+constexpr uint64_t kOneOffTheEnd = uint64_t(1) << 32;
+
+int items_in(uint64_t range) { return int(range >> 32) - int(uint32_t(range)); }
+
 // A thread fetches this many cache lines between two looks at what it waits for.
-constexpr int kLinesALook = 4;
+constexpr int kLinesALook = 4, kLine = 64;
 
 void relax() {
 #if defined(__x86_64__)
@@ -23,18 +31,18 @@ void relax() {
 
 }  // namespace
 
-// Spins until `done` or for kSpinTime. It does not yield: that would hand a whole time slice to
-// any background job, however low its priority.
+// Spins until `done` or for `time`. It does not yield: that would hand a whole time slice to any
+// background job, however low its priority.
 template <class Done>
-bool Pool::spin_until(int thread, const Done& done) {
-  for (NextRead& next = next_reads_[thread]; next.at < next.end;) {
-    if (done()) return true;
-    for (int line = 0; line < kLinesALook; line++, next.at += 64) __builtin_prefetch(next.at, 0, 2);
-  }
-  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+bool Pool::spin_until(int thread, std::chrono::nanoseconds time, const Done& done) {
+  if (done()) return true;
+  NextRead& next = next_reads_[thread];
+  const auto deadline = std::chrono::steady_clock::now() + time;
   for (int spins = 1; !done(); spins++) {
-    relax();
-    if (spins % 64 == 0 && std::chrono::steady_clock::now() > deadline) return false;
+    if (next.at == next.end) relax();
+    for (int line = 0; line < kLinesALook && next.at != next.end; line++, next.at += kLine)
+      __builtin_prefetch(next.at, 0, 2);
+    if (spins % kSpinsAReading == 0 && std::chrono::steady_clock::now() > deadline) return false;
   }
   return true;
 }
@@ -58,59 +66,81 @@ void Pool::stop() {
   {
     std::lock_guard lock(crew_->mutex);
     stopping_ = true;
-    epoch_++;
   }
   crew_->wake.notify_all();
   for (auto& worker : crew_->workers) worker.join();
 }
 
-void Pool::run(int count, const void* body, Call call) {
-  body_ = body;
-  call_ = call;
-  remaining_.store(count, std::memory_order_relaxed);
-  for (int thread = 0; thread < size_; thread++) {
+void Pool::run(int count, const Loop& loop) {
+  for (int thread = size_ - 1; thread >= 0; thread--) {
     const uint64_t first = first_item(count, thread), end = first_item(count, thread + 1);
+    stretches_[thread].loop = loop;
     stretches_[thread].range.store(end << 32 | first, std::memory_order_release);
   }
-  epoch_++;
+  // Either this sees that a worker sleeps, or the worker sees its items.
+  std::atomic_thread_fence(std::memory_order_seq_cst);
   if (sleepers_ && getpid() == process_) {
     std::lock_guard lock(crew_->mutex);
     crew_->wake.notify_all();
   }
-  drain(0);
-  const auto done = [&] { return !remaining_.load(std::memory_order_acquire); };
-  if (!spin_until(0, done))
+  left_to_workers_ += count - do_own(0);
+  const auto done = [&] { return done_by_workers_.load(std::memory_order_acquire) == left_to_workers_; };
+  if (spin_until(0, kGraceTime, done)) return;
+  left_to_workers_ -= help_others(0);
+  if (!spin_until(0, kSpinTime, done))
     while (!done()) std::this_thread::yield();  // A worker may be waiting for this very core.
 }
 
-void Pool::drain(int thread) {
+bool Pool::has_items(int thread) const { return items_in(stretches_[thread].range) > 0; }
+
+// These two return how many items they did.
+int Pool::do_own(int thread) {
+  Stretch& own = stretches_[thread];
   int done = 0;
-  for (int offset = 0; offset < size_; offset++) {
-    auto& range = stretches_[(thread + offset) % size_].range;
-    uint64_t seen = range.load(std::memory_order_relaxed);
-    while (uint32_t(seen) < seen >> 32) {
-      // Helpers take from the far end, away from what the owner has prefetched.
-      const uint64_t rest = offset ? seen - (uint64_t(1) << 32) : seen + 1;
-      if (!range.compare_exchange_weak(seen, rest, std::memory_order_acquire)) continue;
-      call_(body_, int(offset ? rest >> 32 : uint32_t(seen)), thread);
-      done++;
-      seen = rest;
+  for (uint64_t seen = own.range.load(std::memory_order_relaxed); items_in(seen) > 0;) {
+    if (!own.range.compare_exchange_weak(seen, seen + 1, std::memory_order_acquire)) continue;
+    const Loop loop = own.loop;
+    if (!done++)  // The body's lines then cross from the caller's core together.
+      for (size_t at = 0; at < loop.body_bytes + kLine - 1; at += kLine)
+        __builtin_prefetch(static_cast<const char*>(loop.body) + at);
+    loop.call(loop.body, int(uint32_t(seen++)), thread);
+  }
+  return done;
+}
+
+int Pool::help_others(int thread) {
+  int done = 0;
+  for (int offset = 1; offset < size_; offset++) {
+    Stretch& other = stretches_[(thread + offset) % size_];
+    for (uint64_t seen = other.range.load(std::memory_order_relaxed); items_in(seen) > 0;) {
+      // A helper takes from the far end, away from what the owner has fetched, and takes several
+      // items in order, so that its own fetching ahead is of use.
+      const int count = (items_in(seen) + 2) / 3, end = int(seen >> 32);
+      if (!other.range.compare_exchange_weak(seen, seen - count * kOneOffTheEnd, std::memory_order_acquire)) continue;
+      const Loop loop = other.loop;
+      for (int item = end - count; item < end; item++) loop.call(loop.body, item, thread);
+      done += count;
+      seen = other.range.load(std::memory_order_relaxed);
     }
   }
-  if (done) remaining_.fetch_sub(done, std::memory_order_release);
+  return done;
 }
 
 void Pool::work(int thread) {
-  for (uint64_t seen = 0; !stopping_;) {
-    const auto called = [&] { return epoch_ != seen || stopping_; };
-    if (!spin_until(thread, called)) {
-      std::unique_lock lock(crew_->mutex);
-      sleepers_++;
-      crew_->wake.wait(lock, called);
-      sleepers_--;
-    }
-    seen = epoch_;
-    drain(thread);
+  const auto called = [&] { return has_items(thread) || stopping_; };
+  const auto report = [&](int done) {
+    if (done) done_by_workers_.fetch_add(done, std::memory_order_release);
+  };
+  while (!stopping_) {
+    report(do_own(thread));
+    if (spin_until(thread, kGraceTime, called)) continue;
+    report(help_others(thread));
+    if (spin_until(thread, kSpinTime, called)) continue;
+    std::unique_lock lock(crew_->mutex);
+    sleepers_++;
+    // It spins again whether or not its items are still there: the next loop is probably near.
+    if (!called()) crew_->wake.wait(lock);
+    sleepers_--;
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <memory>
@@ -26,9 +27,8 @@ class Pool {
       for (int item = 0; item < count; item++) body(item, 0);
       return;
     }
-    run(count, &body, [](const void* f, int item, int thread) {
-      (*static_cast<const Body*>(f))(item, thread);
-    });
+    const auto call = [](const void* f, int item, int thread) { (*static_cast<const Body*>(f))(item, thread); };
+    run(count, {&body, call, sizeof body});
   }
 
   // A body calls this with its own `thread`, to name the weights that the thread will read in its next
@@ -41,9 +41,16 @@ class Pool {
   struct alignas(128) NextRead {
     const char *at = nullptr, *end = nullptr;
   };
-  using Call = void (*)(const void*, int, int);
+  struct Loop {
+    const void* body;
+    void (*call)(const void* body, int item, int thread);
+    size_t body_bytes;
+  };
+  // All that a worker needs to start lies in the one cache line that it watches. Each line that
+  // crosses between cores costs about as much as a tile of a small model.
   struct alignas(128) Stretch {
     std::atomic<uint64_t> range{0};  // The end in the high half, the next item in the low.
+    Loop loop;                       // It may be read only while one holds an item of the range.
   };
   // Left behind in a forked child, where the workers do not exist and the lock may be held.
   struct Crew {
@@ -51,24 +58,25 @@ class Pool {
     std::mutex mutex;
     std::condition_variable wake;
   };
-  void run(int count, const void* body, Call call);
-  void drain(int thread);
+  void run(int count, const Loop& loop);
+  bool has_items(int thread) const;
+  int do_own(int thread);
+  int help_others(int thread);
   void work(int thread);
   void stop();
   template <class Done>
-  bool spin_until(int thread, const Done& done);
+  bool spin_until(int thread, std::chrono::nanoseconds time, const Done& done);
 
   const int size_;
   const int process_;
   std::vector<Stretch> stretches_;
   std::vector<NextRead> next_reads_;
   std::unique_ptr<Crew> crew_ = std::make_unique<Crew>();
-  alignas(128) std::atomic<uint64_t> epoch_{0};
-  const void* body_ = nullptr;
-  Call call_ = nullptr;
   std::atomic<int> sleepers_{0};
   std::atomic<bool> stopping_{false};
-  alignas(128) std::atomic<int> remaining_{0};
+  // The items that workers have done in all loops so far, and that they were left to do.
+  alignas(128) std::atomic<uint64_t> done_by_workers_{0};
+  alignas(128) uint64_t left_to_workers_ = 0;
 };
 
 }  // namespace qspec

@@ -26,7 +26,7 @@
 // Reads memory as fast as this instruction set can: the yardstick for decoding.
 float read(const char* data, size_t bytes) {
   I seen{};
-  Lookahead ahead{uintptr_t(data), kPair};
+  Lookahead ahead{.at = uintptr_t(data), .step = kPair, .past_caches = fetches_past_caches()};
   for (const char* at = data; at < data + bytes; at += kPair) {
     ahead.advance<true>();
     seen ^= load<I>(at) ^ load<I>(at + sizeof(I));
@@ -34,8 +34,8 @@ float read(const char* data, size_t bytes) {
   return float(sum_of(seen));
 }
 
-// A set with linear kernels of its own passes those in place of kDotKernels. They can build on
-// transform_row and store_outputs, and leave any job to kDotKernels' prepare and multiply.
+// A set with linear kernels of its own passes those in place of kDotKernels. isa/amx shows how they can
+// build on the parts of prepare.h and linear.h.
 constexpr Kernels kernel_set(LinearKernels linear) {
   return {.name = kName, .lanes = kLanes, .linear = linear, .expand = expand, .store_kv = store_kv,
           .attend = attend, .merge = merge, .index_products = index_products, .delta = delta,

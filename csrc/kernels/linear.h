@@ -25,6 +25,31 @@ QSPEC_INLINE F add_block(F total, I sum, F scales, F zero_points, const BlockMet
   return WithZeroPoints ? fused(zero_points, splat(meta.sum), total) : total;
 }
 
+// Adds one block's sums, less `own`, to the totals of a row group. All are finished ahead of the
+// branches: if each branch finishes its own, GCC spills the sums in the loop that makes them.
+template <class D, bool InWords, int Rows>
+QSPEC_INLINE void add_sums(const Run& run, bool with_zero_points, const typename D::Sum (&sums)[Rows][2],
+                           const I (&own)[2], const F (&scales)[2], const F (&zero_points)[2],
+                           const BlockMeta* meta, F (*totals)[2]) {
+  const auto each_sum = [&](auto act) __attribute__((always_inline)) {
+    QSPEC_UNROLL
+    for (int r = 0; r < Rows; r++)
+      for (int t = 0; t < 2; t++) act(r, t);
+  };
+  I finished[Rows][2];
+  each_sum([&](int r, int t) { finished[r][t] = I(U(D::finish(sums[r][t])) - U(own[t])); });
+  // Sums in words are always counted from the centre, which a run that counts from zero gives back.
+  if constexpr (InWords)
+    if (run.centre == 0) each_sum([&](int r, int t) { finished[r][t] -= D::finish(D::start(meta[r].zero[0])); });
+  const auto add = [&]<bool WithZeroPoints>() __attribute__((always_inline)) {
+    each_sum([&](int r, int t) {
+      totals[r][t] = add_block<WithZeroPoints>(totals[r][t], finished[r][t], scales[t], zero_points[t], meta[r]);
+    });
+  };
+  if (with_zero_points) add.template operator()<true>();
+  else add.template operator()<false>();
+}
+
 template <int Type, bool Wide, int Rows, bool Crossed = false>
 __attribute__((noinline)) void multiply_codes(const Run& run, const Streams& streams,
                                               const char* x, F (*totals)[2]) {
@@ -84,23 +109,8 @@ __attribute__((noinline)) void multiply_codes(const Run& run, const Streams& str
     } while (done < pairs);
     asm("" ::: "memory");  // Or GCC keeps a second copy of the totals on the stack.
     if constexpr (Rows > kRegisters / 8) asm("" : "+m"(group));
-    I finished[Rows][2];
-    const auto each_sum = [&](auto act) __attribute__((always_inline)) {
-      QSPEC_UNROLL
-      for (int r = 0; r < Rows; r++)
-        for (int t = 0; t < 2; t++) act(r, t);
-    };
-    each_sum([&](int r, int t) { finished[r][t] = I(U(D::finish(sums[r][t])) - U(own[t])); });
-    // Sums in words are always counted from the centre, which a run that counts from zero gives back.
-    if constexpr (sums_in_words(Codes::kBits, Wide))
-      if (run.centre == 0) each_sum([&](int r, int t) { finished[r][t] -= D::finish(D::start(meta[r].zero[0])); });
-    const auto add_blocks = [&]<bool With>() __attribute__((always_inline)) {
-      each_sum([&](int r, int t) {
-        totals[r][t] = add_block<With>(totals[r][t], finished[r][t], group.scales[t], group.zero_points[t], meta[r]);
-      });
-    };
-    if (with_zero_points) add_blocks.template operator()<true>();
-    else add_blocks.template operator()<false>();
+    add_sums<D, sums_in_words(Codes::kBits, Wide)>(run, with_zero_points, sums, own, group.scales,
+                                                   group.zero_points, meta, totals);
   }
 }
 
@@ -202,9 +212,12 @@ QSPEC_INLINE void claim_outputs(const LinearJob& job, int tile, RowGroup group) 
 }
 
 // A lone reader of a tile fetches just ahead of itself. Several share the fetching of the next tile.
-QSPEC_INLINE Streams streams_of(const Packed& weights, int tile, const Run& run, int reader, int readers) {
+QSPEC_INLINE Streams streams_of(const LinearJob& job, int tile, const Run& run, int reader, int readers) {
+  const Packed& weights = job.weights;
+  const bool past_caches = job.from_memory && fetches_past_caches();
   const auto ahead = [&](const char* plane, size_t bytes, size_t offset) {
-    if (readers == 1) return Lookahead{uintptr_t(plane) + offset, kPair};
+    if (readers == 1)
+      return Lookahead{.at = uintptr_t(plane) + offset, .step = kPair, .past_caches = past_caches};
     return Lookahead{uintptr_t(plane) + bytes + (reader * bytes + offset) / readers, (kPair + readers - 1) / readers};
   };
   const char *first = weights.tile_data[tile], *second = weights.second_data[tile];
@@ -212,9 +225,13 @@ QSPEC_INLINE Streams streams_of(const Packed& weights, int tile, const Run& run,
           ahead(second, weights.second_bytes, run.second_offset)};
 }
 
+#include "unpacked.h"
+
 void multiply_compact(const LinearJob& job, int tile);
 
 void multiply(const LinearJob& job, int tile) {
+  if constexpr (kPairsOnly)
+    if (unpacks_once(job)) return (job.bits == 16 ? multiply_unpacked<true> : multiply_unpacked<false>)(job, tile);
   const Packed& weights = job.weights;
   if (weights.compact) return multiply_compact(job, tile);
   for (int index = 0; index < job.row_groups; index++) {
@@ -224,7 +241,7 @@ void multiply(const LinearJob& job, int tile) {
     claim_outputs(job, tile, group);
     for (const Run* run = weights.runs; run < weights.runs + weights.run_count; run++) {
       const RunKernel kernel = kernel_for(run->type, group.rows, as_words(job, *run, group.rows), AllTypes{});
-      kernel(*run, streams_of(weights, tile, *run, index, job.row_groups), group.prepared(job, *run), totals);
+      kernel(*run, streams_of(job, tile, *run, index, job.row_groups), group.prepared(job, *run), totals);
     }
     for (int r = 0; r < group.rows; r++) store_outputs(job, tile, group.first + r, totals[r]);
   }

@@ -9,6 +9,11 @@ QSPEC_INLINE I in_order(I sum) {
   return sum;
 }
 QSPEC_INLINE I add_word_products(I sum, I a, I b) { return in_order(sum + word_products(a, b)); }
+// This is in assembly, or GCC moves the sums from register to register, of which none is spare.
+QSPEC_INLINE I add_words(I sum, I more) {
+  asm("vpaddw %1, %0, %0" : "+v"(sum) : "v"(more));
+  return sum;
+}
 #include "words.h"
 
 template <int Bits>
@@ -20,10 +25,8 @@ struct ByteDot;
 template <>
 struct ByteDot<4> : PlainSum {
   static constexpr int kSteps = 2;
-  static QSPEC_INLINE I unpack(I packed, int step) { return in_order(packed >> 4 * step & 0x0f0f0f0f); }
-  static QSPEC_INLINE I add(I sum, I weights, I x) {
-    return in_order(I(Words(sum) + Words(byte_products(weights, x))));
-  }
+  static QSPEC_INLINE I unpack(I packed, int step) { return packed >> 4 * step & 0x0f0f0f0f; }
+  static QSPEC_INLINE I add(I sum, I weights, I x) { return add_words(sum, byte_products(weights, x)); }
   static QSPEC_INLINE I finish(I sum) { return word_products(sum, splat(0x00010001)); }
 };
 

@@ -131,10 +131,13 @@ QSPEC_INLINE bool as_words(const LinearJob& job, const Run& run, int rows) {
 QSPEC_INLINE float transform_row(const LinearJob& job, int row, float* x) {
   const int n = job.weights.inputs;
   const float* source = job.source[job.source_rows ? job.source_rows[row] : row];
-  if (job.permutation)
-    for (int i = 0; i < n; i++) x[i] = source[job.permutation[i]] * job.gain[i];
-  else
-    for (int i = 0; i < n; i += kLanes) store(x + i, load<F>(source + i) * load<F>(job.gain + i));
+  if (job.permutation) {
+    // The processor cannot foresee these reads, and the row was written on other cores.
+    fetch_lines(reinterpret_cast<const char*>(source), n * sizeof(float), false);
+    for (int i = 0; i < n; i++) x[i] = source[job.permutation[i]];
+  }
+  const float* permuted = job.permutation ? x : source;
+  for (int i = 0; i < n; i += kLanes) store(x + i, load<F>(permuted + i) * load<F>(job.gain + i));
   const float factor = job.eps < 0 ? 1.0f : inverse_rms(source, n, job.eps);
   if (!job.hadamard) return factor;
   hadamard(x, n, job.hadamard);

@@ -11,6 +11,8 @@ namespace {
 
 // Prepared rows are reread for every tile, so a batch of them should stay in the L2 cache.
 constexpr size_t kPreparedBytes = 400 << 10;
+// Few processors give a core more L3 cache than this.
+constexpr size_t kCachedModelBytes = 64 << 20;
 
 }  // namespace
 
@@ -100,6 +102,7 @@ LinearJob Model::job_of(const Linear& linear, int bits, bool first_plane) const 
   LinearJob job{};
   job.weights = first_plane ? linear.weights->first_plane() : linear.weights->packed();
   job.bits = bits;
+  job.from_memory = weight_bytes_ > kCachedModelBytes;
   job.permutation = linear.permutation.empty() ? nullptr : linear.permutation.data();
   job.gain = linear.gain.data();
   job.eps = linear.eps;
@@ -147,14 +150,17 @@ void Model::run_linear(const Linear& linear, int bits, bool first_plane) {
     job.source = source.from(first);
     job.target = target.from(first, linear.column);
     job.prepared = prepared_.reserve(job.rows * packed.row_bytes);
-    pool_->for_each(job.rows, [&](int row, int thread) {
-      kernels_.linear.prepare(job, row, scratch + size_t(packed.inputs) * thread);
+    // The bodies hold copies, which reach a worker all at once. References would reach it one by one.
+    pool_->for_each(job.rows, [job, scratch, prepare = kernels_.linear.prepare](int row, int thread) {
+      prepare(job, row, scratch + size_t(job.weights.inputs) * thread);
     });
-    pool_->for_each(shortlisted ? int(tiles_.size()) : packed.tiles, [&](int item, int thread) {
-      kernels_.linear.multiply(job, shortlisted ? tiles_[item] : item);
-      if (const Weights* next = batch + 1 < batches ? linear.weights : linear.next)
-        pool_->read_next(thread, next->packed().tile_data[pool_->first_item(next->packed().tiles, thread)]);
-    });
+    const Weights* next = batch + 1 < batches ? linear.weights : linear.next;
+    const auto multiply_tile = [job, next, multiply = kernels_.linear.multiply, pool = pool_.get(),
+                                chosen = shortlisted ? tiles_.data() : nullptr](int item, int thread) {
+      multiply(job, chosen ? chosen[item] : item);
+      if (next) pool->read_next(thread, next->packed().tile_data[pool->first_item(next->packed().tiles, thread)]);
+    };
+    pool_->for_each(shortlisted ? int(tiles_.size()) : packed.tiles, multiply_tile);
   }
 }
 

@@ -9,7 +9,7 @@ namespace qspec {
 namespace {
 
 constexpr char kName[] = "avx2";
-constexpr int kLanes = 8, kRegisters = 16, kTileRows = 6, kTurnPairs = 2, kTileQueries = 6;
+constexpr int kLanes = 8, kRegisters = 16, kTileRows = 5, kTurnPairs = 4, kTileQueries = 6;
 constexpr bool kEightStreams = false;
 #include "../../kernels/vectors.h"
 #include "shared.h"

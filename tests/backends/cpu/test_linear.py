@@ -9,6 +9,7 @@ from helpers.kernels.programs import (
     floats,
     identity_model,
     program,
+    random_run,
     reference,
 )
 from helpers.support import relative_error
@@ -53,6 +54,18 @@ def test_a_row_has_the_same_bits_in_a_batch_of_any_size(native, index):
         whole = rows(backend, range(OUTPUTS), bits)
         for count in (*range(1, 14), 25):
             assert np.array_equal(rows(other, range(3, 3 + count), bits), whole[3 : 3 + count])
+
+
+@pytest.mark.parametrize(("group", "zero_points"), [(64, True), (32, False), (192, False)])
+def test_long_rows_have_the_same_bits_alone_and_among_hundreds(native, group, zero_points):
+    # Kernels that unpack weights once take a part of the columns, and of the rows, at a time.
+    random = np.random.default_rng(group)
+    run = random_run(random, OUTPUTS, 1344, 4, group, zero_points=zero_points)
+    backend = native(*one_linear(random, Matrix((run,))))
+    tokens = random.integers(3, size=(3, 67))
+    for bits in (16, 8):
+        many = backend.logits([Segment(t.tolist(), 0, range(8), len(t)) for t in tokens], bits)
+        assert np.array_equal(many, rows(backend, range(3), bits)[tokens.ravel()])
 
 
 def test_more_rows_than_stay_in_cache_are_split_without_a_trace(native):
