@@ -10,7 +10,7 @@ find_package(Threads REQUIRED)
 add_library(core STATIC
   csrc/arithmetic.cpp
   csrc/cache.cpp csrc/contenders.cpp csrc/dispatch.cpp csrc/model.cpp csrc/pool.cpp csrc/sampler.cpp csrc/states.cpp
-  csrc/entries.cpp csrc/weights.cpp csrc/weights_blocks.cpp csrc/weights_row.cpp
+  csrc/entries.cpp csrc/trial.cpp csrc/weights.cpp csrc/weights_blocks.cpp csrc/weights_row.cpp
   csrc/ops/attention.cpp csrc/ops/experts.cpp csrc/ops/linear.cpp csrc/ops/output_head.cpp csrc/ops/rows.cpp
   csrc/ops/short_conv.cpp
   csrc/indexer.cpp csrc/ops/indexed.cpp csrc/ops/streams.cpp
@@ -32,6 +32,12 @@ if(QSPEC_VNNI_AS_AVX512)
     PROPERTIES COMPILE_DEFINITIONS QSPEC_VNNI_AS_AVX512)
 endif()
 
+option(QSPEC_EMULATE_AMX "Run AMX's instructions as plain C++, to test its kernels" OFF)
+if(QSPEC_EMULATE_AMX)
+  set_property(SOURCE csrc/dispatch.cpp csrc/isa/amx/kernels.cpp APPEND PROPERTY COMPILE_DEFINITIONS
+    QSPEC_EMULATED_AMX="${PROJECT_SOURCE_DIR}/tests/helpers/kernels/amx.h")
+endif()
+
 # Only these files may use more than the base instruction set; dispatch.cpp picks one at run time.
 function(add_instruction_set name)
   target_sources(core PRIVATE csrc/isa/${name}/kernels.cpp)
@@ -46,6 +52,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avxvnni -mavx2 -mfma -mf16c -mprfchw)
   add_instruction_set(avx512bw -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c -mprfchw)
   add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni -mfma -mf16c -mprfchw)
+  add_instruction_set(amx -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni -mfma -mf16c -mprfchw)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_instruction_set(neon -march=armv8.2-a+dotprod)
 endif()

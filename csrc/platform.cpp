@@ -11,6 +11,9 @@
 #if defined(QSPEC_LINUX) && defined(__aarch64__)
 #include <asm/hwcap.h>
 #include <sys/auxv.h>
+#elif defined(QSPEC_LINUX) && defined(__x86_64__)
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 namespace qspec::platform {
@@ -42,6 +45,16 @@ bool has_arm_dot_products() {
   return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 #elif defined(__APPLE__) && defined(__aarch64__)
   return true;  // Every Mac with an Arm processor has them.
+#else
+  return false;
+#endif
+}
+
+bool request_amx() {
+#if defined(QSPEC_LINUX) && defined(__x86_64__)
+  // These are ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA, which headers before Linux 5.16 lack.
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 #else
   return false;
 #endif

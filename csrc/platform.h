@@ -9,5 +9,7 @@ void* map_zeroed(size_t bytes);
 void unmap(void* base, size_t bytes);
 
 bool has_arm_dot_products();
+// Asks the system to let this process use the AMX registers, and returns whether it does.
+bool request_amx();
 
 }  // namespace qspec::platform

@@ -9,14 +9,7 @@ namespace qspec {
 namespace {
 
 constexpr char kName[] = "avx512";
-constexpr int kLanes = 16, kRegisters = 32, kTileRows = 12, kTurnPairs = 1, kTileQueries = 6;
-constexpr bool kEightStreams = true;
-#include "../../kernels/vectors.h"
-#include "shared.h"
-
-#define QSPEC_VEX ""
-#include "../../kernels/vnni.h"
-#include "../../kernels/kernel_set.h"
+#include "with_vnni.h"
 
 }  // namespace
 extern const Kernels kAvx512 = kernel_set(kDotKernels);

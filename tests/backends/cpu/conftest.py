@@ -2,13 +2,15 @@ import platform
 
 import pytest
 from helpers.kernels import cuda
-from helpers.kernels.driver import VNNI_AS_AVX512, DrivenModel
+from helpers.kernels.driver import EMULATED_AMX, VNNI_AS_AVX512, DrivenModel
 
 from qspec_llm.backends.cpu import backend as cpu
 
 BUILDS = [(kind, isa) for kind in ("installed", "sanitized") for isa in cpu.instruction_sets()]
 if VNNI_AS_AVX512:
     BUILDS.append(("sanitized", "avxvnni"))
+if EMULATED_AMX:
+    BUILDS.append(("sanitized", "amx"))
 if platform.machine() == "x86_64":
     BUILDS.append(("arm", "neon"))
 WIDTHS = [("widths", f"portable{lanes}") for lanes in ("", 8, 16)]

@@ -16,6 +16,8 @@ from qspec_llm.core.ops import Buffer
 ROOT = Path(__file__).parents[3]
 VNNI_AS_AVX512 = {"avx512", "avxvnni"} & set(instruction_sets()) == {"avx512"}
 """Whether the AVX-VNNI kernels can run here only in AVX-512's encoding of their instructions."""
+EMULATED_AMX = "avx512" in instruction_sets() and "amx" not in instruction_sets()
+"""Whether the AMX kernels can run here only with their instructions in plain C++ (amx.h)."""
 SANITIZE = (
     "-fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS "
     "-Og --param=asan-instrumentation-with-call-threshold=0"  # These halve the time to compile.
@@ -28,6 +30,7 @@ def command(kind):
     # The installed and the Arm build use what only Linux has, so this one takes the other side.
     runner, settings = [], [f"-DCMAKE_CXX_FLAGS={SANITIZE}", "-DQSPEC_POSIX_ONLY=ON"]
     settings.append(f"-DQSPEC_VNNI_AS_AVX512={'ON' if VNNI_AS_AVX512 else 'OFF'}")
+    settings.append("-DQSPEC_EMULATE_AMX=ON")  # Only Linux's own call grants the real unit.
     if kind == "arm":
         runner = [program("qemu-aarch64"), "-cpu", "neoverse-n1"]
         settings = [
