@@ -19,7 +19,7 @@ MODULES = {
     "mtp": ("mtp",),
     "dspark": ("dspark",),
     "recording": ("record-planner",),
-    "passes": ("pass-rows", "int8-cache"),
+    "passes": ("pass-rows", "bandwidth", "int8-cache"),
     "output_head": ("head-shapes", "head-cut"),
     "peers": ("peers", "peer-shapes", "imported"),
     "gguf_types": ("gguf-types", "gguf-start-up"),
@@ -39,7 +39,7 @@ MODULES = {
     "scaling": ("scaling",),
     "cluster": ("cluster",),
     "page": ("page",),
-    "released": ("released", "kernel-sets"),
+    "released": ("released", "released-avx2", "kernel-sets"),
 }
 """The cases of each module. Only the one that runs is imported, so that this process stays small:
 a child's peak memory starts from its parent's."""

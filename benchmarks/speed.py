@@ -23,6 +23,8 @@ class Work(NamedTuple):
 
     @property
     def label(self):
+        if self.tokens and self.context > 1:
+            return f"Decode after {self.context:,}, batch {self.batch}"
         return f"Decode, batch {self.batch}" if self.tokens else f"Prefill of {self.context:,}"
 
     def at_most(self, tokens):

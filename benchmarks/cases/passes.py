@@ -8,8 +8,14 @@ import numpy as np
 
 from benchmarks import workloads
 from benchmarks.engines import load
+from benchmarks.speed import Work
 from benchmarks.tables import Table
-from benchmarks.turns import listed, ratio, ratios, take_turns
+from benchmarks.turns import listed, ratio, ratio_and_range, ratios, take_turns, typical
+from qspec_llm import SamplingParams
+from qspec_llm.backends.cpu.backend import read_bandwidth
+from qspec_llm.bench.race import race
+from qspec_llm.bench.timed_engine import TimedEngine
+from qspec_llm.core.machine import usable_cores
 from qspec_llm.core.options import KV_CACHE_TYPES
 from qspec_llm.core.rows import Segment, pages_for
 from qspec_llm.evaluate.divergence import mean_divergence
@@ -40,6 +46,24 @@ def pass_rows(model: str = "1.7B", precisions: str = "w4a16,w4a8,w8a16", turns: 
         one, *more = take_turns([partial(seconds, engine, each) for each in passes], turns)
         costs = (f"{median(ratios(times, one)):.2f}" for times in more)
         yield f"`{precision}`", f"{1e3 * median(one):.1f}", *costs
+
+
+def bandwidth(models: str = "135M,360M,1.7B", tokens: int = 32, turns: int = 7):
+    """Compares the bytes a second that plain decoding reads with a loop that only reads."""
+    yield Table("bandwidth", "Model", "Decoding, GB/s", "Only reading, GB/s", "Ratio (range)")
+    params = SamplingParams(max_tokens=tokens + 1, temperature=0, ignore_eos=True)
+
+    def decoding(engine):
+        (lap,) = race([engine], Work(1, 1, tokens).prompts(), params)
+        return lap.bytes_read / lap.seconds / 1e9
+
+    for model in listed(models):
+        sides = [
+            partial(decoding, TimedEngine(load(model, **PLAIN))),
+            lambda: read_bandwidth(usable_cores()) / 1e9,
+        ]
+        found = take_turns(sides, turns)
+        yield model, *map(typical, found), ratio_and_range(*found)
 
 
 def int8_cache(data: Path, model: str = "1.7B", context: int = 6000, turns: int = 25):

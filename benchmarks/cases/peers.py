@@ -4,6 +4,7 @@ A peer tries each of its settings once, and keeps the fastest. Missing model fil
 times of QSpec and OpenVINO include sampling.
 """
 
+import os
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -25,15 +26,16 @@ from qspec_llm.core.machine import usable_cores
 BOTH = ("w4a16", "w4a8")
 DECODE, BATCH, PREFILL = Work(1, 1, 32), Work(16, 1, 16), Work(1, 512, 0)
 ROWS = (
-    ("135M", Work(1, 1, 128), ("w4a16",), "Q4_0"),
-    ("360M", Work(1, 1, 64), ("w4a16",), "Q4_0"),
-    ("1.7B", DECODE, ("w4a16",), "Q4_0"),
-    ("1.7B", DECODE, ("w8a16",), "Q8_0"),
-    ("1.7B", BATCH, BOTH, "Q4_0"),
-    ("1.7B", PREFILL, BOTH, "Q4_0"),
-    ("360M", Work(1, 4096, 0), BOTH, "Q4_0"),
+    ("decode", "135M", Work(1, 1, 128), ("w4a16",), "Q4_0"),
+    ("decode", "360M", Work(1, 1, 64), ("w4a16",), "Q4_0"),
+    ("decode", "1.7B", DECODE, ("w4a16",), "Q4_0"),
+    ("decode-w8", "1.7B", DECODE, ("w8a16",), "Q8_0"),
+    ("batch", "1.7B", BATCH, BOTH, "Q4_0"),
+    ("prefill", "1.7B", PREFILL, BOTH, "Q4_0"),
+    ("prefill", "360M", Work(1, 4096, 0), BOTH, "Q4_0"),
+    ("long-decode", "360M", Work(1, 4096, 32), ("w4a16",), "Q4_0"),
 )
-"""Each is a model, the work, QSpec's precisions and llama.cpp's type."""
+"""Each is the name for --works, a model, the work, QSpec's precisions and llama.cpp's type."""
 PLAIN = {"device": "cpu", "draft": "off", "enable_prefix_caching": False}
 CACHE_TOKENS = 8192
 FILLED_PROMPT, FILLED_ANSWER = 240, 16
@@ -63,13 +65,22 @@ def peers(
     ggufs: Path = Path("ggufs"),
     exports: Path = Path("exports"),
     models: str = "135M,360M,1.7B",
+    works: str = "decode,decode-w8,batch,prefill,long-decode",
+    kernels: str = "",
     turns: int = 3,
     most_tokens: int = 4096,
 ):
-    """Times SmolLM2 beside llama.cpp's programs, and OpenVINO's environment if it is named."""
+    """Times SmolLM2 beside llama.cpp's programs, and OpenVINO's environment if it is named.
+
+    KERNELS forces one of QSpec's kernel sets, to race a llama.cpp that was built for the same.
+    """
+    if kernels:
+        os.environ["QSPEC_ISA"] = kernels
     titles = ("QSpec", "llama.cpp", "OpenVINO", "Over llama.cpp", "Over OpenVINO")
-    yield Table("peers", "Work", "Model", "Precision", *titles)
-    for model, whole, precisions, kind in (row for row in ROWS if row[0] in listed(models)):
+    yield Table(f"peers-{kernels}" if kernels else "peers", "Work", "Model", "Precision", *titles)
+    for name, model, whole, precisions, kind in ROWS:
+        if name not in listed(works) or model not in listed(models):
+            continue
         work = whole.at_most(most_tokens)
         sides = [our_side(model, precision, work) for precision in precisions]
         sides.append(llama_cpp_side(LlamaCpp(llama_cpp, ggufs), model, kind, work))

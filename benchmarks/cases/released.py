@@ -51,6 +51,20 @@ def compare(label, sides, turns):
     return label, typical(ours), typical(theirs), ratio_and_range(ours, theirs)
 
 
+def both_pythons(python, cache):
+    other = ["env", f"QSPEC_CACHE={cache}", str(python)] if cache else [str(python)]
+    return [[sys.executable], other]
+
+
+def compare_speeds(pythons, model, isa, precision, works, turns):
+    with ExitStack() as stack:
+        opened = (worker(each, model, isa, draft="off", precision=precision) for each in pythons)
+        asks = list(map(stack.enter_context, opened))
+        for work in works:
+            sides = [partial(ask, speed.tokens_a_second, *work) for ask in asks]
+            yield compare(f"{work.label}, `{isa}`, tokens/s", sides, turns)
+
+
 def released(
     python: Path,
     model: str = "360M",
@@ -67,20 +81,13 @@ def released(
     CACHE is the other's model cache, by default this one's. KERNELS lists the kernel sets on which
     both decode and prefill, by default the best. --no-server leaves out HTTP and start-up.
     """
-    other = ["env", f"QSPEC_CACHE={cache}", str(python)] if cache else [str(python)]
-    pythons, model = [[sys.executable], other], hub_id(model)
+    pythons, model = both_pythons(python, cache), hub_id(model)
     commands = [[*each, "-m", "qspec_llm"] for each in pythons]
     yield Table("released", "Work", "This checkout", "The other", "Ratio (range)")
 
+    works = Work(1, 1, tokens), Work(BATCH, 1, tokens // 2), Work(1, context, 0)
     for isa in listed(kernels or chosen_instruction_set()):
-        with ExitStack() as stack:
-            opened = (
-                worker(each, model, isa, draft="off", precision=precision) for each in pythons
-            )
-            asks = list(map(stack.enter_context, opened))
-            for work in Work(1, 1, tokens), Work(BATCH, 1, tokens // 2), Work(1, context, 0):
-                sides = [partial(ask, speed.tokens_a_second, *work) for ask in asks]
-                yield compare(f"{work.label}, `{isa}`, tokens/s", sides, turns)
+        yield from compare_speeds(pythons, model, isa, precision, works, turns)
     if not server:
         return
 
@@ -98,6 +105,20 @@ def released(
 
     sides = [partial(first_output_seconds, model, *flags[:2], qspec=each) for each in commands]
     yield compare("Start-up, seconds (less is better)", sides, turns)
+
+
+def released_avx2(
+    python: Path,
+    model: str = "1.7B",
+    cache: Path | None = None,
+    turns: int = 5,
+    tokens: int = 16,
+    context: int = 512,
+):
+    """Times passes of four rows and prefill, at w4a8 with AVX2, beside another checkout."""
+    yield Table("released-avx2", "Work", "This checkout", "The other", "Ratio (range)")
+    pythons, works = both_pythons(python, cache), (Work(4, 1, tokens), Work(1, context, 0))
+    yield from compare_speeds(pythons, hub_id(model), "avx2", "w4a8", works, turns)
 
 
 def kernel_sets(model: str = "135M", precisions: str = "w4a16,w4a8", tokens: int = 48):
