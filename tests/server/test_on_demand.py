@@ -20,6 +20,7 @@ from helpers import hub as fake_hub
 from helpers import tiny
 from helpers.commands import invoke, refusal
 from helpers.embedding_model import save_embedding_model
+from helpers.foreign_files import save_gguf
 from helpers.foreign_models import edit_json
 from helpers.server import Client, wait_until
 from helpers.support import PARIS, greedy
@@ -247,6 +248,16 @@ def test_models_may_be_pulled_changed_and_removed_meanwhile(root, tmp_path):
         assert listed(server) == ["llama", "embedder"] and answer(server, "llama")
         with pytest.raises(openai.NotFoundError):
             answer(server, "qwen")
+
+
+def test_a_named_file_runs_where_it_lies_and_is_sized_before_it_is_loaded(root, tmp_path):
+    save_gguf(file := tmp_path / "model.gguf", tiny.save_model(tmp_path / "source"), "Q8_0")
+    with LLM(file) as llm, serving(file, root / "qwen") as server:
+        expected = llm.generate("Once", greedy(8))[0].outputs[0].text
+        assert server.complete("Once", model=file.name, max_tokens=8).choices[0].text == expected
+        planned, actual = server.ollama.list().models[0], server.ollama.ps().models[0]
+        assert planned.size == pytest.approx(actual.size, rel=0.1)
+        assert planned.digest == actual.digest
 
 
 def test_no_request_downloads_or_makes_anything(root, tmp_path):
