@@ -140,6 +140,19 @@ def test_what_a_text_config_leaves_out_is_as_in_transformers(kind):
         build_program(short | {"text_config": {"model_type": "cohere2"}})
 
 
+@pytest.mark.parametrize("kind", ["mistral", "ministral3"])
+def test_mistral3_goes_by_the_type_of_its_text_model(kind):
+    def wrapper(text):
+        return {"model_type": "mistral3", "tie_word_embeddings": False, "text_config": text}
+
+    short = tiny.SHAPE | {"model_type": kind}
+    full = transformers.Mistral3Config(text_config=dict(short)).text_config.to_dict()
+    assert build_program(wrapper(short)) == build_program(full)
+    # Qwen3's tensors have all of Mistral's names and shapes, and norms that it would pass over.
+    with pytest.raises(ModelError, match="text_model_type of 'qwen3'"):
+        build_program(wrapper(short | {"model_type": "qwen3"}))
+
+
 def test_a_template_that_reads_only_lists_of_parts_gets_them(tmp_path):
     save_vision_model(tmp_path, "smolvlm")
     parts = "{% for p in m.content if p.type == 'text' %}{{ p.text }}{% endfor %}"

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from qspec_llm.core.assets import TEXT_MODEL_TYPE
 from qspec_llm.core.program import Program
 from qspec_llm.models.config import MAX_POSITIONS, Config
 from qspec_llm.models.decoder import Traits, decoder, windows
@@ -41,10 +42,12 @@ def ministral3(config: Config, max_model_len: int | None) -> Program:
 
 
 def mistral3(config: Config, max_model_len: int | None) -> Program:
-    """A vision model around Mistral or Ministral 3, which only the RoPE settings tell apart."""
+    """A vision model around Mistral or Ministral 3. In GGUF, only the RoPE settings tell which."""
     config.require("kv_lora_rank", None)  # Mistral 4 has the same wrapper.
-    family = ministral3 if QUERY_SCALING in _rope_fields(config) else mistral
-    return family(config, max_model_len)
+    config.require(TEXT_MODEL_TYPE, "mistral", "ministral3")  # So has LightOnOCR, around Qwen3.
+    if config.fields.get(TEXT_MODEL_TYPE) == "ministral3" or QUERY_SCALING in _rope_fields(config):
+        return ministral3(config, max_model_len)
+    return mistral(config, max_model_len)
 
 
 def _rope_fields(config: Config) -> dict[str, Any]:
