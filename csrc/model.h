@@ -94,6 +94,15 @@ class Model {
   static constexpr int kLogits = 4;
   static constexpr int kMaxWidth = 1 << 22, kMaxPosition = 1 << 28;
   static constexpr int kShortlistBlock = 32;
+  struct Linear;
+  // What a linear op reads, so that the one before it can fetch that without following a pointer.
+  struct Coming {
+    const Linear* linear;
+    const Weights* weights;
+    Packed packed;
+    std::span<const float> gain;
+    std::span<const int32_t> permutation;
+  };
   struct Linear {
     const Weights* weights;
     int source, target, column;
@@ -103,7 +112,7 @@ class Model {
     int hadamard;
     Integers permutation;
     Floats gain, bias;
-    const Weights* next = nullptr;  // Those of the linear op that runs after this one.
+    Coming next{};  // The linear op that runs after this one.
   };
   struct Rope {
     Floats frequencies;

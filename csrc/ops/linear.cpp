@@ -14,6 +14,22 @@ constexpr size_t kPreparedBytes = 400 << 10;
 // Few processors give a core more L3 cache than this.
 constexpr size_t kCachedModelBytes = 64 << 20;
 
+// The weights push all else out of the caches once a pass, so even small tables come from memory.
+constexpr int kLineBytes = 64, kAddressesALine = kLineBytes / sizeof(char*);
+
+template <class T>
+void fetch_all(const T* values, size_t count) {
+  const auto first = uintptr_t(values), end = uintptr_t(values + count);
+  for (uintptr_t at = first & -kLineBytes; at < end; at += kLineBytes)
+    __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
+}
+
+void fetch_addresses(const Packed& packed, int tile) {
+  tile = std::min(tile, packed.tiles - 1);
+  __builtin_prefetch(packed.tile_data + tile);
+  __builtin_prefetch(packed.second_data + tile);
+}
+
 }  // namespace
 
 int Model::define_weights(const std::vector<StoredRun>& runs, int outputs, bool gated, bool whole) {
@@ -94,7 +110,8 @@ void Model::add_linear(int index) {
 void Model::link_linear(int index) {
   // The first layer follows the last, in the next pass.
   Linear& added = linears_[index];
-  added.next = last_linear_ ? std::exchange(last_linear_->next, added.weights) : added.weights;
+  const Coming coming{&added, added.weights, added.weights->packed(), added.gain, added.permutation};
+  added.next = last_linear_ ? std::exchange(last_linear_->next, coming) : coming;
   last_linear_ = &added;
 }
 
@@ -154,11 +171,23 @@ void Model::run_linear(const Linear& linear, int bits, bool first_plane) {
     pool_->for_each(job.rows, [job, scratch, prepare = kernels_.linear.prepare](int row, int thread) {
       prepare(job, row, scratch + size_t(job.weights.inputs) * thread);
     });
-    const Weights* next = batch + 1 < batches ? linear.weights : linear.next;
+    const Coming next = batch + 1 < batches ? Coming{} : linear.next;
     const auto multiply_tile = [job, next, multiply = kernels_.linear.multiply, pool = pool_.get(),
                                 chosen = shortlisted ? tiles_.data() : nullptr](int item, int thread) {
-      multiply(job, chosen ? chosen[item] : item);
-      if (next) pool->read_next(thread, next->packed().tile_data[pool->first_item(next->packed().tiles, thread)]);
+      const int tile = chosen ? chosen[item] : item;
+      fetch_addresses(job.weights, tile + kAddressesALine);
+      if (!next.linear) return multiply(job, tile);
+      const int next_tile = pool->first_item(next.packed.tiles, thread);
+      fetch_addresses(next.packed, next_tile);
+      multiply(job, tile);
+      pool->read_next(thread, next.packed.tile_data[next_tile]);
+      // All threads wait while a lone row is prepared, so what that reads is fetched during this loop.
+      if (item == 0) {
+        fetch_all(next.linear, 1), fetch_all(next.weights, 1);
+        fetch_all(next.packed.runs, next.packed.run_count);
+        fetch_all(next.gain.data(), next.gain.size());
+        fetch_all(next.permutation.data(), next.permutation.size());
+      }
     };
     pool_->for_each(shortlisted ? int(tiles_.size()) : packed.tiles, multiply_tile);
   }
