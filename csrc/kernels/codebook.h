@@ -18,16 +18,25 @@ QSPEC_INLINE __m512i permute_entries(const uint16_t* entries, __m512i indices) {
 constexpr int kMostPermutedBits = 10;
 #endif
 
+// The assembly also keeps the compiler from building vectors of these, which is slower than storing each.
+QSPEC_INLINE uint32_t joined(const uint16_t& low, uint32_t high) {
+  uint32_t both = high << 16;
+#ifdef __AVX2__
+  asm("movw %1, %w0" : "+r"(both) : "m"(low));  // One instruction loads and merges.
+#else
+  both |= low;
+  asm("" : "+r"(both));
+#endif
+  return both;
+}
+
 template <int Bits>
 __attribute__((noinline)) void look_up_entries(const uint16_t* codebook, char* halves) {
 #ifdef __AVX512BW__
   if constexpr (Bits <= kMostPermutedBits)
     return store(halves, permute_entries<Bits>(codebook, load<__m512i>(halves)));
 #endif
-#pragma GCC unroll 32
-  for (size_t at = 0; at < sizeof(U); at += sizeof(uint16_t)) {
-    uint32_t entry = codebook[load<uint16_t>(halves + at)];
-    asm("" : "+r"(entry));  // Or the compiler builds vectors of them, which is slower than storing each.
-    store(halves + at, uint16_t(entry));
-  }
+  QSPEC_UNROLL
+  for (size_t at = 0; at < sizeof(U); at += sizeof(uint32_t))
+    store(halves + at, joined(codebook[load<uint16_t>(halves + at)], codebook[load<uint16_t>(halves + at + 2)]));
 }
