@@ -21,6 +21,9 @@ LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
 """Past memory.high a process is not killed, but is slowed almost to a stop."""
 RECLAIMABLE = ("active_file", "inactive_file", "slab_reclaimable")
 """Cached files, the model's among them, and their names are given back under pressure."""
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+LARGE_BLOCK_BYTES = 128 << 10
+"""Both of those options of glibc start at this, and rise by themselves unless they are set."""
 
 
 def usable_cores(root: Path = ROOT) -> int:
@@ -90,6 +93,13 @@ def bypass_page_cache(descriptor: int) -> None:
     if sys.platform == "linux":
         with suppress(OSError):
             fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
+
+
+def return_large_blocks_at_once() -> None:
+    """Once a large block is freed, glibc lets each thread's heap keep twice as much for good."""
+    if LINUX and (set_option := getattr(ctypes.CDLL(None), "mallopt", None)):
+        for option in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
+            set_option(option, LARGE_BLOCK_BYTES)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
