@@ -93,6 +93,19 @@ def test_a_logit_past_its_bound_is_cut_alike_on_every_path(native, bits):
     assert dict(choice.top) == pytest.approx(dict(whole.top), abs=1e-4)
 
 
+@pytest.mark.parametrize("levels", [(-1, 1), (-1, 0, 1)])
+def test_a_head_that_was_trained_in_few_bits_gives_the_whole_heads_token(native, levels):
+    """Its low bits follow its weights, so every likely token would be above its bound."""
+    random = np.random.default_rng(6)
+    weights = random.choice(levels, (VOCAB, WIDTH)) * random.uniform(0.1, 0.12, (VOCAB, 1))
+    rivals = weights[random.integers(VOCAB, size=(INPUTS, 2))]
+    built = model(round_to_nearest(weights, 8, 64), 12 * rivals.sum(axis=1))
+    pairs = [(i, replace(each, stream=i)) for i in range(INPUTS) for each in SAMPLINGS]
+    segments = [Segment([i], 0, [0], 1, each) for i, each in pairs]
+    expected = [choice.token for choice in reference(*built).run(segments, 16).choices]
+    assert tokens(native(*built), segments) == expected
+
+
 def test_a_draft_nearly_always_has_the_whole_heads_token_and_margin(native):
     random = np.random.default_rng(2)
     built = model(trained_head(random), random.normal(size=(INPUTS, WIDTH)))

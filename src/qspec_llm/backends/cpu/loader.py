@@ -14,7 +14,6 @@ from qspec_llm.core import arithmetic, ops
 from qspec_llm.core.errors import ModelError
 from qspec_llm.core.matrix import UNIT, Floats, Matrix, Weights, stacked
 from qspec_llm.core.ops import Buffer, Epilogue, Linear, Op, Rope
-from qspec_llm.core.planes import in_two_planes
 from qspec_llm.core.program import Program
 
 GATE = 3
@@ -74,7 +73,7 @@ class Loader:
 
     def _pack_head(self, name: str, matrix: Matrix) -> None:
         if not matrix.transforms_input:
-            halves = in_two_planes(matrix)
+            halves = output_head.in_two_stages(matrix)
             scales = None if halves is None else output_head.largest_scales(halves)
             self._tables[name] = Table(self._pack(halves or matrix, False, False), scales)
             self.head_second_plane_bytes = 0 if halves is None else self._model.second_plane_bytes()

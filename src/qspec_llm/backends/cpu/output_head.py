@@ -7,11 +7,15 @@ import numpy as np
 from qspec_llm.core.blocks import Blocks
 from qspec_llm.core.matrix import Floats, Matrix
 from qspec_llm.core.ops import Buffer, Epilogue, Linear, SoftCap
+from qspec_llm.core.planes import in_two_planes
 from qspec_llm.core.program import Program
 
 SMALLEST_VOCAB = 1024
 """A smaller head has too few tiles for the first stage to rule many out."""
 LARGEST_CODE = 128
+SAMPLED_TOKENS = 256
+MOST_COMMON_SHARE = 1 / 8
+"""Each value of a code's low four bits has a share of about 1/16 where they are random."""
 
 
 class OutputOps(NamedTuple):
@@ -28,6 +32,23 @@ def output_ops(program: Program) -> OutputOps | None:
         return None
     fills_logits = (linear.target, linear.epilogue) == (Buffer.LOGITS, Epilogue.STORE)
     return OutputOps(linear, cap) if fills_logits and linear.outputs == (program.vocab,) else None
+
+
+def in_two_stages(matrix: Matrix) -> Matrix | None:
+    """Returns the head in two planes, if it has 8 bits of which the low four are as good as random.
+
+    They are not in a head that was trained or stored in fewer bits, such as a ternary one. There
+    they follow the weights, so the likeliest tokens' logits would be above their bounds.
+    """
+    if (halves := in_two_planes(matrix)) is None:
+        return None
+    sample = halves.take_rows(slice(None, None, max(halves.shape[0] // SAMPLED_TOKENS, 1))).runs
+    if isinstance(sample, Blocks):
+        codes = sample.format.codes.read(sample.data.reshape(-1, sample.format.size))
+    else:
+        codes = np.concatenate([run.codes for run in sample], axis=1)
+    most_common = np.bincount(codes.ravel() & 15).max()
+    return halves if most_common <= MOST_COMMON_SHARE * codes.size else None
 
 
 def largest_scales(matrix: Matrix) -> Floats:
