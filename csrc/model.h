@@ -63,7 +63,7 @@ class Model {
   void add_pick(Integers buffers);
   void add_hidden_states_out(int source, Floats norm, Integers buffers);
   // Ends a program with a linear op whose weights are in two planes, and a soft cap unless it is 0.
-  void add_output_head(int linear, float cap, Floats scales);
+  void add_output_head(int linear, float cap, Integers span_ends, Floats scales);
 
   // Runs on the other model's workers. Two sets would spin against each other between passes.
   void share_threads(const Model& other);

@@ -28,14 +28,16 @@ struct OutputHead {
   static constexpr int kEstimateBits = 8;
 
   struct Row {
-    bool open;    // Whether some of its tiles have to be finished.
-    float reach;  // Times a token's scale, this is how far its bound lies above its estimate.
+    bool open;  // Whether some of its tiles have to be finished.
+    std::vector<float> reaches;  // Times a token's scale, each is how far one span may move its logit.
     std::vector<TileState> tiles;
   };
 
   int linear;
-  float cap;                  // The soft cap, or 0.
-  std::vector<float> scales;  // Holds the largest of each token.
+  float cap;  // The soft cap, or 0.
+  // One scale for a whole token would not do: its largest weights seldom meet the largest inputs.
+  std::vector<int32_t> span_ends;
+  std::vector<float> scales;  // [span][token]
   float largest_scale;
   // Lately, this many tiles were finished for each token that a row ranked. It steers only speed.
   float tiles_a_ranked_token = 0;

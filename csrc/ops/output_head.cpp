@@ -9,52 +9,64 @@ namespace {
 
 // A larger top_k is served by the whole head, with no bounds.
 constexpr int kMostRanked = 128;
-// Below this, no logit or bound can overflow.
-constexpr float kLargestReach = 1e30f;
+// Below this, neither a logit nor the square of its deviation can overflow.
+constexpr float kLargestReach = 1e15f;
 // A tile on its own takes nearly three times as long as one in a stream, and the first stage saves
 // half of the head. So it pays only while fewer than this share of the tiles have to be finished.
 constexpr float kMostFinishedShare = 0.18f;
 // What a pass in two stages finds has this weight. A whole pass finds nothing, and lowers the count
 // a little so that two stages are tried again.
 constexpr float kNewWeight = 1.0f / 16, kForgetting = 0.998f;
-constexpr int kTokensAnItem = 1 << 13;
+constexpr int kTokensAnItem = 1 << 11;
 
 // The nucleus of a whole vocabulary depends on every logit.
 bool is_bounded(const Sampling& s) {
   return s.ranked_tokens() <= kMostRanked && (s.temperature == 0 || s.top_k > 0 || s.top_p >= 1);
 }
 
-// Returns the length of a row as the head's weights meet it.
-float input_length(const float* x, const Floats& gain, float eps) {
-  double plain = 0, gained = 0;
-  for (size_t i = 0; i < gain.size(); i++) {
-    const double square = double(x[i]) * x[i];
-    plain += square, gained += square * gain[i] * gain[i];
+// Measures each span of a row as the head's weights meet it. Returns whether all are in range.
+bool measure_reaches(const OutputHead& head, const float* x, const Floats& gain, float eps, Floats& reaches) {
+  double total = 0;
+  for (size_t i = 0; i < gain.size(); i++) total += double(x[i]) * x[i];
+  const double mean_square = eps < 0 ? 1 : total / double(gain.size()) + eps;
+  bool in_range = true;
+  for (size_t span = 0, i = 0; span < reaches.size(); span++) {
+    double sum = 0;
+    for (; int(i) < head.span_ends[span]; i++) sum += double(x[i]) * gain[i] * x[i] * gain[i];
+    reaches[span] *= float(std::sqrt(sum / mean_square));
+    in_range &= reaches[span] * head.largest_scale < kLargestReach;
   }
-  return float(std::sqrt(eps < 0 ? gained : gained / (plain / double(gain.size()) + eps)));
+  return in_range;
 }
 
-// Turns logits or their estimates into what the sampler reads. A reach of 0 adds nothing.
-void bound_and_cap(const Kernels& kernels, const OutputHead& head, float reach, int first, int count,
-                   float* x) {
-  if (reach != 0)
-    for (int i = 0; i < count; i++) x[i] += reach * head.scales[first + i];
-  if (head.cap != 0) kernels.soft_cap(head.cap, count, x);
+// Turns estimates into bounds, for at most kTokensAnItem tokens. The spans' errors are independent.
+void add_reach(const OutputHead& head, const Floats& reaches, int first, int count, float* x) {
+  float squares[kTokensAnItem];
+  std::fill_n(squares, count, 0.0f);
+  const size_t vocab = head.scales.size() / reaches.size();
+  for (size_t span = 0; span < reaches.size(); span++) {
+    const float reach = reaches[span], *scales = &head.scales[span * vocab + first];
+    for (int i = 0; i < count; i++) squares[i] += (reach * scales[i]) * (reach * scales[i]);
+  }
+  for (int i = 0; i < count; i++) x[i] += std::sqrt(squares[i]);
 }
 
 }  // namespace
 
-void Model::add_output_head(int index, float cap, Floats scales) {
+void Model::add_output_head(int index, float cap, Integers span_ends, Floats scales) {
   const Linear& linear = linear_at(index);
   const Packed& packed = linear.weights->packed();
   require(!head_ && linear.target == kLogits && !linear.column && packed.outputs == vocab() &&
               linear.epilogue == Epilogue::kStore && linear.permutation.empty() && packed.second_bytes,
           "an output head has two planes, and makes all the logits");
-  require(int(scales.size()) == vocab(), "an output head has a scale for each token");
+  require(!span_ends.empty() && std::ranges::is_sorted(span_ends) && span_ends.back() == packed.inputs &&
+              scales.size() == span_ends.size() * vocab(),
+          "an output head has a scale for each token and span of its columns");
   float largest = 0;
   for (const float scale : scales) largest = scale > largest || std::isnan(scale) ? scale : largest;
   head_ = std::make_unique<OutputHead>();
-  head_->linear = index, head_->cap = cap, head_->scales = std::move(scales), head_->largest_scale = largest;
+  head_->linear = index, head_->cap = cap, head_->largest_scale = largest;
+  head_->span_ends = std::move(span_ends), head_->scales = std::move(scales);
   link_linear(index);
 }
 
@@ -71,9 +83,9 @@ void Model::plan_output_head(std::span<const Draw> draws) {
     OutputHead::Row& row = head.rows[i];
     row.open = draw.target < 0 && is_bounded(*draw.sampling);
     if (row.open) {
-      row.reach = (draw.drafting ? kDraftDeviations : kBoundDeviations) * OutputHead::kLowBitsDeviation *
-                  input_length(rows_of(linear.source)[i], linear.gain, linear.eps);
-      row.open = row.reach * head.largest_scale < kLargestReach;
+      const float deviations = draw.drafting ? kDraftDeviations : kBoundDeviations;
+      row.reaches.assign(head.span_ends.size(), deviations * OutputHead::kLowBitsDeviation);
+      row.open = measure_reaches(head, rows_of(linear.source)[i], linear.gain, linear.eps, row.reaches);
       head.ranked_tokens += draw.sampling->ranked_tokens();
     }
     head.whole |= !row.open || draw.logprobs >= 0;
@@ -140,8 +152,9 @@ void Model::bound_and_cap_rows(bool bound) {
   const int items = (vocab() + kTokensAnItem - 1) / kTokensAnItem;
   pool_->for_each(rows_ * items, [&](int item, int) {
     const int row = item % rows_, first = item / rows_ * kTokensAnItem;
-    bound_and_cap(kernels_, *head_, bound ? head_->rows[row].reach : 0, first,
-                  std::min(vocab() - first, int(kTokensAnItem)), logits()[row] + first);
+    const int count = std::min(vocab() - first, int(kTokensAnItem));
+    if (bound) add_reach(*head_, head_->rows[row].reaches, first, count, logits()[row] + first);
+    if (head_->cap != 0) kernels_.soft_cap(head_->cap, count, logits()[row] + first);
   });
 }
 
@@ -201,7 +214,8 @@ void Model::finish_tiles(int first, int count) {
       if (!row.open || row.tiles[tile] != TileState::kWanted) continue;
       row.tiles[tile] = TileState::kFinished;
       float *other = own.target[i - first], *values = logits()[i] + token;
-      bound_and_cap(kernels_, head, head.whole ? row.reach : 0, token, tokens, other);
+      if (head.whole) add_reach(head, row.reaches, token, tokens, other);
+      if (head.cap != 0) kernels_.soft_cap(head.cap, tokens, other);
       for (int j = 0; j < tokens; j++)
         if (other[j] < values[j]) {
           values[j] = other[j];

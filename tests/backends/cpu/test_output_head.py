@@ -115,6 +115,18 @@ def test_a_draft_nearly_always_has_the_whole_heads_token_and_margin(native):
     assert np.mean([a.token == b.token and abs(a.margin - b.margin) < 1e-3 for a, b in pairs]) > 0.9
 
 
+def test_a_bound_follows_the_span_that_holds_the_large_inputs(native):
+    """Only the last span has large weights and inputs, so another's scale would cut the winner."""
+    random, sizes = np.random.default_rng(6), np.repeat([0.01, 0.01, 1], 192)
+    head = round_to_nearest(sizes * random.normal(size=(VOCAB, len(sizes))), 8, 192)
+    tensors = Tensors(head=Matrix((head,)), rows=floats(head.dequantize()[::-1] + sizes))
+    ops = [Embed("rows", HIDDEN), PickRows((HIDDEN,)), Linear(("head",), (VOCAB,), HIDDEN, LOGITS)]
+    backend = native(program(ops, (len(sizes), 1, 1, 1, VOCAB)), tensors)
+    segments = [Segment([0], 0, [0], 1, Sampling(20.0, top_k=4, stream=i)) for i in range(40)]
+    whole = reference(backend.program, tensors).run(segments, 16).choices
+    assert tokens(backend, segments) == [choice.token for choice in whole]
+
+
 def test_a_draft_head_borrows_both_stages_and_keeps_to_its_shortlist():
     built = model(trained_head(np.random.default_rng(5)))
     lender = CpuBackend(*built, threads=2)

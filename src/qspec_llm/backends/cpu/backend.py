@@ -10,7 +10,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from qspec_llm.backends import _native
-from qspec_llm.backends.cpu.loader import Loader, Table
+from qspec_llm.backends.cpu.loader import Loader, PackedTable
 from qspec_llm.core import checks, machine
 from qspec_llm.core.errors import InputError
 from qspec_llm.core.matrix import Floats, Weights
@@ -64,7 +64,7 @@ class CpuBackend:
                 lent = self.model.borrow_weights(lender.model, table.weights)
                 borrowed[name] = table._replace(weights=lent)
         loader = Loader(self.model, program, weights, borrowed)
-        self.tables: dict[str, Table] = loader.load()
+        self.tables: dict[str, PackedTable] = loader.load()
         tables = program.ngram_tables
         self._ngrams = NgramEmbeddings(tables, weights) if tables else None
         machine.return_freed_memory()  # The originals of the last matrices, which nothing reuses.

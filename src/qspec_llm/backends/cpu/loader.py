@@ -23,17 +23,21 @@ NO_ROTATION = Rope(())
 REUSED_BYTES = 8 << 20
 
 
-class Table(NamedTuple):
+class PackedTable(NamedTuple):
     """An embedding or an output head, which a draft head may borrow."""
 
     weights: int
-    scales: Floats | None = None
-    """A head that runs in two stages has the largest scale of each token here."""
+    scales: output_head.SpanScales | None = None
+    """Only a head that runs in two stages has these."""
 
 
 class Loader:
     def __init__(
-        self, model: _native.Model, program: Program, weights: Weights, tables: Mapping[str, Table]
+        self,
+        model: _native.Model,
+        program: Program,
+        weights: Weights,
+        tables: Mapping[str, PackedTable],
     ) -> None:
         """`tables` holds the embedding and the output head, if the model has them already."""
         self._model, self._program, self._weights = model, program, weights
@@ -44,7 +48,7 @@ class Loader:
             for rope in (NO_ROTATION, *program.ropes)
         }
 
-    def load(self) -> dict[str, Table]:
+    def load(self) -> dict[str, PackedTable]:
         """Returns its tables, for a draft head to borrow."""
         # Once glibc has freed a block, it reuses smaller ones in place of returning each to the
         # system. Every matrix would otherwise be read into new pages, at a fault for each.
@@ -69,13 +73,13 @@ class Loader:
             return
         self._add_all(self._program.ops[: -2 if cap else -1])
         (linear,) = self._define_linear(head)
-        self._model.add_output_head(linear, cap.cap if cap else 0.0, scales)
+        self._model.add_output_head(linear, cap.cap if cap else 0.0, *scales)
 
     def _pack_head(self, name: str, matrix: Matrix) -> None:
         if not matrix.transforms_input:
             halves = output_head.in_two_stages(matrix)
-            scales = None if halves is None else output_head.largest_scales(halves)
-            self._tables[name] = Table(self._pack(halves or matrix, False, False), scales)
+            scales = None if halves is None else output_head.span_scales(halves)
+            self._tables[name] = PackedTable(self._pack(halves or matrix, False, False), scales)
             self.head_second_plane_bytes = 0 if halves is None else self._model.second_plane_bytes()
 
     def _add_all(self, listed: Iterable[Op]) -> None:
@@ -242,7 +246,7 @@ class Loader:
                 column, epilogue = 0, GATE if row else Epilogue.STORE
             packed = self._pack(matrix, epilogue == Epilogue.GATED, whole)
             if op.target == Buffer.LOGITS and len(groups) == 1 and not matrix.transforms_input:
-                self._tables[op.weights[0]] = Table(packed)
+                self._tables[op.weights[0]] = PackedTable(packed)
             order = _integers(()) if matrix.permutation is None else matrix.permutation
             gain, own_bias = matrix.gain(norm) * op.scale, bias[row : row + matrix.shape[0]]
             defined.append(define(packed, column, epilogue, matrix.hadamard, order, gain, own_bias))
@@ -254,7 +258,7 @@ class Loader:
             matrix = self._weights.matrix(name, shape)
             if matrix.transforms_input:
                 raise ModelError(f"the embedding {name} cannot have an input transform")
-            self._tables[name] = Table(self._pack(matrix, gated=False, whole=False))
+            self._tables[name] = PackedTable(self._pack(matrix, gated=False, whole=False))
         return self._tables[name].weights
 
     def _pack(self, matrix: Matrix, gated: bool, whole: bool) -> int:
