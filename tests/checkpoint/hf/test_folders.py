@@ -11,7 +11,7 @@ import torch
 import transformers
 from helpers import tiny
 from helpers.foreign_models import edit_json, edit_tensors, expected_logits, logits_of
-from helpers.support import PARIS, SMOL, assert_refused, greedy, qspec, relative_error
+from helpers.support import EAGER_TO_END, PARIS, SMOL, assert_refused, greedy, qspec, relative_error
 from safetensors.torch import load_file, save_file
 
 from qspec_llm import LLM
@@ -99,7 +99,8 @@ def test_activations_past_the_range_of_16_bit_floats_give_the_same_answer(tmp_pa
     found, expected = (logits_of(open_model(str(path))) for path in (folder, source))
     assert relative_error(found, expected) < 1e-3
     llm = LLM(folder, draft="a4", kv_cache_tokens=256)
-    answer, usual = (m.chat(PARIS, greedy(8))[0].outputs[0].text for m in (llm, smol_off))
+    params = greedy(8, logit_bias=EAGER_TO_END)  # Whether it ends there is otherwise a near tie.
+    answer, usual = (m.chat(PARIS, params)[0].outputs[0].text for m in (llm, smol_off))
     assert answer == usual
     assert answer.startswith("The capital of France is Paris")
     assert llm.stats().accepted > 0
