@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import pytest
 from helpers.commands import refusal
 
-from qspec_llm.cli.agents import AGENTS, OPENCODE_SETTINGS, Target
+from qspec_llm.cli.agents import AGENTS, OPENCODE_SETTINGS, AgentTarget
 from qspec_llm.core.errors import InputError
 
 STAND_IN = """
@@ -44,7 +44,7 @@ NAME = 'org/a "model" é🙂'
 
 @pytest.fixture
 def target(tmp_path):
-    return Target("http://127.0.0.1:1", "sesame", NAME, 40_000, tmp_path)
+    return AgentTarget("http://127.0.0.1:1", "sesame", NAME, 40_000, tmp_path)
 
 
 def test_codex_gets_toml_on_its_command_line_and_the_key_elsewhere(target):

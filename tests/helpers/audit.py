@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qspec_llm.backends.cpu.entries import CacheEntries, Kind
+from qspec_llm.backends.cpu.entries import CacheEntries, EntryKind
 from qspec_llm.core.rows import PAGE_TOKENS
 from qspec_llm.engine.speculation.draft_model import DraftModel
 
@@ -120,7 +120,7 @@ class LabelledEntries(CacheEntries):
     def places(self, entry, buffer):
         """Yields each table of labels with a key into it, and the two numbers that hold a label."""
         audit, rows = self.backend.audit, buffer[self.own_size :].view(np.int64).reshape(2, -1, 2)
-        tables = {Kind.FULL_PAGE: audit.pages, Kind.WINDOW_PAGE: audit.window_pages}
+        tables = {EntryKind.FULL_PAGE: audit.pages, EntryKind.WINDOW_PAGE: audit.window_pages}
         for (kind, table), own in zip(tables.items(), rows, strict=True):
             for place, row in enumerate(own if kind in self.kinds else ()):
                 yield table, (entry, place), row
@@ -131,7 +131,7 @@ class LabelledEntries(CacheEntries):
         buffer[self.own_size :] = 0
         for table, key, row in self.places(entry, buffer):
             row[:] = table.get(key, (0, False))
-        if Kind.STATE in self.kinds:
+        if EntryKind.STATE in self.kinds:
             buffer[-16:].view(np.int64)[:] = max(self.backend.audit.states[entry].items())
 
     def copy_in(self, entry, end, buffer):
@@ -139,7 +139,7 @@ class LabelledEntries(CacheEntries):
         buffer = np.asarray(buffer)
         for table, key, row in self.places(entry, buffer):
             table[key] = Label(*row.tolist())
-        if Kind.STATE in self.kinds:
+        if EntryKind.STATE in self.kinds:
             self.backend.audit.states[entry] = dict([buffer[-16:].view(np.int64).tolist()])
 
 

@@ -15,7 +15,7 @@ from qspec_llm.core.errors import ModelError
 from qspec_llm.server import pool as pool_module
 from qspec_llm.server.catalog import Footprint, LoadPlan, Offer
 from qspec_llm.server.errors import ApiError
-from qspec_llm.server.pool import Limits, ModelPool
+from qspec_llm.server.pool import ModelPool, PoolLimits
 
 SIZES = {"a": 4, "b": 4, "c": 4, "small": 1, "large": 9, "gpu 1": 1, "gpu 2": 1}
 BUDGET = 10
@@ -63,7 +63,7 @@ class Catalog:
 class Clients:
     def __init__(self, **limits):
         self.catalog = Catalog()
-        self.pool = ModelPool(self.catalog, Limits(BUDGET, **limits))
+        self.pool = ModelPool(self.catalog, PoolLimits(BUDGET, **limits))
 
     @contextlib.asynccontextmanager
     async def holding(self, name, keep_alive=None, version=None):

@@ -22,7 +22,7 @@ CLAUDE_CLOUDS = (
 """A user who has chosen one of these would have the conversation sent there."""
 
 
-class Target(NamedTuple):
+class AgentTarget(NamedTuple):
     url: str
     key: str
     model: str
@@ -36,12 +36,12 @@ class Target(NamedTuple):
         return min(self.context // ANSWER_SHARE, MAX_ANSWER_TOKENS)
 
 
-class Settings(NamedTuple):
+class AgentSettings(NamedTuple):
     arguments: list[str]
     environment: dict[str, str]
 
 
-def _claude(target: Target) -> Settings:
+def _claude(target: AgentTarget) -> AgentSettings:
     roles = (
         "",
         "DEFAULT_OPUS_",
@@ -69,10 +69,10 @@ def _claude(target: Target) -> Settings:
     }
     # The `env` of the user's settings overrides the environment, and only this file overrides that.
     (path := target.folder / "settings.json").write_text(json.dumps({"env": environment}))
-    return Settings(["--settings", str(path)], environment)
+    return AgentSettings(["--settings", str(path)], environment)
 
 
-def _codex(target: Target) -> Settings:
+def _codex(target: AgentTarget) -> AgentSettings:
     provider = f"model_providers.{PROVIDER}"
     overrides = {
         "model": target.model,
@@ -87,10 +87,12 @@ def _codex(target: Target) -> Settings:
     }
     # The values are TOML, which spells strings and numbers as JSON does.
     pairs = (f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in overrides.items())
-    return Settings([word for pair in pairs for word in ("-c", pair)], {KEY_VARIABLE: target.key})
+    return AgentSettings(
+        [word for pair in pairs for word in ("-c", pair)], {KEY_VARIABLE: target.key}
+    )
 
 
-def _opencode(target: Target) -> Settings:
+def _opencode(target: AgentTarget) -> AgentSettings:
     given, model = _inline_opencode_settings(), f"{PROVIDER}/{target.model}"
     provider = {
         "npm": "@ai-sdk/openai-compatible",
@@ -106,7 +108,7 @@ def _opencode(target: Target) -> Settings:
         "model": model,
         "small_model": model,
     }
-    return Settings([], {OPENCODE_SETTINGS: json.dumps(given | ours)})
+    return AgentSettings([], {OPENCODE_SETTINGS: json.dumps(given | ours)})
 
 
 def _inline_opencode_settings() -> dict[str, Any]:
@@ -122,7 +124,7 @@ def _inline_opencode_settings() -> dict[str, Any]:
 class Agent(NamedTuple):
     package: str
     """npm installs it by this name."""
-    settings: Callable[[Target], Settings]
+    settings: Callable[[AgentTarget], AgentSettings]
 
 
 AGENTS = {

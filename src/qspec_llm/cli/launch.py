@@ -16,7 +16,7 @@ from typing import Annotated
 
 import typer
 
-from qspec_llm.cli.agents import AGENTS, Target
+from qspec_llm.cli.agents import AGENTS, AgentTarget
 from qspec_llm.cli.flags import Model, ReasoningEffort, with_flags
 from qspec_llm.core import checks
 from qspec_llm.core.errors import InputError
@@ -81,7 +81,7 @@ def launch(
             raise InputError(f"{model} has no chat template; give one with --chat-template")
         url, context = url_of(listener), served.max_length
         # Agents insist on a key. A random one would keep each run from the last one's disk cache.
-        target = Target(url, keys[0] if keys else "unused", served.name, context, Path(folder))
+        target = AgentTarget(url, keys[0] if keys else "unused", served.name, context, Path(folder))
         settings = settings_for(target)
         say(f"Serving {served.name} to {agent} at {url}, with a context of {context:,} tokens")
         if context < USUAL_CONTEXT:

@@ -6,7 +6,7 @@ from typing import cast
 
 from qspec_llm.backends import Backend, runs_on_gpu
 from qspec_llm.backends.cpu.backend import CpuBackend
-from qspec_llm.backends.cpu.entries import CacheEntries, Kind
+from qspec_llm.backends.cpu.entries import CacheEntries, EntryKind
 from qspec_llm.checkpoint.store.prefixes import PrefixFolder
 from qspec_llm.core.assets import ModelAssets
 from qspec_llm.core.errors import InputError
@@ -24,7 +24,7 @@ from qspec_llm.engine.speculation.head import HeadProposer
 from qspec_llm.engine.speculation.proposer import Drafter
 
 GIGABYTE = 10**9
-WHOLE_PAGE = Kind.FULL_PAGE | Kind.WINDOW_PAGE
+WHOLE_PAGE = EntryKind.FULL_PAGE | EntryKind.WINDOW_PAGE
 """Where windows have no pool of their own, one page number serves every layer."""
 
 
@@ -73,13 +73,16 @@ class DiskCache(DiskWriter):
                 head.disk = self._pool(head.entries, drafter.backend, WHOLE_PAGE, owner)
 
     def _attach_manager(self, cache: KVCacheManager, backend: Backend, owner: str) -> None:
-        full = Kind.FULL_PAGE if cache.size.window_pages else WHOLE_PAGE
-        kinds: dict[type, Kind] = {WindowPages: Kind.WINDOW_PAGE, StateSlots: Kind.STATE}
+        full = EntryKind.FULL_PAGE if cache.size.window_pages else WHOLE_PAGE
+        kinds: dict[type, EntryKind] = {
+            WindowPages: EntryKind.WINDOW_PAGE,
+            StateSlots: EntryKind.STATE,
+        }
         pools = {
             pool: self._pool(pool.entries, backend, kinds.get(type(pool), full), owner)
             for pool in cache.pools
         }
         cache.disk = DiskPrefixes(pools)
 
-    def _pool(self, entries: PagePool, backend: Backend, kinds: Kind, owner: str) -> DiskPool:
+    def _pool(self, entries: PagePool, backend: Backend, kinds: EntryKind, owner: str) -> DiskPool:
         return DiskPool(self, entries, CacheEntries(cast(CpuBackend, backend), kinds), owner)

@@ -36,7 +36,7 @@ from qspec_llm.server.errors import ApiError, not_served, too_large
 from qspec_llm.server.local import served_model
 from qspec_llm.server.metrics import Metrics
 from qspec_llm.server.options import PoolOptions, ServerOptions
-from qspec_llm.server.pool import Limits, ModelPool
+from qspec_llm.server.pool import ModelPool, PoolLimits
 from qspec_llm.server.served import ModelFacts
 from qspec_llm.text.tokenizer import Tokenizer
 
@@ -53,7 +53,7 @@ class _Version(NamedTuple):
     created: int
 
 
-class _Prepared(NamedTuple):
+class _PreparedModel(NamedTuple):
     assets: ModelAssets
     drafter: ModelAssets | None
     allowance: Allowance
@@ -89,7 +89,9 @@ class OnDemand:
         given = pool.memory_budget_gb
         self._budget = int(given * GB if given else FREE_SHARE * machine.free_memory())
         idle_seconds = math.inf if pool.idle_timeout is None else pool.idle_timeout
-        self._limits = Limits(self._budget, idle_seconds, options.max_num_seqs + server.max_queue)
+        self._limits = PoolLimits(
+            self._budget, idle_seconds, options.max_num_seqs + server.max_queue
+        )
         for entry in ModelCache().entries() if self._whole_cache else ():
             if model_of(entry) is None:
                 message = "%s does not record its model; to serve it, run `qspec pull MODEL` once"
@@ -180,7 +182,7 @@ class OnDemand:
         with self._describing:  # A burst of requests reads a new model's files once.
             return self._cards.get(offer) or self._prepare(offer).card
 
-    def _prepare(self, offer: Offer) -> _Prepared:
+    def _prepare(self, offer: Offer) -> _PreparedModel:
         """Reads the model's small files, and none of its weights."""
         version = offer.version
         assert isinstance(version, _Version)
@@ -209,7 +211,7 @@ class OnDemand:
             embeds=EmbeddingModel.of(offer.name, assets, 0, 0) is not None,
             abilities=functools.cache(functools.partial(self._abilities, version.model)),
         )
-        return _Prepared(assets, drafter, allowed, card)
+        return _PreparedModel(assets, drafter, allowed, card)
 
     def _options_for(self, model: ModelRef, assets: ModelAssets) -> EngineOptions:
         """--max-model-len is for all the models, so one with a shorter context keeps its own."""
@@ -229,7 +231,7 @@ class OnDemand:
         with closing(Chat(tokenizer := Tokenizer(text))) as chat:
             return Abilities.of(tokenizer, chat, defaults)
 
-    def _load(self, prepared: _Prepared) -> LoadedModel:
+    def _load(self, prepared: _PreparedModel) -> LoadedModel:
         assets, drafter, allowed, card = prepared
         engine = Engine.load(assets, allowed.options, drafter)
         model = served_model(card.name, assets, engine, self._server)

@@ -29,7 +29,7 @@ from qspec_llm.server.metrics import Metrics
 log = logging.getLogger(__name__)
 
 
-class Limits(NamedTuple):
+class PoolLimits(NamedTuple):
     budget_bytes: float = math.inf
     """The loaded models may take this much memory together, with their KV caches full."""
     idle_seconds: float = math.inf
@@ -38,7 +38,7 @@ class Limits(NamedTuple):
 
 
 @dataclass(eq=False)
-class Claim:
+class ModelClaim:
     """One request's hold on a model, or its place among those that wait for one."""
 
     resident: "_Resident | None" = None
@@ -57,7 +57,7 @@ class _Resident:
     footprint: Footprint
     idle_seconds: float
     pinned: bool
-    claims: set[Claim] = field(default_factory=set)
+    claims: set[ModelClaim] = field(default_factory=set)
     leaving: bool = False
     """A load waits for its memory, so it takes no new requests."""
     last_used: float = field(default_factory=time.monotonic)
@@ -72,7 +72,7 @@ class _Resident:
 class _Load:
     offer: Offer
     task: asyncio.Task[None] = field(init=False)
-    claims: set[Claim] = field(default_factory=set)
+    claims: set[ModelClaim] = field(default_factory=set)
     reading: Future[LoadedModel] | None = None
     """This is set once the weights are being read, which cannot be stopped."""
     ended: asyncio.Event = field(default_factory=asyncio.Event)
@@ -83,10 +83,10 @@ class ModelPool:
     """Use it on one event loop, but for `take` and `running`, and `close` it afterwards."""
 
     def __init__(
-        self, catalog: Catalog, limits: Limits | None = None, metrics: Metrics | None = None
+        self, catalog: Catalog, limits: PoolLimits | None = None, metrics: Metrics | None = None
     ) -> None:
         """The catalog's models report to `metrics`. A pinned model's host has its own."""
-        self.catalog, self._limits, self._metrics = catalog, limits or Limits(), metrics
+        self.catalog, self._limits, self._metrics = catalog, limits or PoolLimits(), metrics
         self._residents: dict[Offer, _Resident] = {}
         self._loads: dict[Offer, _Load] = {}
         self._taking = threading.Lock()
@@ -101,14 +101,14 @@ class ModelPool:
             self._residents[offer] = _Resident(offer, load(), footprint, math.inf, pinned=True)
 
     @contextmanager
-    def claim(self) -> Iterator[Claim]:
-        claim = Claim()
+    def claim(self) -> Iterator[ModelClaim]:
+        claim = ModelClaim()
         try:
             yield claim
         finally:
             self._release(claim)
 
-    def take(self, claim: Claim, offer: Offer) -> LoadedModel | None:
+    def take(self, claim: ModelClaim, offer: Offer) -> LoadedModel | None:
         """Returns the model that the claim now holds, or None if it must `wait` first."""
         with self._taking:
             resident = claim.resident or self._residents.get(offer)
@@ -117,7 +117,7 @@ class ModelPool:
             _attach(claim, resident)
             return resident.loaded
 
-    async def wait(self, claim: Claim, offer: Offer) -> None:
+    async def wait(self, claim: ModelClaim, offer: Offer) -> None:
         """Returns once the model is loaded, and the claim holds it."""
         if self._down:
             raise ApiError(503, SHUTTING_DOWN)
@@ -136,7 +136,7 @@ class ModelPool:
         if load.error:
             raise ApiError(*load.error.args)
 
-    def finish(self, claim: Claim) -> None:
+    def finish(self, claim: ModelClaim) -> None:
         """Without this, a client that stopped reading would hold up every load for ever."""
         claim.finished = True
         self._released.set()
@@ -271,7 +271,7 @@ class ModelPool:
                 victims = others
         return victims
 
-    def _release(self, claim: Claim) -> None:
+    def _release(self, claim: ModelClaim) -> None:
         if load := claim.load:
             load.claims.remove(claim)
             if not (load.claims or load.reading or load.ended.is_set()):
@@ -318,7 +318,7 @@ class ModelPool:
         self._released.set()
 
 
-def _attach(claim: Claim, resident: _Resident) -> None:
+def _attach(claim: ModelClaim, resident: _Resident) -> None:
     claim.resident = resident
     resident.claims.add(claim)
 

@@ -14,7 +14,7 @@ from qspec_llm.server.catalog import LoadedModel, Offer, Use
 from qspec_llm.server.errors import CLIENT_LEFT, ApiError
 from qspec_llm.server.guard import LOG_NOTES, client_salt
 from qspec_llm.server.ignored import IgnoredLog
-from qspec_llm.server.pool import Claim, ModelPool
+from qspec_llm.server.pool import ModelClaim, ModelPool
 from qspec_llm.server.served import ServedModel
 from qspec_llm.server.uploads import Postponed
 from qspec_llm.server.writer import Writer
@@ -38,8 +38,8 @@ class Claims:
             await self._app(scope, receive, send)
 
 
-def claim_of(request: Request) -> Claim:
-    claim: Claim = request.scope[CLAIM]
+def claim_of(request: Request) -> ModelClaim:
+    claim: ModelClaim = request.scope[CLAIM]
     return claim
 
 

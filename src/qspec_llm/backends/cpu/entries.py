@@ -7,7 +7,7 @@ import numpy as np
 from qspec_llm.backends.cpu.backend import CpuBackend
 
 
-class Kind(IntFlag):
+class EntryKind(IntFlag):
     """These are the values of `EntryKind` in csrc/model.h."""
 
     FULL_PAGE = 1
@@ -18,11 +18,11 @@ class Kind(IntFlag):
 class CacheEntries:
     """All that one page or slot number holds of the given kinds. Any thread may use it."""
 
-    def __init__(self, backend: CpuBackend, kinds: Kind) -> None:
+    def __init__(self, backend: CpuBackend, kinds: EntryKind) -> None:
         self._model, self._kinds = backend.model, int(kinds)
         self.size = self._model.entry_bytes(self._kinds)
         # Pages are laid out alike by all kernel sets, but a state follows the vector's width.
-        self.layout = f"{self._kinds} {self.size} {backend.isa if Kind.STATE in kinds else ''}"
+        self.layout = f"{self._kinds} {self.size} {backend.isa if EntryKind.STATE in kinds else ''}"
 
     def copy_out(self, entry: int, buffer: memoryview) -> None:
         self._model.export_entry(self._kinds, entry, np.asarray(buffer))
