@@ -1,7 +1,9 @@
 """Runs one case and prints its tables: python -m benchmarks CASE [OPTIONS] [--write]
 
---write also puts the tables in the docs, with the command and the processor. --help after a case
-gives its options. DATA is a folder laid out as for `qspec eval`, plus mt_bench/question.jsonl.
+--write also puts the tables in the docs, with the command and the processor, if a page has their
+markers. --help after a case gives its options. A size such as 135M means that SmolLM2-Instruct
+model. A case uses every core that it may, so choose cores with taskset.
+DATA is a folder laid out as for `qspec eval`, plus mt_bench/question.jsonl.
 """
 
 import functools

@@ -41,7 +41,7 @@ def write_docs(made, command):
         opening, closing = f"<!-- benchmark: {table.name} -->\n", "<!-- end -->"
         pages = [page for page in DOCS.glob("*.md") if opening in page.read_text()]
         if not pages:
-            raise SystemExit(f"no page in {DOCS} has the marker {opening}")
+            print(f"Skipped {table.name}: no page in {DOCS} has the marker {opening.strip()}")
         body = "\n".join(["```sh", command, "```", "", *table.lines, "", caption, ""])
         for page in pages:
             before, rest = page.read_text().split(opening)
