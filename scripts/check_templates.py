@@ -3,7 +3,7 @@
     python scripts/check_templates.py FOLDER_OR_FILE...
 
 It reads every *.jinja file and the template of every tokenizer_config.json, prints what fails for
-each, and exits with status 1 if anything does. docs/chat.md says where to find templates.
+each, and exits with status 1 if anything does. CONTRIBUTING.md says where to find templates.
 """
 
 import argparse

@@ -22,7 +22,10 @@ def quantize(
         bool, typer.Option("--gptq", help="Round against more text: closer, slower, resumable.")
     ] = False,
     group_size: Annotated[
-        int | None, typer.Option(help="Weights that share a scale. By default 64.")
+        int | None,
+        typer.Option(
+            help="Weights that share a scale: a multiple of 32. By default 64, or else 32."
+        ),
     ] = None,
     calibration: Annotated[
         Path | None, typer.Option(help="Text like what the model will see: text, JSON or CSV.")

@@ -55,7 +55,9 @@ def option(default: object, description: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
-    device: str = option("auto", "auto, cpu, cuda or reference.")
+    device: str = option(
+        "auto", "cpu, cuda, or reference for slow NumPy. auto takes a GPU that passes a self-check."
+    )
     precision: str = option("w4a16", f"The pass whose output you get: {', '.join(PRECISIONS)}.")
     draft: str = option("auto", f"auto, off, {', '.join(DRAFTS)}, or several joined by +.")
     draft_model: str | None = option(
@@ -63,21 +65,31 @@ class EngineOptions:
     )
     lora: str | None = option(None, "A PEFT adapter's folder or hub id, merged before quantizing.")
     spec_tokens: int | None = option(
-        None, "Speculative tokens a step. By default the engine chooses."
+        None, f"Up to {MAX_SPEC_TOKENS} drafts a round. By default the engine chooses."
     )
-    max_model_len: int | None = option(None, "The most tokens in a prompt and its answer.")
+    max_model_len: int | None = option(
+        None,
+        "The most tokens in a prompt and its answer. "
+        "By default the model's, or what the default KV cache holds.",
+    )
     max_num_seqs: int = option(64, "The most sequences that run at once.")
-    max_num_batched_tokens: int = option(512, "The most rows in one pass.")
+    max_num_batched_tokens: int = option(
+        512, "The most rows in one pass. With fewer, a new prompt pauses other answers less."
+    )
     enable_prefix_caching: bool = option(True, "Reuse the cache of prompts that start alike.")
     disk_cache_gb: float | None = option(
         None, "Keep the prefix cache on disk too, up to this size. It holds what users wrote."
     )
     gpu_memory_utilization: float = option(0.9, "The share of GPU memory to use.")
     revision: str | None = option(None, "The branch, tag or commit of a hub model.")
-    kv_cache_tokens: int | None = option(None, "The cache's size. By default, from free memory.")
+    kv_cache_tokens: int | None = option(
+        None, "The KV cache's size. By default up to half of the free memory, taken as it is used."
+    )
     kv_cache_memory_bytes: int | None = option(None, "The same in bytes, as in vLLM.")
-    kv_cache_dtype: str = option("auto", "auto (16-bit), or int8 for half the memory.")
-    threads: int | None = option(None, "By default, one for each core that may be used.")
+    kv_cache_dtype: str = option(
+        "auto", "auto (16-bit), or int8, which takes half the memory and changes answers a little."
+    )
+    threads: int | None = option(None, "By default, one for each usable physical core.")
     generation_config: str = option(
         "auto", "Sampling settings that a request leaves out: auto, the model's; vllm, neutral."
     )

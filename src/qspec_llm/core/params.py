@@ -53,17 +53,20 @@ NO_SEED = -1
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
-    """The form that an answer must take. Give exactly one of FORMS."""
+    """The form that an answer must take. Give exactly one form, and optionally `strict`."""
 
     json: Mapping[str, Any] | str | type | None = None
     """A JSON schema, its text, or a Pydantic class, whose instance is then `parsed`."""
     regex: str | None = None
+    """An expression in the syntax of Rust's `regex` crate, with no look-around."""
     choice: Sequence[str] | None = None
+    """The answer is one of these strings."""
     grammar: str | None = None
     """A grammar in llguidance's dialect of Lark, or in GBNF."""
     json_object: bool | None = None
+    """The answer is any JSON object."""
     strict: bool = False
-    """Refuses a JSON schema that cannot be enforced in full, and does not enforce a part."""
+    """Refuses a JSON schema that cannot be enforced in full."""
 
     def __post_init__(self) -> None:
         checks.flag("strict", self.strict)
@@ -98,28 +101,39 @@ class SamplingParams:
     """
 
     max_tokens: int | None = 16
+    """None runs to the end of the context, and 0 is allowed with `prompt_logprobs`."""
     min_tokens: int = 0
+    """Until then, end tokens are banned and stop strings are not sought."""
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
     min_p: float = 0.0
     seed: int | None = None
+    """The same seed gives the same answer in any batch. -1 means no seed."""
     n: int = 1
+    """The number of choices, up to 1,024."""
     stop: str | Sequence[str] | None = None
+    """Up to 256 strings of 1,024 characters. They are not sought in reasoning or in calls."""
     stop_token_ids: Sequence[int] | None = None
+    """Such a token ends the answer, and is in its ids but not in its text."""
     ignore_eos: bool = False
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] | None = None
+    """Maps token ids to numbers from -100 to 100."""
     logprobs: int | None = None
+    """Scores each token of the answer, and up to 1,024 alternatives."""
     prompt_logprobs: int | None = None
+    """Does the same for the prompt, whose first entry is None."""
     prompt_logprobs_start: int = 0
     """The first prompt token to score. Those before it may come from the prefix cache."""
     skip_special_tokens: bool = True
+    """Leaves special tokens out of the text."""
     draft: bool = True
     """False keeps this request out of drafting, which changes its speed and nothing else."""
     structured_outputs: StructuredOutputsParams | None = None
+    """The form of the answer. It cannot be used with `ignore_eos` or `min_tokens`."""
     prediction: str | Sequence[int] | None = None
     """Text or token ids that the answer should be much like. It changes only the speed."""
     thinking_token_budget: int | None = None
