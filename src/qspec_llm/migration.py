@@ -322,6 +322,8 @@ class ReleasedJob:
 # Eval results.
 
 SAMPLE_FIELDS = ("score", "responses", "token_ids", "drafted", "accepted")
+RELEASED_ARITHMETIC = 0
+"""0.1.0 came before the first `arithmetic.VERSION`."""
 
 
 def results_folder(cache: ModelCache, model: ModelRef) -> Path:

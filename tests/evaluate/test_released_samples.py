@@ -100,6 +100,19 @@ def test_a_local_models_answers_are_reused_and_then_outlive_a_touch(
     assert evaluate(checkpoint, *GSM8K)[1] == []
 
 
+@each_release
+def test_old_answers_are_not_compared_with_those_of_todays_arithmetic(checkpoint, cache):
+    path = cache / "eval" / LOCAL_FOLDER / "gsm8k.w4a16.jsonl"
+    old = [line | {"token_ids": [0]} for line in lines(path)]  # As if other last bits had told.
+    path.write_text("".join(json.dumps(line) + "\n" for line in old))
+    other_drafts, again = (*GSM8K, "--spec-tokens", 2), "again, since the arithmetic has changed"
+    (result, _), computed = evaluate(checkpoint, *other_drafts)
+    assert result["scores"]["qspec"]["same_answers"] == result["samples"]
+    assert computed == ["gsm8k at qspec", f"gsm8k at w4a16 {again}"]
+    assert evaluate(checkpoint, *other_drafts)[1] == []
+    assert evaluate(checkpoint, *GSM8K)[1] == [f"gsm8k at qspec {again}"]
+
+
 @pytest.mark.parametrize("release", ["second"])
 def test_samples_of_other_files_are_not_reused(checkpoint):
     shutil.rmtree(checkpoint)

@@ -1,6 +1,6 @@
 """Runs each task at each precision, leaving out the samples that are already saved."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from importlib.metadata import version
@@ -12,6 +12,7 @@ from qspec_llm import migration
 from qspec_llm.api.draft_choice import NONE
 from qspec_llm.api.loading import load_model, model_identity, open_model
 from qspec_llm.backends import Backend
+from qspec_llm.core import arithmetic
 from qspec_llm.core.assets import ModelAssets
 from qspec_llm.core.errors import InputError
 from qspec_llm.core.model_ref import ModelRef
@@ -29,6 +30,8 @@ Progress = Callable[[str, int, int], None]
 """It takes what is running, how many of its samples are done, and of how many."""
 Computed = Iterator[tuple[int, dict[str, Any]]]
 """It yields each sample's index, and the fields of `Sample` that come from running it."""
+Column = dict[str, list[Sample]]
+"""It maps the name of each task to its samples."""
 
 
 @dataclass(frozen=True)
@@ -44,12 +47,15 @@ class Evaluation:
 
     def run(self, tasks: list[HarnessTask]) -> list[TaskResult]:
         found = {name: self._column(name, tasks) for name in self.precisions}
+        baseline = self.options.precision
         if self._drafts:
             # Scoring given text makes no drafts: there QSpec is the verifier's pass itself.
             generating = [task for task in tasks if task.spec.generates]
-            found[DRAFTED] = found[self.options.precision] | self._column(DRAFTED, generating)
+            drafted = self._column(DRAFTED, generating)
+            found[baseline] |= self._renewed(baseline, generating, found[baseline], drafted)
+            drafted |= self._renewed(DRAFTED, generating, drafted, found[baseline])
+            found[DRAFTED] = found[baseline] | drafted
         columns = {task.name: {name: found[name][task.name] for name in found} for task in tasks}
-        baseline = self.options.precision
         return [r for task in tasks for r in _results(task, columns[task.name], baseline)]
 
     def divergence(self, text: str, limit: int | None) -> TaskResult:
@@ -93,7 +99,24 @@ class Evaluation:
             return replace(plain, precision="w4a16", kv_cache_dtype="auto")
         return replace(plain, precision=column)
 
-    def _column(self, column: str, tasks: list[HarnessTask]) -> dict[str, list[Sample]]:
+    def _renewed(self, column: str, tasks: list[HarnessTask], own: Column, other: Column) -> Column:
+        """Computes again the answers whose arithmetic is neither today's nor the other column's.
+
+        Their differences would otherwise be put down to the drafts.
+        """
+        stale = {
+            task.name: {
+                index
+                for index, sample in enumerate(own[task.name])
+                if sample.arithmetic not in (arithmetic.VERSION, other[task.name][index].arithmetic)
+            }
+            for task in tasks
+        }
+        return self._column(column, [task for task in tasks if stale[task.name]], stale)
+
+    def _column(
+        self, column: str, tasks: list[HarnessTask], stale: Mapping[str, set[int]] | None = None
+    ) -> Column:
         if not tasks:
             return {}
         keywords = asdict(self._options(column))
@@ -103,7 +126,8 @@ class Evaluation:
         for task in tasks:
             inputs = [[s[0].doc_id, s[0].doc, [r.args for r in s]] for s in task.samples]
             run = partial(_answer if task.spec.generates else _score, model, task)
-            found[task.name] = self._samples(task.name, column, model.engine.backend, inputs, run)
+            backend, again = model.engine.backend, stale[task.name] if stale else ()
+            found[task.name] = self._samples(task.name, column, backend, inputs, run, again)
         return found
 
     def _samples(
@@ -113,8 +137,9 @@ class Evaluation:
         backend: Backend,
         inputs: list[Any],
         compute: Callable[[list[int]], Computed],
+        stale: Collection[int] = (),
     ) -> list[Sample]:
-        """Gives a sample for each input. `compute` gets the indices of those not saved."""
+        """Gives a sample for each input. `compute` gets the indices of those unsaved or stale."""
         options, assets = self._options(column), self._assets(column)
         settings = {
             "model": assets.identity(),
@@ -131,17 +156,20 @@ class Evaluation:
             "harness": version("lm_eval"),
         }
         keys, label = [sample_key(settings, each) for each in inputs], f"{task} at {column}"
+        label += " again, since the arithmetic has changed" if stale else ""
+        released = settings | {"arithmetic": migration.RELEASED_ARITHMETIC}
+        current = settings | {"arithmetic": arithmetic.VERSION}
         with open_samples(self.folder / f"{task}.{column}.jsonl") as file:
             earlier = migration.released_samples(
                 file.records, assets.name, options, assets, settings
             )
             for index, key in enumerate(keys):
                 if key not in file.samples and (fields := earlier(inputs[index])):
-                    file.add(Sample(index, key, settings=settings, **fields))
-            missing = [index for index, key in enumerate(keys) if key not in file.samples]
+                    file.add(Sample(index, key, settings=released, **fields))
+            missing = [i for i, key in enumerate(keys) if key not in file.samples or i in stale]
             self.progress(label, done := len(keys) - len(missing), len(keys))
             for index, fields in compute(missing):
-                file.add(Sample(index, keys[index], settings=settings, **fields))
+                file.add(Sample(index, keys[index], settings=current, **fields))
                 self.progress(label, done := done + 1, len(keys))
             return [file.samples[key] for key in keys]
 

@@ -25,6 +25,11 @@ class Sample:
     accepted: int = 0
     settings: dict[str, Any] | None = None
 
+    @property
+    def arithmetic(self) -> object:
+        """The key leaves this version out, since a score outlasts a change in its last bits."""
+        return (self.settings or {}).get("arithmetic")
+
 
 def sample_key(settings: dict[str, Any], input: object) -> str:
     return xxhash.xxh64_hexdigest(json.dumps([settings, input], sort_keys=True).encode())
