@@ -2,6 +2,7 @@
 
 #include <chrono>
 
+#include "default_floats.h"
 #include "dispatch.h"
 #include "require.h"
 
@@ -152,12 +153,14 @@ std::vector<Draw> Model::draws_of(const std::vector<Segment>& segments) const {
 }
 
 int Model::forward(const std::vector<Segment>& segments, int bits, bool first_plane) {
+  const DefaultFloats floats;
   const int outputs = run_ops(segments, bits, first_plane);
   if (head_) run_whole_head();
   return outputs;
 }
 
 std::vector<Choice> Model::run(const std::vector<Segment>& segments, int bits, bool first_plane) {
+  const DefaultFloats floats;
   run_ops(segments, bits, first_plane);
   const std::vector<Draw> draws = draws_of(segments);
   std::vector<Choice> choices = head_ ? choose_by_output_head(draws) : choose(draws);

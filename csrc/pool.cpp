@@ -4,6 +4,8 @@
 
 #include <chrono>
 
+#include "default_floats.h"
+
 namespace qspec {
 namespace {
 
@@ -127,6 +129,7 @@ int Pool::help_others(int thread) {
 }
 
 void Pool::work(int thread) {
+  const DefaultFloats floats;
   const auto called = [&] { return has_items(thread) || stopping_; };
   const auto report = [&](int done) {
     if (done) done_by_workers_.fetch_add(done, std::memory_order_release);

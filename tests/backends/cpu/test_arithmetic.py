@@ -164,3 +164,25 @@ def test_the_sampler_gives_the_same_bits_with_every_option_and_with_ties(both):
     segments = [random_segment(random) for _ in range(40)]
     actual, wanted = (b.run(segments, 16).choices for b in both(*identity_model(rows)))
     assert actual == wanted
+
+
+@pytest.mark.slow
+def test_a_library_that_flushes_denormals_changes_no_bit():
+    import torch
+
+    model = identity_model(np.random.default_rng(0).normal(0, 1e-40, (VOCAB, VOCAB)))
+
+    def fresh_logits():
+        backend = CpuBackend(*model, threads=2)
+        backend.allocate_cache(8)
+        return logits(backend, 100)
+
+    wanted = fresh_logits()
+    assert torch.set_flush_denormal(True)
+    try:
+        actual = fresh_logits()
+        assert np.float32(1e-30) * np.float32(1e-10) == 0  # The caller's own setting stays.
+    finally:
+        torch.set_flush_denormal(False)
+    assert wanted.any()
+    assert_same_bits(actual, wanted)
