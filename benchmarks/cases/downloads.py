@@ -1,4 +1,8 @@
-"""How much of what people download is of a family that loads, by the catalogue inside llmfit."""
+"""How much of what people download is of a family that loads, by the catalogue inside llmfit.
+
+It does not check each repository's files, and it counts vision models, of which only the text model
+runs. To get the catalogue, run `pip install --target llmfit llmfit`.
+"""
 
 import json
 import re

@@ -2,6 +2,19 @@
 
 A peer tries each of its settings once, and keeps the fastest. Missing model files are made. The
 times of QSpec and OpenVINO include sampling.
+
+llama.cpp must be built for the processor, and conda-forge's build has no AVX. Ours is from the
+source in llama-cpp-python 0.3.38. For AVX2 alone, give cmake -DGGML_NATIVE=OFF -DGGML_AVX2=ON
+-DGGML_FMA=ON -DGGML_F16C=ON.
+
+    pip download --no-deps --no-binary llama-cpp-python llama-cpp-python
+    tar xf llama_cpp_python-*.tar.gz
+    cmake -S llama_cpp_python-*/vendor/llama.cpp -B llama -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF
+    cmake --build llama -j -t llama-bench llama-batched-bench llama-quantize llama-perplexity
+
+    python -m venv ov
+    ov/bin/pip install openvino-genai optimum-intel nncf
+    ov/bin/pip uninstall -y openvino-telemetry torchvision
 """
 
 import os

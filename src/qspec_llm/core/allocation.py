@@ -10,7 +10,7 @@ from qspec_llm.core.ops import Epilogue, Experts, HiddenStatesOut, Linear
 from qspec_llm.core.program import Program
 
 TABLE_GROUP = 256
-"""An 8-bit table's largest group. Smaller ones gain far less for their bytes tha zero points."""
+"""An 8-bit table's largest group. Smaller ones gain far less for their bytes than zero points."""
 GAIN_AT_ENDS = 3
 """An error in the first or the last MLP does this many times the harm of one in the middle."""
 

@@ -1,4 +1,8 @@
-"""The windows of tokens that a model is calibrated on."""
+"""The windows of tokens that a model is calibrated on.
+
+A window's first token must count, since its activations can be 20,000 times the usual. A
+calibration without such tokens takes SmolLM2-135M from a perplexity of about 24 to 29.
+"""
 
 import json
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,13 @@
-"""The fitted head in PyTorch. `models/heads/fitted.py` is the same network as the engine's ops."""
+"""The fitted head in PyTorch. `models/heads/fitted.py` is the same network as the engine's ops.
+
+In single runs on SmolLM2-135M, the n-gram proposal as an input raised the acceptance of a first
+draft from 34% to 44%. Training on three drafts in a row raised the tokens of a round from 1.55 to
+1.80. Two inner layers in place of the last, dropout, and one MLP in place of two each gained a
+point or two, or less.
+
+These gained nothing in the same time: attention, a third input layer, also predicting the next
+hidden state, prompts as training rows, and a vocabulary of 8,192 in place of 4,096.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -1,4 +1,10 @@
-"""The CUDA back end. Importing this package loads neither PyTorch nor Triton."""
+"""The CUDA back end. Importing this package loads neither PyTorch nor Triton.
+
+A16 is 16-bit integers here too, not floats, so a block's sum is exact on any instruction and a
+row's bits need no experiment on a GPU. These are not built: overlap of one launch with the next, a
+fast path for unquantized weights, a chunked delta net for prefill, the INT4 instruction for
+experts, and more than one GPU for an engine.
+"""
 
 import importlib
 import os

@@ -1,4 +1,9 @@
-"""Reads a call's arguments, however the model spells them, and writes them as JSON as they come."""
+"""Reads a call's arguments, however the model spells them, and writes them as JSON as they come.
+
+Where no grammar holds the call, common slips are read as they were meant: single quotes, bare keys,
+a trailing comma, Python's True, False and None, and a raw line break or a lone backslash in a
+string.
+"""
 
 import json
 import math

@@ -2,6 +2,9 @@
 
 <|channel|>analysis<|message|>Reasoning.<|end|><|start|>assistant<|channel|>final<|message|>Answer.
 <|channel|>commentary to=functions.f <|constrain|>json<|message|>{"a": "b"}<|call|>
+
+The published template shows a tool's result as a JSON string, where OpenAI's `harmony` library
+leaves it unquoted. QSpec follows the template.
 """
 
 import re

@@ -1,4 +1,10 @@
-"""Which pages a sparse draft reads."""
+"""Which pages a sparse draft reads.
+
+Other ways to read less of the cache were simulated on SmolLM2-360M, where this draft of 256 tokens
+in 3,000 is accepted 89% of the time. Adding what the omitted pages gave the verifier two rows
+earlier gives 68%, and scaling down by their share 81%, since attention changes too much from row to
+row. The high four bits of an 8-bit cache give 96%, but are half of the cache and not a tenth.
+"""
 
 from typing import NamedTuple
 

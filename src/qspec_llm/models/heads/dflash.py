@@ -3,6 +3,9 @@
 The model's hidden states become the keys and values of every layer. The block is the last known
 token and then mask tokens, whose rows all see one another. DSpark adds a low-rank correction of
 each draft's logits by the token before it, and a head that predicts the chance of acceptance.
+
+In a sliding layer, each row's window ends at that row, as in the `dflash` package. `speculators`
+trains with one window for the whole block, which reaches back a few more positions.
 """
 
 from dataclasses import replace
