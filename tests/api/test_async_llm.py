@@ -31,8 +31,9 @@ async def tokens_of(deltas):
 
 def test_both_classes_have_the_same_verbs():
     def verbs(kind):
-        public = (name for name in dir(kind) if not name.startswith("_"))
-        return {name: list(inspect.signature(getattr(kind, name)).parameters) for name in public}
+        public = {name: getattr(kind, name) for name in dir(kind) if not name.startswith("_")}
+        functions = {name: getattr(member, "fget", member) for name, member in public.items()}
+        return {name: list(inspect.signature(each).parameters) for name, each in functions.items()}
 
     assert verbs(AsyncLLM) == verbs(LLM)
 

@@ -207,6 +207,7 @@ def echoed(path, prompts, keep_fields=False, **settings):
     records = [PromptRecord(p, n, fields={"=note": p}) for n, p in enumerate(prompts, 1)]
     job = PromptJob(records, identity(**settings), "avx2", ResultOptions(keep_fields))
     with job.output(path) as file:
+        job.take_fingerprint("fp_3f9a0c1e5b7d2a64-w4a16-kv16-r1a2b3c4d-cpu1")
         job.run(Echo(), file, lambda finished: None)
     return path.read_bytes()
 

@@ -64,8 +64,8 @@ def test_a_quantized_config_is_described_as_text(tmp_path):
 
 @pytest.mark.slow
 def test_other_architectures_are_refused_with_the_supported_ones(tmp_path):
-    config = write_config(tmp_path, "Qwen2.5 7B", model_type="qwen2_vl")
-    assert_refused(qspec("info", config), "qwen2_vl", "gemma4", "llama, mistral", "phi3, qwen2")
+    config = write_config(tmp_path, "Qwen2.5 7B", model_type="nemotron_h")
+    assert_refused(qspec("info", config), "nemotron_h", "gemma4", "llama", "mistral", "phi3, qwen2")
 
 
 @pytest.mark.slow

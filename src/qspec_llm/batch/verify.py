@@ -84,7 +84,8 @@ def verify_file(model: str, options: EngineOptions, given: Mapping[str, Any], pa
     if unseeded := [result for result in asked if result.is_unseeded]:
         say(
             f"{counted(len(unseeded), 'answer')} sampled with no seed cannot be checked, the first "
-            f"in line {unseeded[0].record.line}; run the job with --seed or at temperature 0"
+            f"in line {unseeded[0].record.line}; "
+            "give `qspec generate` a --seed or a temperature of 0"
         )
     if errors := len(job.results) - len(asked):
         say(f"{counted(errors, 'record')} with an error had no answer to check")

@@ -1,6 +1,5 @@
 """Reads scattered rows of a table that stays on disk."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qspec_llm.checkpoint.open_file import OpenFile
+from qspec_llm.core import machine
 from qspec_llm.core.errors import ModelError
 from qspec_llm.core.matrix import Floats
 
@@ -32,9 +32,8 @@ class DiskTable:
     def __call__(self, numbers: NDArray[np.int64]) -> Floats:
         wanted, places = np.unique(numbers, return_inverse=True)
         stretches = self._stretches(wanted)
-        if hasattr(os, "posix_fadvise"):  # A disk serves many requests at once far sooner.
-            for file, offset, size in stretches:
-                os.posix_fadvise(file.descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+        for file, offset, size in stretches:  # A disk serves many requests at once far sooner.
+            machine.read_ahead(file.descriptor, offset, size)
         data = np.concatenate([file.read(offset, size) for file, offset, size in stretches])
         values = self.decode(data.reshape(len(wanted), -1), wanted).astype(np.float32, copy=False)
         if not np.isfinite(values).all():

@@ -88,6 +88,12 @@ def return_freed_memory() -> None:
         trim(ctypes.c_size_t(0))
 
 
+def read_ahead(descriptor: int, offset: int, size: int) -> None:
+    """Asks the system to start reading a part of a file, where it has such a call."""
+    if sys.platform == "linux":
+        os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+
+
 def bypass_page_cache(descriptor: int) -> None:
     """Is a hint, which some file systems do not take. Transfers must then be in whole blocks."""
     if sys.platform == "linux":
