@@ -21,7 +21,12 @@ from qspec_llm.quantize.device import ArrayDevice
 from qspec_llm.quantize.pipeline import QuantizeOptions, builtin_text, quantize
 
 METHODS = ["hadamard", "atom"]
-UNSEEN = "Seven geese flew over the frozen lake while the children counted them aloud. " * 3
+UNSEEN = (
+    "Seven geese flew over the frozen lake while the children counted them aloud. By noon the ice "
+    "had begun to creak, so their teacher marched everyone back to the bus. On the way, a farmer "
+    "sold them forty apples from a cart, and explained why hedges keep snow off a road. Nobody "
+    "wrote that down, although it was the only question in the test next week."
+)
 
 
 @pytest.fixture(scope="module")

@@ -243,7 +243,7 @@ def test_a_model_with_only_windows_is_served_past_the_size_of_its_cache(tmp_path
     tiny_models.save_model(tmp_path, "mistral", sliding_window=21, eos_token_id=None)
     with serve(tmp_path, "--kv-cache-tokens", 128, "--max-model-len", 300) as server:
         assert server.complete([5] * 200, max_tokens=1).usage.prompt_tokens == 200
-        answer = server.respond("a", max_output_tokens=1000, temperature=0)
+        answer = server.respond("a", max_output_tokens=1000, extra_body={"ignore_eos": True})
         assert answer.usage.total_tokens == 300
 
 
