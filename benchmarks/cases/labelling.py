@@ -3,21 +3,30 @@
 import json
 import random
 import tempfile
+from collections import Counter
 from datetime import date, timedelta
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 
 from benchmarks.cases.jobs import SYSTEM, TEMPLATE, THINGS, VERDICTS, read_table, write_reviews
 from benchmarks.models import hub_id, tiny_checkpoint
 from benchmarks.processes import QSPEC, call, run
 from benchmarks.tables import Table
 from benchmarks.turns import listed, ratio_and_range, take_turns, typical
+from benchmarks.workloads import records
 
 FIVE_CHOICES = ["very positive", "positive", "neutral", "negative", "very negative"]
 FIVE_SYSTEM = f"{SYSTEM.rpartition(' one word')[0]} one of these: {', '.join(FIVE_CHOICES)}."
 PROBLEMS = "math500/test.jsonl"
 SUBJECTS = ["Algebra", "Geometry", "Number Theory", "Counting & Probability"]
 """The set's other three are years of school, which a problem's wording does not show."""
+SUBJECT_TEMPLATE = (
+    "Which branch of mathematics does this problem belong to? Do not solve it.\n\nProblem: {item}"
+)
+CATEGORY_TEMPLATE = (
+    "Which category does this request belong to? Do not carry it out.\n\nRequest: {item}"
+)
 
 
 def choice_flags(choices):
@@ -49,30 +58,35 @@ def probabilities(
 
 
 def confidence(data: Path, model: str = "1.7B", rows: int = 500, precision: str = "w4a8"):
-    """Sorts MATH-500's problems by subject, and compares the accuracy of the surer half with all.
+    """Labels two public sets, and compares the accuracy of the surer half of the rows with all.
 
-    The problems and their subjects are by Hendrycks et al. (2021), and the subset is OpenAI's.
+    MT-Bench's questions and categories are by Zheng et al. (2023). MATH-500's problems and subjects
+    are by Hendrycks et al. (2021), and the subset is OpenAI's.
     """
-    problems = list(map(json.loads, (data / PROBLEMS).read_text().splitlines()))
-    problems = [problem for problem in problems if problem["subject"] in SUBJECTS]
-    template = "Which branch of mathematics does this problem belong to? Do not solve it.\n\n"
-    template += f"Problem: {{problem}}\n\nAnswer with one of these: {', '.join(SUBJECTS)}."
-    with tempfile.TemporaryDirectory() as folder:
-        source, output = Path(folder, "problems.json"), Path(folder, "labelled.csv")
-        source.write_text(json.dumps(problems[:rows]))
-        flags = "--chat", "--template", template, "--keep-fields", "--precision", precision
-        flags += ("--probabilities", *choice_flags(SUBJECTS))
-        run(*QSPEC, "generate", hub_id(model), "-i", source, "-o", output, *flags)
-        results = sorted(read_table(output), key=lambda row: -float(row[f"p_{row['text']}"]))
-    right, half = [row["text"] == row["subject"] for row in results], len(results) // 2
-    commonest = [max(SUBJECTS, key=[row["subject"] for row in results].count)]
-    baseline = [row["subject"] in commonest for row in results]
-    titles = "All rows", "The surer half", "The other half", "Always the commonest subject"
-    yield Table("confidence", "Work", *titles)
-    shares = (
-        f"{sum(part) / len(part):.0%}" for part in (right, right[:half], right[half:], baseline)
-    )
-    yield f"{len(results)} problems, {len(SUBJECTS)} subjects, {model} at {precision}", *shares
+    questions = records(data / "mt_bench/question.jsonl")
+    problems = (row for row in records(data / PROBLEMS) if row["subject"] in SUBJECTS)
+    sets = {
+        "MT-Bench": (CATEGORY_TEMPLATE, [(row["turns"][0], row["category"]) for row in questions]),
+        "MATH-500": (SUBJECT_TEMPLATE, [(row["problem"], row["subject"]) for row in problems]),
+    }
+    titles = "All rows", "The surer half", "The other half", "Always the commonest label"
+    yield Table("confidence", f"{model} at `{precision}`", *titles)
+    for name, (template, pairs) in sets.items():
+        labels = Counter(label for _, label in pairs[:rows])
+        template += f"\n\nAnswer with one of these: {', '.join(sorted(labels))}."
+        with tempfile.TemporaryDirectory() as folder:
+            source, output = Path(folder, "items.json"), Path(folder, "labelled.csv")
+            source.write_text(json.dumps([{"item": a, "label": b} for a, b in pairs[:rows]]))
+            flags = "--chat", "--template", template, "--keep-fields", "--precision", precision
+            flags += ("--probabilities", *choice_flags(sorted(labels)))
+            run(*QSPEC, "generate", hub_id(model), "-i", source, "-o", output, *flags)
+            results = sorted(read_table(output), key=lambda row: -float(row[f"p_{row['text']}"]))
+        right, half = [row["text"] == row["label"] for row in results], len(results) // 2
+        shares = [
+            *map(fmean, (right, right[:half], right[half:])),
+            max(labels.values()) / len(right),
+        ]
+        yield f"{name}: {len(right)} rows, {len(labels)} labels", *(f"{x:.0%}" for x in shares)
 
 
 def write_table(path, rows):
