@@ -64,11 +64,9 @@ def serve(
         elif cluster.replicas is not None:
             raise InputError("--replicas fits only one model, so name exactly one, or leave it out")
         else:
-            from qspec_llm.core.machine import return_large_blocks_at_once
             from qspec_llm.server.on_demand import OnDemand
 
             open_pool = OnDemand(names, options, server, pool).open_pool
-            return_large_blocks_at_once()  # Or memory creeps up as models come and go.
         run_server(open_pool, listener, keys, server)
 
 

@@ -10,7 +10,7 @@ import os
 import resource
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -24,6 +24,7 @@ RECLAIMABLE = ("active_file", "inactive_file", "slab_reclaimable")
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 LARGE_BLOCK_BYTES = 128 << 10
 """Both of those options of glibc start at this, and rise by themselves unless they are set."""
+REUSED_BLOCK_BYTES = 32 << 20
 
 
 def usable_cores(root: Path = ROOT) -> int:
@@ -101,11 +102,26 @@ def bypass_page_cache(descriptor: int) -> None:
             fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
 
 
-def return_large_blocks_at_once() -> None:
-    """Once a large block is freed, glibc lets each thread's heap keep twice as much for good."""
+@contextmanager
+def reusing_large_blocks() -> Iterator[None]:
+    """Lets a load read each matrix into the pages of the last, and then gives them all back.
+
+    Left alone, glibc would let each thread's heap keep twice its largest freed block for good.
+    """
+    _set_large_block(REUSED_BLOCK_BYTES)
+    try:
+        yield
+    finally:
+        _set_large_block(LARGE_BLOCK_BYTES)
+        # Freeing a block of this size is what makes a thread's heap shrink.
+        bytearray(LARGE_BLOCK_BYTES * 3 // 4)
+        return_freed_memory()
+
+
+def _set_large_block(size: int) -> None:
     if LINUX and (set_option := getattr(ctypes.CDLL(None), "mallopt", None)):
-        for option in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
-            set_option(option, LARGE_BLOCK_BYTES)
+        set_option(M_MMAP_THRESHOLD, size)
+        set_option(M_TRIM_THRESHOLD, 2 * size)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

@@ -233,7 +233,8 @@ class OnDemand:
 
     def _load(self, prepared: _PreparedModel) -> LoadedModel:
         assets, drafter, allowed, card = prepared
-        engine = Engine.load(assets, allowed.options, drafter)
+        with machine.reusing_large_blocks():  # Or memory creeps up as models come and go.
+            engine = Engine.load(assets, allowed.options, drafter)
         model = served_model(card.name, assets, engine, self._server)
         model.created = card.created
         model.facts = model.facts._replace(identity=card.facts.identity)
