@@ -24,6 +24,9 @@ Planes = Annotated[int, typer.Option(help="2 adds the second plane, which w8a16 
 ReasoningEffort = Annotated[
     str | None, typer.Option(help="none, low, medium, high and so on, for a model that reasons.")
 ]
+ChatTemplate = Annotated[
+    str | None, typer.Option(help="A Jinja file to use in place of the model's template.")
+]
 System = Annotated[str | None, typer.Option(help="The system message.")]
 
 

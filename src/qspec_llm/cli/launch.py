@@ -17,7 +17,7 @@ from typing import Annotated
 import typer
 
 from qspec_llm.cli.agents import AGENTS, AgentTarget
-from qspec_llm.cli.flags import Model, ReasoningEffort, with_flags
+from qspec_llm.cli.flags import ChatTemplate, Model, ReasoningEffort, with_flags
 from qspec_llm.core import checks
 from qspec_llm.core.errors import InputError
 from qspec_llm.core.options import EngineOptions
@@ -46,9 +46,7 @@ def launch(
     override_generation_config: Annotated[
         str | None, typer.Option(help="Sampling settings that the agent leaves out, as JSON.")
     ] = None,
-    chat_template: Annotated[
-        str | None, typer.Option(help="A Jinja file to use in place of the model's template.")
-    ] = None,
+    chat_template: ChatTemplate = None,
     log_file: Annotated[
         Path | None, typer.Option(help="Keep the server's log in this file.")
     ] = None,

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from qspec_llm.cli.flags import Model, with_flags
+from qspec_llm.cli.flags import ChatTemplate, Model, with_flags
 from qspec_llm.cli.serve import open_service
 from qspec_llm.cluster import ClusterOptions
 from qspec_llm.core.options import EngineOptions
@@ -33,9 +33,7 @@ def run_batch(
     served_model_name: Annotated[
         str | None, typer.Option(help="The model's name in the requests. By default, MODEL.")
     ] = None,
-    chat_template: Annotated[
-        str | None, typer.Option(help="A Jinja file to use in place of the model's template.")
-    ] = None,
+    chat_template: ChatTemplate = None,
     embedding_model: Annotated[
         str | None, typer.Option(help="A second model, for the lines to /v1/embeddings.")
     ] = None,
