@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import openai
 import psutil
@@ -33,13 +34,29 @@ REQUESTS = [
     {**LONG, "temperature": 0},
     {**LONG, "seed": 5, "presence_penalty": 1},
 ]
-CHOOSE_KERNELS = """
-import os, pathlib
-if (choice := pathlib.Path(__file__).with_name("kernels")).exists():
-    os.environ["QSPEC_ISA"] = choice.read_text()
-    choice.with_name(str(os.getpid())).touch()
+STEER_REPLICAS = """
+import os, pathlib, sys, time
+folder = pathlib.Path(__file__).parent
+if (folder / "kernels").exists():
+    os.environ["QSPEC_ISA"] = (folder / "kernels").read_text()
+    (folder / str(os.getpid())).touch()
+
+if any(word.endswith("default_worker.py") for word in sys.orig_argv):
+    from qspec_llm.engine.loop import Engine
+
+    def step(engine, step=Engine.step):
+        begun = all(len(s.tokens) - s.prompt_length >= 4 for s in engine._generations)
+        if begun and (folder / "hold").exists():
+            time.sleep(0.01)
+            return []
+        return step(engine)
+
+    Engine.step = step
 """
-"""A process that starts once there is a file `kernels` uses those, and leaves its id beside it."""
+"""A process that starts once there is a file `kernels` uses those, and leaves its id beside it.
+
+While there is a file `hold`, a replica only begins its answers, so none ends before it is killed.
+"""
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +68,7 @@ def single(cache):
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
-    (folder / "sitecustomize.py").write_text(CHOOSE_KERNELS)
+    (folder / "sitecustomize.py").write_text(STEER_REPLICAS)
     return folder
 
 
@@ -66,10 +83,13 @@ def pair(cache, site):
 def ask(server, number, started=lambda: None):
     """Each choice's text, log-probabilities and end."""
     messages = [{"role": "user", "content": f"Tell me story number {number}."}]
-    stream = server.client.chat.completions.create(
-        model=SMOL, messages=messages, stream=True, **REQUESTS[number]
-    )
+    # With salts of their own, the requests share no prefix, and so go to both replicas.
+    request = REQUESTS[number] | {"model": SMOL, "messages": messages, "stream": True}
+    request["extra_body"] = request.get("extra_body", {}) | {"cache_salt": str(number)}
+    stream = server.client.chat.completions.create(**request)
     chunks = [next(stream)]
+    while not chunks[-1].choices[0].delta.content:
+        chunks.append(next(stream))
     started()
     chunks += stream
     choices = [choice for chunk in chunks for choice in chunk.choices]
@@ -131,10 +151,16 @@ def test_a_conversation_stays_on_its_replica_though_the_other_is_idler(pair):
 def test_killing_a_replica_under_load_changes_no_answer_even_on_other_kernels(single, pair, site):
     expected, sets = ask_all(single), instruction_sets()
     (site / "kernels").write_text("avx2" if "avx2" in sets[1:] else sets[-1])
+
+    def kill(victim):
+        victim.kill()
+        (site / "hold").unlink()
+
     # The second to die leaves its streams to the replica that took the place of the first.
     for victim in replicas(pair.process.pid):
         tokens, moved = map(pair.metric, ("generation_tokens_total", "num_failovers_total"))
-        all_started = threading.Barrier(len(REQUESTS), victim.kill, timeout=60)
+        (site / "hold").touch()
+        all_started = threading.Barrier(len(REQUESTS), partial(kill, victim), timeout=60)
         assert ask_all(pair, all_started.wait) == expected
         assert pair.metric("num_failovers_total") > moved
         assert pair.metric("generation_tokens_total") > tokens
