@@ -33,6 +33,16 @@ __attribute__((always_inline)) inline void fetch_heads(const StoreJob& job, cons
       __builtin_prefetch(row + (first + kv_head) * heads.dim + i);
 }
 
+// A key is spread over every line of its page, and its stores would wait for them one by one.
+__attribute__((always_inline)) inline void fetch_slots(const HeadCache& cache, int page, int first, int count) {
+  constexpr size_t kLine = 64;
+  const size_t pair_bytes = 2 * cache.page_bytes / kPageTokens;
+  for (size_t at = 0; at < cache.page_bytes; at += kLine) __builtin_prefetch(key_page(cache, page) + at, 1);
+  for (size_t at = first / 2 * pair_bytes; at < (first + count + 1) / 2 * pair_bytes; at += kLine)
+    __builtin_prefetch(value_page(cache, page) + at, 1);
+  __builtin_prefetch(page_scales(cache, page), 1);
+}
+
 }  // namespace
 
 Cache::Cache(const Kernels& kernels, Pool& pool, const std::vector<CacheShape>& shapes, int pages,
@@ -131,7 +141,11 @@ void Cache::store(const std::vector<Part>& parts, int cache, const StoreJob& job
     const Stretch& at = stretches_[item / kv_heads];
     const int kv_head = item % kv_heads;
     const int page = pages_of(*at.segment, shapes_[cache].window)[at.first / kPageTokens];
-    for (int i = 0; i < at.count; i++) fetch_heads(job, qkv[at.row + i], kv_head);
+    // The thread's next item is most likely the next head of the same rows.
+    for (int ahead = kv_head ? kv_head + 1 : 0; ahead < std::min(kv_head + 2, kv_heads); ahead++) {
+      for (int i = 0; i < at.count; i++) fetch_heads(job, qkv[at.row + i], ahead);
+      if (!job.queries_only) fetch_slots(head(cache, ahead), page, at.first % kPageTokens, at.count);
+    }
     for (int i = 0; i < at.count; i++)
       kernels_.store_kv(job, qkv[at.row + i], kv_head,
                         rotations + size_t(at.row + i) * job.rotary_dim, head(cache, kv_head), page,

@@ -140,7 +140,7 @@ struct AttendJob {
   int block_count, tail, first_span, span_count;
   // Bit t of a word lets the queries see token t of a page read. Null hides nothing.
   const uint16_t* visible;
-  float* partials;  // [span][query][padded_dim + kPartialExtra]
+  float* partials;  // [query][span][padded_dim + kPartialExtra]
   float* scores;    // Per page, or null.
   int first_scored_query;
   bool last_head;

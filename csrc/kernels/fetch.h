@@ -35,6 +35,11 @@ QSPEC_INLINE bool fetches_past_caches() {
 #endif
 }
 
+// Such lines wait in the L1 cache, so they cannot be fetched further ahead than this.
+constexpr uintptr_t kPastCachesLead = 10 << 10;
+// That is too near to hide a miss in the TLB, which is slow in a virtual machine.
+constexpr uintptr_t kTranslationLead = 128 << 10;
+
 // For weights. Eight streams take the next 32 KiB, a little from each memory page in turn. An Ice
 // Lake core reads a quarter faster so; a busy Zen 3 core loses more to working out the addresses
 // than it gains.
@@ -49,10 +54,10 @@ struct Lookahead {
     constexpr uintptr_t kPage = 4096, kWindow = 8 * kPage, kChunk = kPair < 64 ? 64 : kPair;
     if (kEightStreams && past_caches) {
       for (uintptr_t line = 0; line < kChunk; line += 64)
-        __builtin_prefetch(reinterpret_cast<char*>(at + 4 * kPage + line), 0, 0);
+        __builtin_prefetch(reinterpret_cast<char*>(at + kPastCachesLead + line), 0, 0);
     } else if (!EightStreams) {
-      // A branch here would make GCC spill sums. With AVX2, a page ahead and into L2 is the quickest.
-      fetch_lines(reinterpret_cast<char*>(at + (kPairsOnly ? kPage : 2048)), kChunk, kPairsOnly && !quick);
+      // A branch here would make GCC spill sums. With AVX2, far ahead and into L2 is the quickest.
+      fetch_lines(reinterpret_cast<char*>(at + (kPairsOnly ? 2 * kPage : 2048)), kChunk, kPairsOnly && !quick);
     } else if (one_far_stream()) {
       fetch_lines(reinterpret_cast<char*>(at + (quick ? 2 : 4) * kPage), kChunk, !quick);
     } else {
@@ -60,6 +65,9 @@ struct Lookahead {
       fetch_lines(reinterpret_cast<char*>(to), kChunk, false);
     }
     at += whole_pair ? step : step / 2;
+  }
+  QSPEC_INLINE void translate_ahead() const {
+    if (kEightStreams && past_caches) fetch_lines(reinterpret_cast<char*>(at + kTranslationLead), 1, true);
   }
 };
 

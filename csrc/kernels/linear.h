@@ -74,6 +74,10 @@ __attribute__((noinline)) void multiply_codes(const Run& run, const Streams& str
     }
     // Many rows need every register. Left to choose, GCC keeps the scales in four and spills activations.
     if constexpr (Rows > kRegisters / 8) asm("" : "+m"(group));
+    if constexpr (Rows <= kRegisters / 8) {
+      in.ahead.translate_ahead();
+      if constexpr (Codes::kType.plane_step > 0) in.second_ahead.translate_ahead();
+    }
     codes.start_block(in);
     typename D::Sum sums[Rows][2];
     QSPEC_UNROLL
@@ -98,8 +102,11 @@ __attribute__((noinline)) void multiply_codes(const Run& run, const Streams& str
             QSPEC_UNROLL
             for (int r = 0; r < Rows; r++) {
               const auto inputs = D::fetch(x + r * kRowBytes);
+              // The vector that crosses comes last, so that it can add to the inputs where they are.
+              const bool swapped = Crossed && crosses_at(step, 0);
+              if (swapped) sums[r][1] = D::add(sums[r][1], second, inputs);
               sums[r][0] = D::add(sums[r][0], first, inputs);
-              sums[r][1] = D::add(sums[r][1], second, inputs);
+              if (!swapped) sums[r][1] = D::add(sums[r][1], second, inputs);
             }
           }
         }

@@ -92,8 +92,10 @@ QSPEC_INLINE int decoded_bits(int type, std::integer_sequence<int, Types...>) {
 }
 using AllTypes = std::make_integer_sequence<int, kWeightTypeCount>;
 
+// Rounding waits on no memory, so the same columns of the `next` row are fetched meanwhile.
 template <bool Wide>
-void quantize(const Run& shared, const float* x, float factor, float limit, char* out, int row, int rows) {
+void quantize(const Run& shared, const float* x, const float* next, float factor, float limit, char* out,
+              int row, int rows) {
   constexpr int kBytes = Wide ? 2 : 1;
   const Run run = shared;
   BlockMeta* meta = metas_of(out, run, rows) + row;
@@ -107,6 +109,7 @@ void quantize(const Run& shared, const float* x, float factor, float limit, char
       if (crossing) crossed.add(codes);
       if (in_words) starts += U(codes);
       const int i = first + column;
+      __builtin_prefetch(next + i, 0, 2);
       char* to = out + (size_t(i & -unit) * rows + row * unit + (i & (unit - 1))) * kBytes;
       if constexpr (Wide) store_wide(to, codes);
       else store(to, __builtin_convertvector(codes, B));
@@ -126,11 +129,15 @@ QSPEC_INLINE bool as_words(const LinearJob& job, const Run& run, int rows) {
          (rows == 1 && kEightStreams && one_far_stream());
 }
 
+QSPEC_INLINE const float* source_row(const LinearJob& job, int row) {
+  return job.source[job.source_rows ? job.source_rows[row] : row];
+}
+
 // Leaves a row in `x` as it is before rounding, but for a factor common to it, which is returned.
 // That goes into the scales, since it cannot change a code.
 QSPEC_INLINE float transform_row(const LinearJob& job, int row, float* x) {
   const int n = job.weights.inputs;
-  const float* source = job.source[job.source_rows ? job.source_rows[row] : row];
+  const float* source = source_row(job, row);
   if (job.permutation) {
     // The processor cannot foresee these reads, and the row was written on other cores.
     fetch_lines(reinterpret_cast<const char*>(source), n * sizeof(float), false);
@@ -153,6 +160,7 @@ QSPEC_INLINE float code_limit(const LinearJob& job, const Run& run) {
 void prepare(const LinearJob& job, int row, float* x) {
   const Packed& weights = job.weights;
   const float factor = transform_row(job, row, x);
+  const float* next = source_row(job, lesser(row + 1, job.rows - 1));
   const RowGroup group = group_of_row(job, row);
   const auto [first, rows] = group;
   for (const Run* run = weights.runs; run < weights.runs + weights.run_count; run++) {
@@ -163,8 +171,8 @@ void prepare(const LinearJob& job, int row, float* x) {
               load<F>(x + i) * factor);
     } else {
       const auto round = as_words(job, *run, rows) ? quantize<true> : quantize<false>;
-      round(*run, x, factor, code_limit(job, *run), out, row - first, rows);
+      round(*run, x, next, factor, code_limit(job, *run), out, row - first, rows);
     }
-    x += run->columns;
+    x += run->columns, next += run->columns;
   }
 }

@@ -33,7 +33,7 @@ QSPEC_INLINE float* head_of(const AttendJob& job, int query, Rows rows) {
 }
 QSPEC_INLINE float* partial_of(const AttendJob& job, int span, int query) {
   return job.partials +
-         (size_t(span) * job.query_count + query) * (job.heads.padded_dim + kPartialExtra);
+         (size_t(query) * job.span_count + span) * (job.heads.padded_dim + kPartialExtra);
 }
 QSPEC_INLINE int newest_seen(const AttendJob& job, int query) {
   return greater(position_of(job, query), job.seen_by_all);
@@ -44,6 +44,12 @@ QSPEC_INLINE int oldest_seen(const AttendJob& job, int position) {
 
 void round_queries(const AttendJob& job, Queries& queries) {
   const Heads& heads = job.heads;
+  // One head's queries and outputs lie too far apart for the processor to foresee.
+  for (int query = 0; query < job.query_count; query++)
+    for (int d = 0; d < heads.dim; d += 64 / sizeof(float)) {
+      __builtin_prefetch(head_of(job, query, job.queries) + d);
+      __builtin_prefetch(head_of(job, query, job.target) + d, 1);
+    }
   for (int query = 0; query < job.query_count; query++) {
     alignas(64) float x[kMaxHeadDim];
     copy_head(heads, head_of(job, query, job.queries), x);
