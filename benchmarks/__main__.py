@@ -1,13 +1,15 @@
 """Runs one case and prints its tables: python -m benchmarks CASE [OPTIONS] [--write]
 
 --write also puts the tables in the docs, with the command and the processor, if a page has their
-markers. --help after a case gives its options. A size such as 135M means that SmolLM2-Instruct
-model. A case uses every core that it may, so choose cores with taskset.
+markers. With --write=LABEL, the markers are those whose names end in -LABEL. --help after a case
+gives its options. A size such as 135M means that SmolLM2-Instruct model. A case uses every core
+that it may, so choose cores with taskset, and kernels with QSPEC_ISA.
 DATA is a folder laid out as for `qspec eval`, plus mt_bench/question.jsonl.
 """
 
 import functools
 import importlib
+import os
 import shlex
 import sys
 
@@ -59,15 +61,18 @@ def main(arguments):
         for name in CASES:
             print(f"{name:<18}{find(name).__doc__.splitlines()[0]}")
         sys.exit(0 if arguments in ([], ["--help"]) else f"\nThere is no case {arguments[0]}.")
-    name, *options = (argument for argument in arguments if argument != "--write")
+    writes = [argument for argument in arguments if argument.partition("=")[0] == "--write"]
+    name, *options = (argument for argument in arguments if argument not in writes)
     case, program = find(name), f"python -m benchmarks {name}"
+    setting = f"QSPEC_ISA={kernels}" if (kernels := os.environ.get("QSPEC_ISA")) else ""
 
     @functools.wraps(case)
     def run(**values):
         made = tables.show(case(**values))
-        if "--write" in arguments:
+        for write in writes:
             shown = ["DATA" if o == str(values.get("data")) else o for o in options]
-            tables.write_docs(made, f"{program} {shlex.join(shown)}".strip())
+            command = f"{setting} {program} {shlex.join(shown)}".strip()
+            tables.write_docs(made, command, write.partition("=")[2])
 
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
     app.command()(run)

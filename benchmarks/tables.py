@@ -34,16 +34,17 @@ def show(items):
     return made
 
 
-def write_docs(made, command):
+def write_docs(made, command, label=""):
     where = f"{usable_cores()} cores ({processor_name()}; `{chosen_instruction_set()}` kernels)"
     caption = textwrap.fill(f"Measured on {where}.", DOCS_WIDTH)
     for table in made:
-        opening, closing = f"<!-- benchmark: {table.name} -->\n", "<!-- end -->"
+        name = f"{table.name}-{label}" if label else table.name
+        opening, closing = f"<!-- benchmark: {name} -->\n", "<!-- end -->"
         pages = [page for page in DOCS.glob("*.md") if opening in page.read_text()]
         if not pages:
-            print(f"Skipped {table.name}: no page in {DOCS} has the marker {opening.strip()}")
+            print(f"Skipped {name}: no page in {DOCS} has the marker {opening.strip()}")
         body = "\n".join(["```sh", command, "```", "", *table.lines, "", caption, ""])
         for page in pages:
             before, rest = page.read_text().split(opening)
             page.write_text(before + opening + body + rest[rest.index(closing) :])
-            print(f"Wrote {table.name} in {page}")
+            print(f"Wrote {name} in {page}")

@@ -17,7 +17,6 @@ source in llama-cpp-python 0.3.38. For AVX2 alone, give cmake -DGGML_NATIVE=OFF 
     ov/bin/pip uninstall -y openvino-telemetry torchvision
 """
 
-import os
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -79,18 +78,12 @@ def peers(
     exports: Path = Path("exports"),
     models: str = "135M,360M,1.7B",
     works: str = "decode,decode-w8,batch,prefill,long-decode",
-    kernels: str = "",
     turns: int = 3,
     most_tokens: int = 4096,
 ):
-    """Times SmolLM2 beside llama.cpp's programs, and OpenVINO's environment if it is named.
-
-    KERNELS forces one of QSpec's kernel sets, to race a llama.cpp that was built for the same.
-    """
-    if kernels:
-        os.environ["QSPEC_ISA"] = kernels
+    """Times SmolLM2 beside llama.cpp's programs, and OpenVINO's environment if it is named."""
     titles = ("QSpec", "llama.cpp", "OpenVINO", "Over llama.cpp", "Over OpenVINO")
-    yield Table(f"peers-{kernels}" if kernels else "peers", "Work", "Model", "Precision", *titles)
+    yield Table("peers", "Work", "Model", "Precision", *titles)
     for name, model, whole, precisions, kind in ROWS:
         if name not in listed(works) or model not in listed(models):
             continue
