@@ -11,6 +11,7 @@ from helpers.fake import continuation, fake_engine
 from helpers.support import greedy
 
 from qspec_llm import InputError, QSpecError
+from qspec_llm.api import loop_dispatch
 from qspec_llm.api.adapters import AsyncEngine, BlockingEngine
 from qspec_llm.api.prepare import EngineRequest
 
@@ -122,3 +123,56 @@ def test_the_requests_of_a_closed_loop_are_cancelled(engine):
         asyncio.run(leave())
         assert asyncio.run(ask()) == continuation([2, 1, 2], 2)
         assert_idle(adapter)
+
+
+def test_a_loop_gets_the_first_delta_at_once_and_the_next_ones_together(engine, monkeypatch):
+    """The wait is endless here, so only a first or last delta can wake the loop."""
+    step, read, midway, looked = engine.step, *(threading.Event() for _ in range(3))
+
+    def paced():
+        made = engine.stats().generated_tokens
+        if made == 1:
+            assert read.wait(60)
+        if made == 5:
+            midway.set()
+            assert looked.wait(60)
+        return step()
+
+    async def run():
+        news = asyncio.Queue()
+        adapter.submit([request(1, 9)], news.put_nowait)
+        events = [await news.get()]
+        read.set()
+        assert await asyncio.to_thread(midway.wait, 60)
+        early = news.qsize()
+        looked.set()
+        return early, events + [await news.get() for _ in range(8)]
+
+    monkeypatch.setattr(engine, "step", paced)
+    monkeypatch.setattr(loop_dispatch, "GATHER_SECONDS", 3600)
+    with closing(AsyncEngine(engine)) as adapter:
+        early, events = asyncio.run(asyncio.wait_for(run(), 60))
+    assert early == 0
+    assert [event.delta.token_ids for event in events] == [[t] for t in continuation([1, 1, 2], 9)]
+
+
+def test_a_long_step_does_not_hold_back_the_deltas_before_it(engine, monkeypatch):
+    step, gates = engine.step, {1: threading.Event(), 4: threading.Event()}
+
+    def paced():
+        if gate := gates.get(engine.stats().generated_tokens):
+            assert gate.wait(60)
+        return step()
+
+    async def run():
+        news, tokens = asyncio.Queue(), []
+        adapter.submit([request(1, 9)], news.put_nowait)
+        while len(tokens) < 9:
+            tokens += (await news.get()).delta.token_ids
+            if gate := gates.get(len(tokens)):
+                gate.set()
+        return tokens
+
+    monkeypatch.setattr(engine, "step", paced)
+    with closing(AsyncEngine(engine)) as adapter:
+        assert asyncio.run(run()) == continuation([1, 1, 2], 9)

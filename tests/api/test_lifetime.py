@@ -2,6 +2,7 @@
 
 import os
 import threading
+import traceback
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -75,6 +76,8 @@ def fork_and_answer(llm, expected, also=lambda: None):
             also()
             llm.close()
             status = 0
+        except BaseException:
+            traceback.print_exc()  # Leaving by os._exit would hide it.
         finally:
             os._exit(status)
     assert os.waitpid(child, 0)[1] == 0

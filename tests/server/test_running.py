@@ -206,7 +206,8 @@ def test_the_load_generator(narrow):
     assert (report.model, report.failed, report.output_tokens) == (SMOL, 0, 40)
     assert narrow.metric("generation_tokens_total") - before == 40
     assert report.tokens_per_second == pytest.approx(40 / report.seconds)
-    for latency in (report.time_to_first_token, report.time_between_tokens):
+    decoding = report.time_between_tokens, report.time_per_output_token
+    for latency in (report.time_to_first_token, *decoding):
         assert 0 <= latency.median_ms <= latency.p99_ms < report.seconds * 1e3
         assert f"{latency.p99_ms:.1f} ms" in report.as_text()
 

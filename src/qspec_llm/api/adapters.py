@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
 from contextlib import aclosing, closing
 
-from qspec_llm.api.engine_thread import EngineEvent, EngineThread, News, Submission
+from qspec_llm.api.engine_thread import Dispatch, EngineEvent, EngineThread, News, Submission
 from qspec_llm.api.prepare import EngineRequest
 from qspec_llm.api.progress import ProgressBar
 from qspec_llm.core.errors import QSpecError
@@ -121,6 +121,11 @@ class AsyncEngine(EngineAdapter):
     asyncio is imported where it is used, to keep it out of the start-up of callers that block.
     """
 
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        self._dispatches = weakref.WeakValueDictionary[object, Dispatch]()
+        """The submissions of one event loop share theirs."""
+
     async def complete(
         self, requests: Sequence[EngineRequest], progress: ProgressBar
     ) -> list[RequestOutput]:
@@ -146,7 +151,10 @@ class AsyncEngine(EngineAdapter):
         """Starts the requests. `receive` is called on the running loop."""
         import asyncio
 
-        dispatch = asyncio.get_running_loop().call_soon_threadsafe
+        from qspec_llm.api.loop_dispatch import LoopDispatch
+
+        loop = asyncio.get_running_loop()
+        dispatch = self._dispatches.setdefault(loop, LoopDispatch(loop))
         submission = Submission(receive, deque(requests), dispatch, streams, watch=watch)
         self.thread.submit(submission)
         return submission

@@ -6,7 +6,6 @@ inside a step nor on a held lock.
 """
 
 import logging
-import operator
 import os
 import queue
 import threading
@@ -45,6 +44,13 @@ class EngineEvent(NamedTuple):
 
 News = EngineEvent | BaseException
 """An error ends all the requests of a submission."""
+StepNews = list[tuple["Submission", News]]
+Dispatch = Callable[[StepNews], object]
+
+
+def deliver(news: StepNews) -> None:
+    for submission, item in news:
+        submission.receive(item)
 
 
 @dataclass(eq=False)
@@ -54,8 +60,8 @@ class Submission:
     receive: Callable[[News], object]
     queued: deque[EngineRequest] = field(default_factory=deque)
     """The requests that the engine does not have yet. Add to it, and then submit again."""
-    dispatch: Callable[..., object] = operator.call
-    """Calls a function on the thread where `receive` must run."""
+    dispatch: Dispatch = deliver
+    """Has a step's news delivered on the thread where `receive` must run."""
     streams: bool = False
     """Whether it receives every delta, or only each request's last."""
     lockstep: bool = False
@@ -87,7 +93,7 @@ class EngineThread:
         self._live: dict[int, _LiveRequest] = {}
         self._submissions: dict[Submission, bool] = {}
         """Each unfinished submission, and whether it asks for a step."""
-        self._news = defaultdict[Callable[..., object], list[tuple[Submission, News]]](list)
+        self._news = defaultdict[Dispatch, StepNews](list)
         self._starting = threading.Lock()
         # A fork waits for the step in progress, so that the child's engine is whole. It takes the
         # turnstile first, or the thread would begin the next step before the fork could wake.
@@ -172,11 +178,11 @@ class EngineThread:
         return action is not None
 
     def _send_news(self) -> None:
-        """Wakes each event loop once a step. Its work then overlaps the next pass."""
+        """Wakes each event loop at most once a step. Its work then overlaps the next pass."""
         while self._news:
             dispatch, news = self._news.popitem()
             try:
-                dispatch(_deliver, news)
+                dispatch(news)
             except RuntimeError:  # The event loop is closed, so nobody is listening.
                 for submission, _ in news:
                     self._end(submission)
@@ -252,8 +258,3 @@ class EngineThread:
     def _end_all(self, error: BaseException) -> None:
         for submission in list(self._submissions):
             self._end(submission, error)
-
-
-def _deliver(news: list[tuple[Submission, News]]) -> None:
-    for submission, item in news:
-        submission.receive(item)

@@ -42,7 +42,10 @@ class LoadReport:
     requests_per_second: float
     time_to_first_token: Latency | None
     time_between_tokens: Latency | None
-    """It is measured between the chunks of a stream. Accepted drafts arrive as one chunk."""
+    """It is measured between the chunks of a stream. Accepted drafts arrive as one chunk, and the
+    chunks of a fast model arrive a few at a time."""
+    time_per_output_token: Latency | None
+    """This is each answer's mean, after its first token."""
 
     def as_text(self) -> str:
         lines = [
@@ -53,6 +56,7 @@ class LoadReport:
         ]
         for name, latency in (
             ("time to first token", self.time_to_first_token),
+            ("time per output token", self.time_per_output_token),
             ("time between tokens", self.time_between_tokens),
         ):
             if latency:
@@ -70,6 +74,10 @@ class _Timing:
     start: float = field(default_factory=time.perf_counter)
     arrivals: list[float] = field(default_factory=list)
     usage: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def tokens(self) -> int:
+        return self.usage.get("completion_tokens", len(self.arrivals))
 
 
 class Endpoint:
@@ -160,7 +168,8 @@ def run_load(
     errors = [end for end in ends if isinstance(end, str)]
     if not timings:
         raise QSpecError(errors[0])
-    tokens = sum(t.usage.get("completion_tokens", len(t.arrivals)) for t in timings)
+    tokens = sum(t.tokens for t in timings)
+    decoded = [t for t in timings if t.arrivals and t.tokens > 1]
     return LoadReport(
         url=url,
         model=model,
@@ -176,6 +185,9 @@ def run_load(
         time_to_first_token=_latency([t.arrivals[0] - t.start for t in timings if t.arrivals]),
         time_between_tokens=_latency(
             [b - a for t in timings for a, b in itertools.pairwise(t.arrivals)]
+        ),
+        time_per_output_token=_latency(
+            [(t.arrivals[-1] - t.arrivals[0]) / (t.tokens - 1) for t in decoded]
         ),
     )
 
