@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -34,6 +35,9 @@ def cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("QSPEC_CACHE", str(folder))
         yield folder
+    # A drafter follows a model's contents, so it would reach every test that has a copy of them.
+    attached = list(Path(folder).glob("drafters/*/drafter.json"))
+    assert not attached, "a test that attaches a drafter needs a QSPEC_CACHE of its own"
 
 
 @pytest.fixture

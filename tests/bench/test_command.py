@@ -69,7 +69,8 @@ def test_the_way_out_that_a_prompt_file_is_refused_with_works(model, tmp_path):
     assert named["context"] == first_turn["context"]
 
 
-def test_an_attached_drafter_is_raced_unless_it_is_left_out(model, tmp_path):
+def test_an_attached_drafter_is_raced_unless_it_is_left_out(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("QSPEC_CACHE", str(tmp_path / "cache"))
     own = shutil.copytree(model, tmp_path / "model")
     invoke("pull", own, "--draft-model", model)
     found = {row["draft"]: row for row in rows(own, "--context", 20, *SHORT)}

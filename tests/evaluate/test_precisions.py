@@ -73,7 +73,10 @@ def test_the_first_plane_drafts_in_the_qspec_column(evaluate):
     assert 0 < result["scores"]["qspec"]["acceptance"] < 1
 
 
-def test_an_attached_drafter_drafts_only_where_the_column_asks_for_it(data, tiny_model, tmp_path):
+def test_an_attached_drafter_drafts_only_where_the_column_asks_for_it(
+    data, tiny_model, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("QSPEC_CACHE", str(tmp_path / "cache"))
     model = shutil.copytree(tiny_model, tmp_path / "model")
     invoke("pull", model, "--draft-model", tiny_model)
 
