@@ -1,7 +1,7 @@
 """Carries an engine's news to an event loop, without waking it for every token of a fast model.
 
 A wake-up runs on a core that the kernels need, with caches that the pass has just emptied. With the
-write to a socket it costs a tenth of a small model's step, and through Ray several times as much.
+write to a socket it costs about a tenth of a small model's step.
 """
 
 import asyncio
