@@ -8,6 +8,7 @@ import pytest
 from helpers.fake import FakeBackend, FakeDevice, FakeSmall, fake_engine, finish
 from helpers.support import greedy
 
+from qspec_llm.core.rows import SampledToken
 from qspec_llm.engine.speculation import speculator
 from qspec_llm.engine.speculation.planner import Planner
 
@@ -153,6 +154,23 @@ def test_a_copy_is_looked_up_in_long_runs_with_no_pass():
     ratio, engine = speedup(lambda: Copying(same_at_any_width), tokens=600, prompt=range(200))
     assert ratio > 5
     assert engine.stats().accepted > 550
+
+
+class UnsureOfACopy(FakeSmall):
+    """It is always right, with next to no confidence, as a head is on text unlike its training."""
+
+    def sample(self, state, position, drafting):
+        return SampledToken(position % 200, 0.0, 0.0, [])
+
+
+def test_an_unsure_drafter_that_agrees_with_lookup_does_not_shorten_its_drafts():
+    rounds = []
+    for small in (None, UnsureOfACopy(lambda bits, rows: 0.001)):
+        engine = fake_engine(Copying(same_at_any_width), small, draft="auto")
+        decode(engine, 30, prompt=range(200))
+        rounds.append(engine.stats().rounds)
+    assert engine.speculator.choices.keys() & {"model", "model+lookup"}
+    assert rounds[1] <= rounds[0]
 
 
 def test_it_stops_looking_where_looking_costs_more_than_it_finds(monkeypatch):

@@ -166,5 +166,7 @@ class Speculator:
                 if rival.chance > own.chance:
                     draft.add(rival, "lookup", competing)
                     return True
-            draft.add(own, "draft", competing)
+            # A head is unsure of text unlike its training, where lookup may have been proved right.
+            surest = max(competing, key=lambda each: each.chance) if agreed else own
+            draft.add(surest, "draft", competing)
         return bool(usable) and len(usable) == len(proposals)
