@@ -15,10 +15,6 @@ from qspec_llm.models import architectures
 CATALOGUE = re.compile(rb'\[\s*\{\s*"name": "[^"]*",\s*"provider": ')
 GENERATIVE = ("text-generation", "image-text-to-text", "any-to-any", "unknown")
 """The catalogue's other tasks are speech and embeddings."""
-RELEASED = (
-    *("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "phi3"),
-    *("smollm3", "granite", "granitemoe", "gemma3", "gemma4", "gemma4_unified"),
-)
 PARTLY = ("granitemoehybrid",)
 """Only some models of these types load, so none of them is counted."""
 SIZES = {"0.3B to 40B": (0.3e9, 40e9), "Up to 40B": (0, 40e9)}
@@ -38,7 +34,7 @@ def downloads(llmfit: Path):
     """Counts the share of downloads whose family loads, given the program `llmfit` from PyPI."""
     models = [model for model in catalogue(llmfit) if model.get("pipeline_tag") in GENERATIVE]
     loaded = architectures().keys() - PARTLY
-    yield Table("downloads", "Parameters", "Last release", "Now", "Largest families that we lack")
+    yield Table("downloads", "Parameters", "Share that loads", "Largest families that we lack")
     for label, (least, most) in SIZES.items():
         counts = Counter()
         for model in models:
@@ -46,6 +42,6 @@ def downloads(llmfit: Path):
                 kind = str(model.get("architecture")).removesuffix("_text")
                 counts[kind] += model.get("hf_downloads") or 0
         shares = {kind: count / counts.total() for kind, count in counts.most_common()}
-        totals = (sum(shares.get(kind, 0) for kind in kinds) for kinds in (RELEASED, loaded))
+        total = sum(shares.get(kind, 0) for kind in loaded)
         gaps = [f"`{kind}` {share:.1%}" for kind, share in shares.items() if kind not in loaded]
-        yield label, *(f"{total:.1%}" for total in totals), ", ".join(gaps[:NAMED_GAPS])
+        yield label, f"{total:.1%}", ", ".join(gaps[:NAMED_GAPS])

@@ -19,12 +19,12 @@ MODELS = (
 
 
 def quantize_cost(models: str = MODELS, layers: int = 1):
-    """Measures the processor time and peak memory of `qspec quantize`.
+    """Measures the time and peak memory of `qspec quantize`.
 
     Each model may be followed by flags of that command. A config.json stands for a model of that
     shape with random weights and LAYERS layers.
     """
-    yield Table("quantize-cost", "Model", "Options", "Time", "Peak memory")
+    yield Table("quantize-cost", "Model", "Options", "Time", "Processor time", "Peak memory")
     for name, *flags in map(shlex.split, listed(models)):
         with tempfile.TemporaryDirectory() as folder:
             model, label = hub_id(name), Path(name).name
@@ -34,7 +34,8 @@ def quantize_cost(models: str = MODELS, layers: int = 1):
                 label = f"{Path(name).stem}'s shape, random, layers: {layers}"
             done = run(*QSPEC, "quantize", model, "-o", Path(folder, "checkpoint"), *flags)
         options = f"`{shlex.join(flags)}`" if flags else ""
-        yield label, options, f"{done.processor_seconds:.0f} s", f"{done.peak_bytes / 1e9:.2f} GB"
+        times = f"{done.seconds:.0f} s", f"{done.processor_seconds:.0f} s"
+        yield label, options, *times, f"{done.peak_bytes / 1e9:.2f} GB"
 
 
 def write_first_layers(model, layers, folder):
