@@ -35,16 +35,19 @@ def show(items):
 
 
 def write_docs(made, command, label=""):
+    """A table names its processor, unless the page's introduction names the same one for all."""
     where = f"{usable_cores()} cores ({processor_name()}; `{chosen_instruction_set()}` kernels)"
-    caption = textwrap.fill(f"Measured on {where}.", DOCS_WIDTH)
+    caption = "\n" + textwrap.fill(f"Measured on {where}.", DOCS_WIDTH) + "\n"
     for table in made:
         name = f"{table.name}-{label}" if label else table.name
         opening, closing = f"<!-- benchmark: {name} -->\n", "<!-- end -->"
         pages = [page for page in DOCS.glob("*.md") if opening in page.read_text()]
         if not pages:
             print(f"Skipped {name}: no page in {DOCS} has the marker {opening.strip()}")
-        body = "\n".join(["```sh", command, "```", "", *table.lines, "", caption, ""])
+        body = "\n".join(["```sh", command, "```", "", *table.lines, ""])
         for page in pages:
             before, rest = page.read_text().split(opening)
-            page.write_text(before + opening + body + rest[rest.index(closing) :])
+            introduction = " ".join(before.partition("\n## ")[0].split())
+            written = body if where in introduction else body + caption
+            page.write_text(before + opening + written + rest[rest.index(closing) :])
             print(f"Wrote {name} in {page}")

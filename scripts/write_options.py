@@ -45,10 +45,12 @@ def wrapped(text, indent=""):
     return textwrap.fill(text, WIDTH, subsequent_indent=indent, break_on_hyphens=False)
 
 
+def named(names, default):
+    return ", ".join(f"`{name}`" for name in names) + ("" if default is None else f" ({default})")
+
+
 def item(names, default, text):
-    listed = ", ".join(f"`{name}`" for name in names)
-    shown = "" if default is None else f" ({default})"
-    return wrapped(f"- {listed}{shown}: {text}", "  ")
+    return wrapped(f"- {named(names, default)}: {text}", "  ")
 
 
 def flag_item(flag):
@@ -103,13 +105,19 @@ def command_sections():
 def field_sections(kind):
     """A field that has no docstring means what the flag of the same name does."""
     body = ast.parse(inspect.getsource(kind)).body[0].body
-    texts = {f.name: f.metadata["help"] for f in fields(SamplingFlags)} | {
+    texts = {
         field.target.id: " ".join(after.value.value.split())
         for field, after in itertools.pairwise(body)
         if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr)
     }
     yield from (f"## {kind.__name__}", inspect.getdoc(kind).splitlines()[0])
-    yield "\n".join(item([f.name], f.default, texts[f.name]) for f in fields(kind))
+    if flags := [f for f in fields(kind) if f.name not in texts]:
+        assert {f.name for f in flags} <= {f.name for f in fields(SamplingFlags)}
+        names = ", ".join(named([f.name], f.default) for f in flags)
+        yield wrapped(f"These mean what [their flags](#sampling-flags) do: {names}.")
+    yield "\n".join(
+        item([f.name], f.default, texts[f.name]) for f in fields(kind) if f not in flags
+    )
 
 
 def page():

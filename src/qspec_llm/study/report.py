@@ -61,7 +61,7 @@ def write_report(state: StudyState, command: str, notes: list[str]) -> None:
         draw(name, rows).savefig(folder / f"{name}.png", dpi=DOTS_PER_INCH)
         parts += [markdown_table(shown[name](rows)), f"![{TITLES[name]}]({name}.png)"]
         parts.append(f"The figures are in [{name}.csv]({name}.csv).")
-    settings = [[name, f"`{value}`"] for name, value in state.settings.items()]
+    settings = [[name, f"`{value}`"] for name, value in state.settings.items() if value is not None]
     minutes = sum(each.seconds for each in state.experiments.values()) / 60
     parts += ["## Repeating it", f"```sh\n{command}\n```"]
     parts.append(f"The experiments have run for {minutes:.1f} minutes in all.")

@@ -1,4 +1,8 @@
-"""Hands a Program to csrc/, repacking one op's weights at a time and letting the originals go."""
+"""Hands a Program to csrc/, repacking one op's weights at a time and letting the originals go.
+
+No packed copy is stored. Mapping one would save an estimated 35 ms of a 360M model's start, for
+twice the disk and slower decoding.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
