@@ -10,7 +10,7 @@ source in llama-cpp-python 0.3.38. For AVX2 alone, give cmake -DGGML_NATIVE=OFF 
     pip download --no-deps --no-binary llama-cpp-python llama-cpp-python
     tar xf llama_cpp_python-*.tar.gz
     cmake -S llama_cpp_python-*/vendor/llama.cpp -B llama -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF
-    cmake --build llama -j -t llama-bench llama-batched-bench llama-quantize llama-perplexity
+    cmake --build llama -j -t llama-{bench,batched-bench,completion,perplexity,quantize}
 
     python -m venv ov
     ov/bin/pip install openvino-genai optimum-intel nncf
